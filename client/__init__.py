@@ -1,0 +1,1 @@
+"""The client library: clusters and schedules below, tensors and jit on top."""

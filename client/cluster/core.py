@@ -1,0 +1,95 @@
+"""The Cluster: a set of daemons, connected."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from tgd.client.cluster.device import Device
+from tgd.client.cluster.graph import Graph
+from tgd.client.cluster.network import Network
+from tgd.runtime.address import Address
+from tgd.runtime.errors import Error
+from tgd.runtime.items import ExecItem
+
+OPEN: list[Cluster] = []  # oldest first; the last is the default
+
+
+class Cluster:
+    """Made by `tgd.connect` or `tgd.local`. It is the default cluster until it is closed, or another is opened."""
+
+    def __init__(
+        self,
+        hosts: Mapping[Address, Sequence[int] | None],
+        timeout: float,
+        lease: float,
+        on_close: Callable[[], None] | None = None,
+    ) -> None:
+        self._network = network = Network(list(hosts), timeout, lease)
+        self._on_close = on_close
+        self._compiles = 0
+        self._caches: dict[type, Any] = {}  # what the layers above keep for as long as the cluster is open
+        self.devices: tuple[Device, ...] = ()
+        for link, picked in zip(network.links, hosts.values()):
+            count = len(link.devices)
+            if picked and max(picked) >= count:
+                network.close()
+                raise ValueError(f"{link.name} has no device {max(picked)}: it offers {count}, numbered from 0")
+            self.devices += tuple(Device(network, link, index) for index in picked or range(count))
+        OPEN.append(self)
+        atexit.register(self.close)
+
+    @staticmethod
+    def of(device: Device) -> Cluster:
+        for cluster in OPEN:
+            if cluster._network is device._network:
+                return cluster
+        raise Error(f"the cluster of {device.host} is closed, and its tensors and buffers are gone")
+
+    def run(self, items: Iterable[ExecItem]) -> None:
+        """Sends items to their hosts, to run as if in order, and returns without waiting for them."""
+        self.capture(items).replay()
+
+    def capture(self, items: Iterable[ExecItem]) -> Graph:
+        """Stores items on their hosts without running them."""
+        return Graph(self._network, items)
+
+    def synchronize(self) -> None:
+        """Waits for all work sent so far, and raises the first of its errors that no read has shown."""
+        self._network.sync(self._network.links)
+        self._network.raise_failures()
+
+    def stats(self) -> dict[str, int]:
+        """Running totals, once all work sent so far is done. Keep-alives and this call's own messages don't count."""
+        answers = self._network.sync(self._network.links, is_counted=False)
+        return {
+            "kernels": sum(answer.kernels for answer in answers),
+            "compiles": self._compiles,
+            **dataclasses.asdict(self._network.traffic),
+            "peer_bytes": sum(answer.peer_bytes for answer in answers),
+            "memory_used": sum(sum(answer.memory_used) for answer in answers),
+        }
+
+    def close(self) -> None:
+        """Ends the sessions, which frees all of this cluster's memory and abandons its unfinished work."""
+        if self not in OPEN:
+            return
+        OPEN.remove(self)
+        atexit.unregister(self.close)
+        self._caches.clear()
+        try:
+            self._network.close()
+        finally:
+            if self._on_close and not self._network.is_inherited:
+                self._on_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Cluster of {', '.join(map(str, self.devices))}>"

@@ -1,0 +1,192 @@
+"""A schedule that is stored on its hosts, each holding its own part, and replayed with one message to each."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tgd.client.cluster.device import Device
+from tgd.client.cluster.link import Link
+from tgd.client.cluster.network import Network
+from tgd.runtime.buffer import Buffer
+from tgd.runtime.expr import Expr, Symbolic, Values, Var, as_expr, evaluate, length
+from tgd.runtime.items import Argument, ExecItem, Symbol, rebound
+from tgd.runtime.wire import commands as wire
+from tgd.runtime.wire.base import INLINE
+
+
+class _Part:
+    """One host's share of a graph."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.slots: dict[Buffer, int] = {}
+        self.steps: list[wire.Step] = []
+        self.written: set[int] = set()
+        self.passed: set[int] = set()  # slots that are kernel arguments
+        self.names: set[str] = set()  # of its variables
+        self.places: list[tuple[int, int]] = []  # each slot's handle and offset, as the host has them
+
+    def slot(self, buffer: Buffer, is_written: bool = False) -> int:
+        number = self.slots.setdefault(buffer, len(self.slots))
+        if is_written:
+            self.written.add(number)
+        return number
+
+    def argument(self, arg: Argument) -> int | bytes | Symbol:
+        if isinstance(arg, Buffer):
+            self.passed.add(number := self.slot(arg))
+            return number
+        return arg if isinstance(arg, Symbol) else arg.tobytes()
+
+    def locate(self, bindings: Mapping[Buffer, Buffer]) -> list[tuple[int, int]]:
+        places = []
+        for buffer, slot in self.slots.items():
+            bound = bindings.get(buffer) or rebound(buffer, bindings)
+            if bound.offset and slot in self.passed and bound.offset % bound.device.info.alignment:
+                raise ValueError(
+                    f"a kernel cannot take a view at offset {bound.offset}: "
+                    f"{bound.device} needs a multiple of {bound.device.info.alignment}"
+                )
+            places.append((bound.handle, bound.offset))
+        return places
+
+
+class Graph:
+    """Made by `Cluster.capture`. It keeps the buffers that it was captured with alive."""
+
+    def __init__(self, network: Network, items: Iterable[ExecItem]) -> None:
+        self._parts: dict[Link, _Part] = {}
+        self._network = network
+        self._handle = next(network.handles)
+        self._replays = 0
+        self._variables: set[Var] = set()
+        self._lengths: set[tuple[Expr, int]] = set()  # that vary, with their limits
+        self._grids: set[Expr] = set()
+        self._stored_on: list[Link] = []
+        self.items = tuple(items)
+        with network.lock:
+            for index, item in enumerate(self.items):
+                self._add(index, item)
+            for link in self._parts:
+                network.make_room(link)
+            for link, part in self._parts.items():
+                sends = (step for step in part.steps if isinstance(step, wire.Send))
+                network.introduce((link, network.links[send.peer]) for send in sends)
+                slots = [(self._device(buffer.device).index, buffer.size) for buffer in part.slots]
+                link.add(wire.Capture(self._handle, slots, part.steps))
+                self._stored_on.append(link)
+        used = [buffer for part in self._parts.values() for buffer in part.slots]
+        self.buffers = frozenset(used) | {buffer.base for buffer in used if buffer.base}
+        self.variables = frozenset(variable.name for variable in self._variables)
+
+    def replay(
+        self,
+        buffers: Mapping[Buffer, Buffer] | None = None,
+        variables: Mapping[Any, int | float] | None = None,
+        prefetch: Iterable[Buffer] = (),
+    ) -> None:
+        """Runs the graph, and returns without waiting for it.
+
+        `buffers` puts others in the place of captured ones, for this replay alone. `variables` gives the value of
+        each, by name or by `Variable`. Small buffers in `prefetch` come back unasked, which saves their `read()` a
+        message.
+        """
+        bindings = buffers or {}
+        for old, new in bindings.items():
+            if old not in self.buffers:
+                raise ValueError(f"cannot replace {old}: the graph does not use it")
+            if new.device is not old.device or new.size != old.size:
+                raise ValueError(f"cannot put {new} in the place of {old}")
+        values = self._check_values(variables or {})
+        places = [part.locate(bindings) for part in self._parts.values()]
+        wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE]
+        with self._network.lock:
+            for link in self._parts:
+                self._network.make_room(link)
+            self._replays += 1
+            for part, now in zip(self._parts.values(), places):
+                self._queue_replay(part, now, values)
+            for buffer, handle in wanted:
+                if (link := self._device(buffer.device)._link) in self._parts:
+                    link.prefetched[handle] = buffer.offset, buffer.size, link.read(handle, buffer.offset, buffer.size)
+            for link in self._parts:
+                link.flush()
+
+    def _queue_replay(self, part: _Part, places: list[tuple[int, int]], values: Values) -> None:
+        link, before = part.link, part.places
+        changed = [(slot, *place) for slot, place in enumerate(places) if not before or place != before[slot]]
+        part.places = places
+        if link.prefetched:
+            for slot in part.written:
+                link.prefetched.pop(places[slot][0], None)
+        link.add(wire.Replay(self._handle, self._replays, changed, {name: values[name] for name in part.names}))
+
+    def _check_values(self, given: Mapping[Any, int | float]) -> Values:
+        values = {_name(key): _number(value) for key, value in given.items()}
+        if unknown := values.keys() - self.variables:
+            raise ValueError(f"the graph has no variable {unknown.pop()!r}")
+        for variable in self._variables:
+            variable.lookup(values)
+        for size, limit in self._lengths:
+            length(size, values, limit)
+        if any(evaluate(size, values) < 0 for size in self._grids):
+            raise ValueError(f"a global size is negative for {values}")
+        return values
+
+    def _add(self, index: int, item: ExecItem) -> None:
+        if not isinstance(item, ExecItem):
+            raise TypeError(f"item {index} of the schedule is a {type(item).__name__}, not an ExecItem")
+        if item.program:
+            device = self._device(item.program.device)
+            first = second = self._part(device)
+            args = [first.argument(arg) for arg in item.args]
+            reads, writes = [first.slot(b) for b in item.reads], [first.slot(b, True) for b in item.writes]
+            program = device._build(item.program)
+            first.steps.append(wire.Launch(program, item.name, args, item.global_size, item.local_size, reads, writes))
+            self._grids.update(size for size in item.global_size if not isinstance(size, int))
+        else:
+            [source], [target] = item.reads, item.writes
+            first, second = self._part(self._device(source.device)), self._part(self._device(target.device))
+            src, dst = first.slot(source), second.slot(target, True)
+            if first is second:
+                first.steps.append(wire.Copy(dst, src, item.size))
+            else:
+                first.steps.append(wire.Send(src, item.size, second.link.number, index))
+                second.steps.append(wire.Receive(dst, item.size, first.link.number, index))
+            if not isinstance(item.size, int):
+                self._lengths.add((item.size, min(source.size, target.size)))
+        for variable in item.variables():
+            self._variables.add(variable)
+            first.names.add(variable.name)
+            second.names.add(variable.name)
+
+    def _device(self, device: object) -> Device:
+        if not isinstance(device, Device) or device._network is not self._network:
+            raise ValueError(f"{device} belongs to another cluster")
+        return device
+
+    def _part(self, device: Device) -> _Part:
+        if device._link not in self._parts:
+            self._parts[device._link] = _Part(device._link)
+        return self._parts[device._link]
+
+    def __del__(self) -> None:
+        for link in self._stored_on:
+            link.released.append(self._handle)
+
+
+def _name(key: object) -> str:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, Var | Symbolic) and isinstance(expr := as_expr(key), Var):
+        return expr.name
+    raise TypeError(f"variables are given by name or by Variable, not by {key!r}")
+
+
+def _number(value: Any) -> int | float:
+    number = value if isinstance(value, int | float) else operator.index(value)
+    if isinstance(number, int) and not -(1 << 63) <= number < 1 << 64:
+        raise ValueError(f"a variable's value has to fit 64 bits, which {number} does not")
+    return int(number) if isinstance(number, int) else float(number)

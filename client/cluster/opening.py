@@ -1,0 +1,72 @@
+"""The ways to get a cluster: connect to daemons, start some, or leave it to the default."""
+
+from __future__ import annotations
+
+import math
+import re
+import threading
+
+from tgd.client.cluster.core import OPEN, Cluster
+from tgd.client.cluster.daemons import LEASE as PRIVATE_LEASE
+from tgd.client.cluster.daemons import PrivateDaemons
+from tgd.client.cluster.device import Device
+from tgd.runtime import settings
+from tgd.runtime.address import Address
+
+TIMEOUT = 10.0
+LEASE = 30.0
+_default_lock = threading.Lock()
+
+
+def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Cluster:
+    """Connects to running daemons, each given as `tgd serve` prints it, and with `#0,2` to pick some devices.
+
+    `timeout` is how long a host may stay silent before it counts as lost; it does not bound a kernel's run time.
+    `lease` is how long a daemon keeps this client's tensors while the client is silent.
+    """
+    if not hosts:
+        raise ValueError("connect needs the address of at least one daemon")
+    _check_seconds(timeout=timeout, lease=lease)
+    wanted: dict[Address, list[int] | None] = {}
+    for host in hosts:
+        if not isinstance(host, str):
+            raise TypeError(f"a host is given as a str, not as {host!r}")
+        location, mark, picks = host.partition("#")
+        if mark and not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", picks):
+            raise ValueError(f"{host!r} is not a choice of devices: write them as numbers, as in gpu1#0,2")
+        if (address := Address.parse(location)) in wanted:
+            raise ValueError(f"{address} is given twice; to pick several of its devices, write {address}#0,1")
+        wanted[address] = list(dict.fromkeys(map(int, picks.split(",")))) if mark else None
+    return Cluster(wanted, timeout, lease)
+
+
+def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT) -> Cluster:
+    """Starts `hosts` daemons on this machine, with `devices` CPU devices each. They end with the cluster."""
+    if hosts < 1 or devices < 1:
+        raise ValueError(f"a local cluster needs at least one host and one device, not {hosts} and {devices}")
+    _check_seconds(timeout=timeout)
+    return _private(hosts, devices, timeout)
+
+
+def default_device() -> Device:
+    """The first device of the newest open cluster. With none, that of $TGD_HOSTS, or else of a private daemon."""
+    if not OPEN:
+        with _default_lock:
+            if not OPEN:
+                _ = connect(*hosts) if (hosts := settings.hosts()) else _private(1, 0, TIMEOUT)
+    return OPEN[-1].devices[0]
+
+
+def _private(count: int, cpu_devices: int, timeout: float) -> Cluster:
+    daemons = PrivateDaemons(count, cpu_devices)
+    try:
+        return Cluster(dict.fromkeys(daemons.addresses), timeout, PRIVATE_LEASE, daemons.stop)
+    except BaseException:
+        daemons.stop()
+        raise
+
+
+def _check_seconds(**durations: float) -> None:
+    for name, seconds in durations.items():
+        if not 0 < seconds < math.inf:
+            raise ValueError(f"{name} has to be a positive number of seconds, not {seconds}")

@@ -1,0 +1,107 @@
+"""The probe process: picks devices and tries each with a real kernel.
+
+A broken driver can abort its process at the first launch, so this is not done in the supervisor. It reports each
+device before it tries it, which tells the supervisor whom to blame.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+
+from tgd.daemon.control import Offer, claim_stdout
+from tgd.daemon.discovery import Found, Request, Trying
+from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.errors import DeviceError, Error
+from tgd.runtime.opencl.device import Binary, Memory, all_devices, open_devices, wait
+from tgd.runtime.opencl.replay import Frame, enqueue_step
+from tgd.runtime.wire.commands import Launch
+
+_SOURCE = "__kernel void probe(__global int *x) { x[get_global_id(0)] *= 3; }"
+
+Listed = tuple[int, int, DeviceInfo]
+
+
+def find(request: Request, announce: Callable[[Trying], None]) -> Found:
+    listed = list(all_devices())
+    problems: list[str] = []
+
+    def working(candidates: list[Listed]) -> list[Offer]:
+        offers = []
+        for platform, index, info in candidates:
+            label = f"{info.name} ({info.driver})"
+            if (platform, index) in request.crashed:
+                problems.append(f"{label} crashed at its first kernel, as PoCL does without a linker (ld)")
+                continue
+            announce(Trying(platform, index))
+            try:
+                offers.append(_try(platform, index, info))
+            except Error as error:
+                problems.append(f"{label} {' '.join(str(error).splitlines()[:2])}")
+        return offers
+
+    def cpus() -> list[Offer]:
+        # One CPU can show up under several platforms. The first that works stands for it.
+        for platform in sorted({platform for platform, _, _ in listed}):
+            offers = working([device for device in listed if device[0] == platform and device[2].kind == "cpu"])
+            if len(offers) >= (request.cpu_devices or 1):
+                return [_share(offer, len(offers)) for offer in offers]
+        return []
+
+    offers: list[Offer] = []
+    for word in request.devices or ([] if request.cpu_devices else ["gpu"]):
+        picked = [device for number, device in enumerate(listed) if _matches(word, number, device[2])]
+        found = cpus() if word == "cpu" else working(picked)
+        if not found and request.devices:
+            choices = ", ".join(f"{number}: {info.name}" for number, (_, _, info) in enumerate(listed)) or "none"
+            return Found([], [f"--devices {word!r} picks no working device (listed here: {choices})", *problems])
+        offers += found
+    if request.cpu_devices or not offers:
+        offers += cpus()
+    return Found(list({(offer.platform, offer.index): offer for offer in offers}.values()), problems)
+
+
+def _matches(word: str, number: int, info: DeviceInfo) -> bool:
+    if word.isdecimal():
+        return int(word) == number
+    return word == info.kind if word in ("cpu", "gpu") else word.lower() in info.name.lower()
+
+
+def _share(offer: Offer, ways: int) -> Offer:
+    """Each of a platform's CPU devices claims all of the machine's memory."""
+    info = msgspec.structs.replace(offer.info, memory_total=offer.info.memory_total // ways)
+    return msgspec.structs.replace(offer, info=info)
+
+
+def _try(platform: int, index: int, info: DeviceInfo) -> Offer:
+    # OpenCL lets a driver keep its own copy of host memory, so sharing it is tried rather than assumed.
+    for shares_memory in (True, False) if info.kind == "cpu" else (False,):
+        [device] = open_devices([(platform, index, shares_memory)])
+        values = np.arange(64, dtype=np.int32)
+        memory = Memory(device, values.nbytes)
+        memory.store(0, values.data.cast("B"))
+        launch = Launch(0, "probe", [0], (64,), (1,), [0], [0])
+        enqueue_step(device, launch, {0: Binary(device, _SOURCE)}, Frame([memory], [0], [values.nbytes], {}))
+        assert device.last_event is not None
+        wait(device.last_event)
+        if memory.load(0, values.nbytes) == (values * 3).tobytes():
+            return Offer(platform, index, info, shares_memory)
+    raise DeviceError("computed a wrong result")
+
+
+def main() -> None:
+    channel = claim_stdout()
+
+    def say(message: Trying | Found) -> None:
+        os.write(channel, msgspec.json.encode(message) + b"\n")
+
+    say(find(msgspec.json.decode(sys.stdin.buffer.read(), type=Request), say))
+    os._exit(0)  # drivers are slow to unload
+
+
+if __name__ == "__main__":
+    main()

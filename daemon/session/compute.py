@@ -1,0 +1,93 @@
+"""The tasks that work on this host's devices. A failure spoils what it would have written, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+from tgd.daemon.session.actions import Compile, Drain, EnqueueBurst, EnqueueStep, Load, Move, Store
+from tgd.daemon.session.graphs import Burst, Run, reads, writes
+from tgd.daemon.session.ledger import Ledger
+from tgd.daemon.session.memory import Code, Region
+from tgd.daemon.session.ordering import Work
+from tgd.runtime.errors import Error
+from tgd.runtime.wire.base import Failure
+from tgd.runtime.wire.commands import Copy, Launch
+
+
+def build(ledger: Ledger, code: Code, source: str) -> Work:
+    try:
+        code.binary = yield Compile(code.device, source)
+    except Error as error:
+        code.failure = ledger.fail(error, code.device)
+
+
+def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
+    allocations = run.allocations
+    if burst.is_proven and not any([allocations[slot].failure for slot in burst.slots]):
+        try:
+            yield EnqueueBurst(burst, run)
+            ledger.kernels += burst.launches
+        except Error as error:
+            failure = ledger.fail(error, burst.device)
+            for slot in burst.writes:
+                allocations[slot].overwrite(0, failure)
+    else:
+        is_clean = True
+        for step in burst.steps:
+            is_clean &= yield from _run_step(ledger, burst, run, step)
+        burst.is_proven |= is_clean
+    # An error here leaves the device in an unknown state, so it is left to end the session.
+    yield Drain(burst.device)
+
+
+def _run_step(ledger: Ledger, burst: Burst, run: Run, step: Launch | Copy) -> Generator[Any, Any, bool]:
+    outputs = [run.allocations[slot] for slot in writes(step)]
+    causes = [run.allocations[slot].failure for slot in reads(step)]
+    causes += [output.failure for output in outputs if output.block.memory is None]
+    if isinstance(step, Launch):
+        causes.append(burst.programs[step.program].failure)
+    failure = next(filter(None, causes), None)
+    if not failure:
+        try:
+            yield EnqueueStep(burst, run, step)
+            ledger.kernels += isinstance(step, Launch)
+        except Error as error:
+            failure = ledger.fail(error, burst.device)
+    for slot, output in zip(writes(step), outputs):
+        output.overwrite(run.sizes[slot], failure)
+    return failure is None
+
+
+def store(ledger: Ledger, target: Region, data: memoryview) -> Generator[Any, Any, Failure | None]:
+    if target.allocation.block.memory is None:
+        return target.allocation.failure
+    try:
+        yield Store(target, data)
+    except Error as error:
+        return ledger.fail(error, target.allocation.device)
+    return None
+
+
+def write(ledger: Ledger, target: Region, data: memoryview) -> Work:
+    target.allocation.overwrite(target.size, (yield from store(ledger, target, data)))
+
+
+def load(ledger: Ledger, source: Region) -> Generator[Any, Any, memoryview | Failure]:
+    if source.allocation.failure:
+        return source.allocation.failure
+    try:
+        data: memoryview = yield Load(source)
+    except Error as error:
+        return ledger.fail(error, source.allocation.device)
+    return data
+
+
+def move(ledger: Ledger, target: Region, source: Region, slot_size: int) -> Work:
+    failure = source.allocation.failure
+    if not failure and target.allocation.block.memory is not None:
+        try:
+            yield Move(target, source)
+        except Error as error:
+            failure = ledger.fail(error, target.allocation.device)
+    target.allocation.overwrite(slot_size, failure)

@@ -1,0 +1,128 @@
+"""Captured graphs: checked once, cut into tasks once, and bound to buffers at each replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tgd.daemon.session.memory import Allocation, Code, Region
+from tgd.runtime import dtypes
+from tgd.runtime.errors import ProtocolError
+from tgd.runtime.expr import Expr, Values, length
+from tgd.runtime.items import Symbol
+from tgd.runtime.wire.commands import Capture, Copy, Launch, Receive, Replay, Send, Step
+
+
+class Burst:
+    """Consecutive steps for one device's compute queue, which are ordered against other work as one."""
+
+    def __init__(self, device: int, steps: list[Launch | Copy], programs: Mapping[int, Code]) -> None:
+        self.device = device
+        self.steps = steps
+        self.programs = {step.program: programs[step.program] for step in steps if isinstance(step, Launch)}
+        self.writes = list({slot for step in steps for slot in writes(step)})
+        self.slots = list({slot for step in steps for slot in reads(step)}.union(self.writes))
+        self.only_reads = list(set(self.slots).difference(self.writes))
+        self.launches = sum(isinstance(step, Launch) for step in steps)
+        self.is_proven = False  # whether the driver has accepted every step once
+        self.prepared: Any = None  # the driver's own form of it
+
+
+Part: TypeAlias = Burst | Copy | Send | Receive  # a Copy here is between devices
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One replay's buffers, by slot, and its variables."""
+
+    allocations: Sequence[Allocation]
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    values: Values
+
+    def region(self, slot: int, size: Expr) -> Region:
+        try:
+            return Region(self.allocations[slot], self.offsets[slot], length(size, self.values, self.sizes[slot]))
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+
+
+class Graph:
+    def __init__(self, capture: Capture, find_program: Callable[[int], Code]) -> None:
+        self._devices = [device for device, _ in capture.slots]
+        self._sizes = [size for _, size in capture.slots]
+        self._handles = [-1] * len(capture.slots)
+        self._offsets = [0] * len(capture.slots)
+        self._programs = {s.program: find_program(s.program) for s in capture.steps if isinstance(s, Launch)}
+        for step in capture.steps:
+            self._check(step)
+        self.parts = self._cut(capture.steps)
+
+    def bind(self, replay: Replay, buffers: Mapping[int, Allocation]) -> Run:
+        try:
+            if replay.bindings:
+                self._offsets = list(self._offsets)  # earlier replays may still be waiting with the old ones
+            for slot, handle, offset in replay.bindings:
+                buffer = buffers[handle]
+                if buffer.device != self._devices[slot] or offset + self._sizes[slot] > buffer.size:
+                    raise ProtocolError(f"buffer {handle} does not fit slot {slot} of graph {replay.handle}")
+                self._handles[slot], self._offsets[slot] = handle, offset
+            return Run([buffers[handle] for handle in self._handles], self._offsets, self._sizes, replay.values)
+        except LookupError:
+            raise ProtocolError(f"graph {replay.handle} is replayed with an unknown slot or buffer") from None
+
+    def _check(self, step: Step) -> None:
+        if any(slot >= len(self._sizes) for slot in (*reads(step), *writes(step))):
+            raise ProtocolError("a step names a slot that its graph does not have")
+        if not isinstance(step, Launch):
+            return
+        slots = {arg for arg in step.args if isinstance(arg, int)}
+        if slots != {*step.reads, *step.writes}:
+            raise ProtocolError(f"kernel {step.name} does not read or write exactly its arguments")
+        if any(self._devices[slot] != self._programs[step.program].device for slot in slots):
+            raise ProtocolError(f"kernel {step.name} takes a buffer of another device")
+        if len(step.global_size) != len(step.local_size):
+            raise ProtocolError(f"kernel {step.name} has global and local sizes of different lengths")
+        if any(isinstance(arg, Symbol) and arg.dtype not in dtypes.BY_NAME for arg in step.args):
+            raise ProtocolError(f"kernel {step.name} has an argument of an unknown type")
+
+    def _queue(self, step: Step) -> int | None:
+        """The device whose compute queue runs the step, if one does."""
+        if isinstance(step, Launch):
+            return self._programs[step.program].device
+        if isinstance(step, Copy) and self._devices[step.dst] == self._devices[step.src]:
+            return self._devices[step.dst]
+        return None
+
+    def _cut(self, steps: list[Step]) -> list[Part]:
+        """A burst ends at a step whose result leaves the device, so that it can leave while later kernels run."""
+        leaving: set[int] = set()
+        ends_burst = [False] * len(steps)
+        for position in reversed(range(len(steps))):
+            step = steps[position]
+            ends_burst[position] = not leaving.isdisjoint(writes(step))
+            leaving.difference_update(writes(step))
+            if self._queue(step) is None:
+                leaving.update(reads(step))
+        parts: list[Part] = []
+        gathered: list[Launch | Copy] = []
+        for position, step in enumerate(steps):
+            if (device := self._queue(step)) is None:
+                assert not isinstance(step, Launch)
+                parts.append(step)
+                continue
+            assert isinstance(step, Launch | Copy)
+            gathered.append(step)
+            if ends_burst[position] or position + 1 == len(steps) or self._queue(steps[position + 1]) != device:
+                parts.append(Burst(device, gathered, self._programs))
+                gathered = []
+        return parts
+
+
+def reads(step: Step) -> Sequence[int]:
+    return step.reads if isinstance(step, Launch) else () if isinstance(step, Receive) else (step.src,)
+
+
+def writes(step: Step) -> Sequence[int]:
+    return step.writes if isinstance(step, Launch) else () if isinstance(step, Send) else (step.dst,)

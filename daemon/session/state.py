@@ -1,0 +1,235 @@
+"""One client's state in its engine: handles, credit, and the tasks that its commands become."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, assert_never
+
+from tgd.daemon.session import compute
+from tgd.daemon.session.actions import DeviceAction, Drain, NetworkAction, TellClient
+from tgd.daemon.session.graphs import Burst, Graph, Part, Run
+from tgd.daemon.session.ledger import Ledger
+from tgd.daemon.session.memory import Allocation, Block, Code, Region
+from tgd.daemon.session.ordering import Scheduler, Task, Work
+from tgd.daemon.session.transfers import Listen, Peer
+from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.errors import Error, HostLost, OutOfMemory, ProtocolError
+from tgd.runtime.pool import Pool
+from tgd.runtime.wire import commands as wire
+from tgd.runtime.wire.base import BATCH_COST, CHUNK, INLINE, WINDOW, Failure
+from tgd.runtime.wire.peers import Envelope
+
+T = TypeVar("T")
+
+
+class Session:
+    """Feed it with the `on_` methods and `complete`, then carry out what `actions` yields."""
+
+    def __init__(self, host: str, devices: Sequence[DeviceInfo], allocate: Callable[[int, int], Any]) -> None:
+        """`allocate(device, size)` gives the driver's object for that much memory, or raises OutOfMemory."""
+
+        def new_block(device: int, size: int) -> Block:
+            return Block(allocate(device, size))
+
+        self._devices = dict(enumerate(devices))
+        self._pools = [Pool(info, partial(new_block, number)) for number, info in enumerate(devices)]
+        self._ledger = Ledger(host)
+        self._scheduler = Scheduler()
+        self._outbox: deque[NetworkAction] = deque()
+        self._buffers: dict[int, Allocation] = {}
+        self._programs: dict[int, Code] = {}
+        self._graphs: dict[int, Graph] = {}
+        self._peers: dict[int, Peer] = {}
+        self._batches = self._reports = 0
+        self._credit = self._credit_told = 0
+        self._fatal: wire.Fatal | None = None
+
+    def on_batch(self, batch: wire.Batch, payload: memoryview | None) -> None:
+        if self._fatal:
+            return
+        try:
+            if batch.sequence != self._batches + 1:
+                raise HostLost(f"missed commands while its connection was cut (batch {self._batches + 1})")
+            self._batches += 1
+            tasks = [task for command in batch.commands for task in self._apply(command, payload)]
+        except Error as error:
+            self.abort(error)
+            return
+        inline = sum(len(command.data or b"") for command in batch.commands if isinstance(command, wire.Write))
+        self._refund_after(tasks, BATCH_COST + inline + len(payload or b""))
+
+    def on_ping(self) -> None:
+        self._tell(self._fatal)
+
+    def on_envelope(self, peer: int, envelope: Envelope, payload: memoryview | None) -> None:
+        if not self._peers[peer].deliver(envelope, payload):
+            self.abort(HostLost("missed data from another host while their connection was cut"))
+
+    def on_unreachable(self, peer: int, error: Error) -> None:
+        self._peers[peer].lose(self._ledger.fail(error))
+
+    def complete(self, task: Task, result: object = None) -> None:
+        """Gives a task the result of its action, or the Error that it ended in."""
+        self._scheduler.runnable.append((task, result))
+
+    def abort(self, error: Error) -> None:
+        """Ends the session, and tells the client why."""
+        if not self._fatal:
+            text = f"was sent a bad message: {error}" if isinstance(error, ProtocolError) else str(error)
+            self._fatal = wire.Fatal(self._ledger.fail(type(error)(text)))
+            self._tell(self._fatal)
+
+    def actions(self) -> Iterator[NetworkAction | tuple[Task, DeviceAction]]:
+        scheduler, outbox = self._scheduler, self._outbox
+        while True:
+            while outbox:
+                yield outbox.popleft()
+            if self._fatal or not scheduler.runnable:
+                return
+            try:
+                task, action = scheduler.step()
+            except Error as error:
+                self.abort(error)
+                continue
+            if isinstance(action, Listen):
+                action.peer.listeners[action.transfer] = task
+            elif action is not None:
+                if isinstance(action, Drain):
+                    scheduler.mark_queued(task)
+                yield task, action
+
+    def _apply(self, command: wire.Command, payload: memoryview | None) -> list[Task]:
+        """Changes the handles at once, and returns the tasks that will do the rest."""
+        tasks: list[Task] = []
+        match command:
+            case wire.Replay():
+                graph = _find(self._graphs, command.handle, "graph")
+                run = graph.bind(command, self._buffers)
+                tasks = [self._task_for(part, run, command) for part in graph.parts]
+            case wire.Read():
+                if command.size > CHUNK:
+                    raise ProtocolError(f"a read of {command.size} bytes is past the limit of {CHUNK}")
+                source = self._region(command.handle, command.offset, command.size)
+                tasks = [Task(self._read(command.request, source), reads=[source.allocation.block])]
+            case wire.Alloc():
+                self._buffers[self._fresh(command.handle)] = self._allocate(command.device, command.size)
+            case wire.Free():
+                for handle in command.handles:
+                    self._free(handle)
+            case wire.Write():
+                data = payload if command.data is None else memoryview(command.data)
+                if data is None:
+                    raise ProtocolError("a write came without its data")
+                target = self._region(command.handle, command.offset, len(data))
+                tasks = [Task(compute.write(self._ledger, target, data), writes=[target.allocation.block])]
+            case wire.Build():
+                if command.format not in _find(self._devices, command.device, "device").formats:
+                    raise ProtocolError(f"device {command.device} takes no programs in {command.format!r}")
+                code = self._programs[self._fresh(command.handle)] = Code(command.device)
+                tasks = [Task(compute.build(self._ledger, code, command.source), writes=[code])]
+            case wire.Capture():
+                graph = Graph(command, lambda handle: _find(self._programs, handle, "program"))
+                self._graphs[self._fresh(command.handle)] = graph
+            case wire.Sync():
+                earlier = self._scheduler.unfinished if command.wait else ()
+                self._scheduler.add(Task(self._synced(command.request)), after=earlier)
+            case wire.Meet():
+                if command.peer in self._peers:
+                    raise ProtocolError(f"peer {command.peer} was introduced twice")
+                self._peers[command.peer] = Peer(command.peer, self._ledger, self._outbox.append, self.complete)
+                self._outbox.append(command)
+            case wire.Forget():
+                _find(self._peers, command.peer, "peer").lose(command.failure)
+            case _:
+                assert_never(command)
+        for task in tasks:
+            self._scheduler.add(task)
+        return tasks
+
+    def _task_for(self, part: Part, run: Run, replay: wire.Replay) -> Task:
+        if isinstance(part, Burst):
+            allocations = run.allocations
+            reads = [*[allocations[slot].block for slot in part.only_reads], *part.programs.values()]
+            writes = [allocations[slot].block for slot in part.writes]
+            return Task(compute.run_burst(self._ledger, part, run), reads, writes, part.device)
+        if isinstance(part, wire.Copy):
+            target, source = run.region(part.dst, part.size), run.region(part.src, part.size)
+            work = compute.move(self._ledger, target, source, run.sizes[part.dst])
+            return Task(work, [source.allocation.block], [target.allocation.block])
+        peer, transfer = _find(self._peers, part.peer, "peer"), (replay.handle, replay.number, part.index)
+        if isinstance(part, wire.Send):
+            source = run.region(part.src, part.size)
+            return Task(peer.send(transfer, source), reads=[source.allocation.block])
+        target = run.region(part.dst, part.size)
+        return Task(peer.receive(transfer, target, run.sizes[part.dst]), writes=[target.allocation.block])
+
+    def _allocate(self, device: int, size: int) -> Allocation:
+        _find(self._devices, device, "device")
+        try:
+            return Allocation(device, size, self._pools[device].take(size))
+        except OutOfMemory as error:
+            return Allocation(device, size, Block(None), self._ledger.fail(error, device))
+
+    def _free(self, handle: int) -> None:
+        if buffer := self._buffers.pop(handle, None):
+            if buffer.block.memory is not None:
+                self._pools[buffer.device].give(buffer.block, buffer.size)
+        elif not (self._programs.pop(handle, None) or self._graphs.pop(handle, None)):
+            raise ProtocolError(f"there is no handle {handle} to free")
+
+    def _fresh(self, handle: int) -> int:
+        if handle in self._buffers or handle in self._programs or handle in self._graphs:
+            raise ProtocolError(f"handle {handle} is in use")
+        return handle
+
+    def _region(self, handle: int, offset: int, size: int) -> Region:
+        buffer = _find(self._buffers, handle, "buffer")
+        if offset + size > buffer.size:
+            raise ProtocolError(f"{size} bytes at offset {offset} are past the end of buffer {handle}")
+        return Region(buffer, offset, size)
+
+    def _read(self, request: int, source: Region) -> Work:
+        data = yield from compute.load(self._ledger, source)
+        if isinstance(data, Failure):
+            self._tell(wire.Data(request, data))
+        elif len(data) <= INLINE:
+            self._tell(wire.Data(request, bytes(data)))
+        else:
+            # Not copied: the client waits for a large read, so it sends nothing that writes the source meanwhile.
+            self._tell(wire.Data(request, None), data)
+
+    def _synced(self, request: int) -> Work:
+        ledger = self._ledger
+        failures, ledger.failures = ledger.failures, []
+        used = [pool.used for pool in self._pools]
+        self._tell(wire.Synced(request, ledger.kernels, ledger.peer_bytes, used, failures))
+        yield from ()
+
+    def _refund_after(self, tasks: list[Task], cost: int) -> None:
+        """Returns a batch's cost once its tasks are done. Credit rides on replies, unless much of it piles up."""
+        remaining = len(tasks) + 1
+
+        def count_down() -> None:
+            nonlocal remaining
+            remaining -= 1
+            if not remaining:
+                self._credit += cost
+                if self._credit - self._credit_told >= WINDOW // 4:
+                    self._tell(None)
+
+        for task in tasks:
+            task.on_done = count_down
+        count_down()
+
+    def _tell(self, reply: wire.Reply | None, payload: memoryview | None = None) -> None:
+        self._reports += 1
+        self._credit_told = self._credit
+        self._outbox.append(TellClient(wire.Report(self._reports, self._batches, self._credit, reply), payload))
+
+
+def _find(table: Mapping[int, T], number: int, what: str) -> T:
+    if number not in table:
+        raise ProtocolError(f"there is no {what} {number}")
+    return table[number]

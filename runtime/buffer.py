@@ -1,0 +1,122 @@
+"""Buffers and programs: a client's names for memory and code that live in an engine."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from tgd.runtime.devices import OPENCL_C, DeviceInfo
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer as BytesLike
+
+
+class Owner(Protocol):
+    """The device of a buffer or a program, as far as they and the compiler need to know it."""
+
+    @property
+    def info(self) -> DeviceInfo: ...
+    @property
+    def host(self) -> str: ...
+    def _write(self, handle: int, offset: int, data: memoryview) -> None: ...
+    def _read(self, handle: int, offset: int, into: memoryview) -> None: ...
+    def _release(self, handle: int) -> None: ...
+
+
+class Buffer:
+    """Bytes on a device, from `device.alloc`. They are freed by `free()`, or with the last reference.
+
+    A buffer without a handle is a placeholder: it holds no memory, and each replay binds another in its place.
+    """
+
+    __slots__ = ("__weakref__", "_handle", "base", "device", "offset", "size")
+
+    def __init__(self, device: Owner, size: int, handle: int | None = None) -> None:
+        self.device = device
+        self.size = size
+        self.base: Buffer | None = None  # of a view: the buffer that owns the memory
+        self.offset = 0
+        self._handle = handle
+
+    @property
+    def handle(self) -> int:
+        """The engine's name for the memory."""
+        handle = (self.base or self)._handle
+        if handle is None:
+            raise ValueError(f"{self} has no memory: it was freed, or is a placeholder that nothing is bound to")
+        return handle
+
+    def view(self, offset: int, size: int) -> Buffer:
+        """`size` bytes of the same memory, from `offset` on."""
+        offset, size = operator.index(offset), operator.index(size)
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise ValueError(f"a view of {size} bytes at offset {offset} does not fit in {self}")
+        view = Buffer(self.device, size)
+        view.base, view.offset = self.base or self, self.offset + offset
+        return view
+
+    def write(self, data: BytesLike | np.ndarray[Any, Any]) -> None:
+        """Copies bytes or an array to the start of the buffer. `data` may be changed once this returns."""
+        raw = _as_bytes(data)
+        if len(raw) > self.size:
+            raise ValueError(f"cannot write {len(raw)} bytes to {self}")
+        self.device._write(self.handle, self.offset, raw)
+
+    def read(self) -> bytearray:
+        """The contents, once all work that writes them is done."""
+        data = bytearray(self.size)
+        self.read_into(data)
+        return data
+
+    def read_into(self, out: BytesLike | np.ndarray[Any, Any]) -> None:
+        """Fills a contiguous array, or other writable memory, from the start of the buffer."""
+        if isinstance(out, np.ndarray) and not out.flags.c_contiguous:
+            raise ValueError("can only read into a C-contiguous array")
+        raw = _as_bytes(out)
+        if raw.readonly or len(raw) > self.size:
+            raise ValueError(f"can only read {self} into writable memory that is no larger")
+        self.device._read(self.handle, self.offset, raw)
+
+    def free(self) -> None:
+        """Gives the memory back, after the work already sent. Does nothing to a view, or a second time."""
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            self.device._release(handle)
+
+    def __del__(self) -> None:
+        self.free()
+
+    def __repr__(self) -> str:
+        return f"<Buffer of {self.size} bytes on {self.device}>"
+
+
+class Program:
+    """Source with one or more kernels, for one device. It is built there once, before its first launch."""
+
+    __slots__ = ("__weakref__", "device", "format", "handle", "source")
+
+    def __init__(self, device: Owner, source: str, format: str = OPENCL_C) -> None:
+        self.handle: int | None = None  # set when the source is sent
+        if not isinstance(source, str):
+            raise TypeError(f"a program's source is a str, not {type(source).__name__}")
+        if format not in device.info.formats:
+            raise ValueError(f"{device} takes programs in {', '.join(device.info.formats)}, not {format}")
+        self.device = device
+        self.source = source
+        self.format = format
+
+    def __del__(self) -> None:
+        if self.handle is not None:
+            self.device._release(self.handle)
+
+    def __repr__(self) -> str:
+        return f"<Program of {len(self.source)} characters on {self.device}>"
+
+
+def _as_bytes(data: BytesLike | np.ndarray[Any, Any]) -> memoryview:
+    if isinstance(data, np.ndarray | np.generic):
+        return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+    view = memoryview(data)
+    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

@@ -1,0 +1,31 @@
+"""What a daemon tells about a device: enough for a client to compile for it without a driver of its own."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+OPENCL_C = "opencl-c-1.2"
+
+
+class DeviceInfo(Struct, frozen=True):
+    name: str
+    kind: Literal["cpu", "gpu"]
+    driver: str
+    formats: tuple[str, ...]  # the kinds of Program that it takes
+    memory_total: int
+    max_allocation: int
+    alignment: int  # in bytes, of a view that is passed to a kernel
+    compute_units: int
+    vector_width: int  # float32 lanes in a native vector
+    max_work_group: int
+    max_work_items: tuple[int, ...]
+    local_memory: int
+    max_argument_bytes: int
+    has_float64: bool
+
+
+def format_bytes(count: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} bytes"

@@ -1,0 +1,185 @@
+"""One OpenCL device: its memory, its programs, and a queue each for compute and for copies."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from tgd.runtime.devices import OPENCL_C, DeviceInfo, format_bytes
+from tgd.runtime.errors import CompileError, DeviceError, Error, OutOfMemory
+from tgd.runtime.wire.base import CHUNK
+
+_PAGE = 4096
+_serials = itertools.count()
+
+
+class Memory:
+    """An allocation. On a CPU it is host memory, which copies reach without waiting behind the driver's kernels."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.device = device
+        self.serial = next(_serials)
+        self.host: np.ndarray[Any, Any] | None = None
+        self._parts: dict[tuple[int, int], cl.Buffer] = {}
+        try:
+            if device.shares_memory:
+                padded = np.empty(size + _PAGE, np.uint8)
+                self.host = padded[-padded.ctypes.data % _PAGE :][:size]
+                self.buffer = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=self.host)
+            else:
+                self.buffer = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size)
+        except (MemoryError, cl.Error) as error:
+            raise OutOfMemory(f"cannot hold {format_bytes(size)}: {error}") from None
+
+    def argument(self, offset: int, size: int) -> cl.Buffer | None:
+        """A part of this memory, as a kernel takes it."""
+        if offset == 0:
+            return self.buffer
+        if size and (offset, size) not in self._parts:
+            self._parts[offset, size] = self.buffer.get_sub_region(offset, size)
+        return self._parts.get((offset, size))
+
+    def store(self, offset: int, data: memoryview) -> None:
+        if self.host is not None:
+            self.host[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+        elif len(data):
+            with driver_errors("a write"):
+                cl.enqueue_copy(self.device.copies, self.buffer, data, dst_offset=offset)
+
+    def load(self, offset: int, size: int) -> memoryview:
+        """The contents. On a CPU they are not copied, so they change with the next write."""
+        if self.host is not None:
+            return self.host[offset : offset + size].data
+        data = np.empty(size, np.uint8)
+        if size:
+            with driver_errors("a read"):
+                cl.enqueue_copy(self.device.copies, data, self.buffer, src_offset=offset)
+        return data.data
+
+    def copy_from(self, offset: int, source: Memory, source_offset: int, size: int) -> None:
+        """Copies from another device of this host: directly within a platform, and through host memory otherwise."""
+        if size and self.host is None and source.host is None and self.device.context is source.device.context:
+            with driver_errors("a copy"):
+                self.enqueue_copy(self.device.copies, offset, source, source_offset, size).wait()
+            return
+        step = 16 * CHUNK
+        for done in range(0, size, step):
+            self.store(offset + done, source.load(source_offset + done, min(step, size - done)))
+
+    def enqueue_copy(self, queue: cl.CommandQueue, offset: int, source: Memory, start: int, size: int) -> cl.Event:
+        return cl.enqueue_copy(queue, self.buffer, source.buffer, byte_count=size, src_offset=start, dst_offset=offset)
+
+
+class Binary:
+    """A built program."""
+
+    def __init__(self, device: Device, source: str) -> None:
+        self._program = cl.Program(device.context, source)
+        self._kernels: dict[str, cl.Kernel] = {}
+        try:
+            self._program.build(devices=[device.handle])
+        except cl.Error as error:
+            raise CompileError(f"cannot build a program:\n{_build_log(str(error))}") from None
+
+    def new_kernel(self, name: str) -> cl.Kernel:
+        if name not in self._program.kernel_names.split(";"):
+            raise CompileError(f"has no kernel {name!r} in that program, only: {self._program.kernel_names}")
+        return cl.Kernel(self._program, name)
+
+    def shared_kernel(self, name: str) -> cl.Kernel:
+        """A kernel whose arguments are anyone's to set. Making one costs as much as dozens of launches."""
+        if name not in self._kernels:
+            self._kernels[name] = self.new_kernel(name)
+        return self._kernels[name]
+
+
+class Device:
+    def __init__(self, handle: cl.Device, context: cl.Context, shares_memory: bool) -> None:
+        self.handle = handle
+        self.context = context
+        self.shares_memory = shares_memory
+        self.compute = cl.CommandQueue(context, handle)
+        self.copies = cl.CommandQueue(context, handle)
+        self.last_event: cl.Event | None = None  # of the compute queue, which runs in order
+
+
+def open_devices(choices: Sequence[tuple[int, int, bool]]) -> list[Device]:
+    """Opens devices given as (platform, index, shares memory), with one context for each platform."""
+    warnings.simplefilter("ignore", cl.CompilerWarning)
+    platforms = cl.get_platforms()
+    handles = [platforms[platform].get_devices()[index] for platform, index, _ in choices]
+    contexts = {
+        platform: cl.Context([handle for handle, choice in zip(handles, choices) if choice[0] == platform])
+        for platform in {choice[0] for choice in choices}
+    }
+    return [Device(handle, contexts[platform], shares) for handle, (platform, _, shares) in zip(handles, choices)]
+
+
+def all_devices() -> Iterator[tuple[int, int, DeviceInfo]]:
+    """The platform, the index and the description of each device that a driver lists."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return
+    for number, platform in enumerate(platforms):
+        try:
+            handles = platform.get_devices()
+        except cl.Error:
+            continue
+        for index, handle in enumerate(handles):
+            yield number, index, _describe(handle)
+
+
+def is_done(event: cl.Event) -> bool:
+    """Whether the event has ended, well or badly."""
+    return event.command_execution_status <= 0
+
+
+def wait(event: cl.Event) -> None:
+    with driver_errors("a kernel"):
+        event.wait()
+
+
+@contextmanager
+def driver_errors(operation: str) -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise translate(error, operation) from None
+
+
+def translate(error: Exception, operation: str) -> Error:
+    if isinstance(error, cl.MemoryError):
+        return OutOfMemory(f"ran out of memory for {operation}: {error}")
+    return DeviceError(f"failed at {operation}: {error}")
+
+
+def _describe(handle: cl.Device) -> DeviceInfo:
+    return DeviceInfo(
+        name=handle.name.strip(),
+        kind="cpu" if handle.type & cl.device_type.CPU else "gpu",
+        driver=f"{handle.platform.name.strip()} {handle.driver_version.strip()}",
+        formats=(OPENCL_C,),
+        memory_total=handle.global_mem_size,
+        max_allocation=handle.max_mem_alloc_size,
+        alignment=handle.mem_base_addr_align // 8,
+        compute_units=handle.max_compute_units,
+        vector_width=handle.native_vector_width_float,
+        max_work_group=handle.max_work_group_size,
+        max_work_items=tuple(handle.max_work_item_sizes),
+        local_memory=handle.local_mem_size,
+        max_argument_bytes=handle.max_parameter_size,
+        has_float64="cl_khr_fp64" in handle.extensions,
+    )
+
+
+def _build_log(message: str) -> str:
+    """The driver's own words, without the frame that pyopencl puts around them."""
+    frame = ("clBuildProgram failed", "Build on <pyopencl", "(options:", "(source saved")
+    return "\n".join(line for line in message.splitlines() if line.strip() and not line.startswith(frame)) or message

@@ -1,0 +1,122 @@
+"""Puts the steps of a graph on a device's compute queue.
+
+OpenCL 1.2 has no command buffers. The next best thing is a kernel object for each launch that keeps its arguments,
+so that a replay sets only those that changed and is otherwise a bare loop of enqueues.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from tgd.runtime.errors import DeviceError
+from tgd.runtime.expr import Expr, Values, evaluate, length
+from tgd.runtime.items import Symbol
+from tgd.runtime.opencl.device import Binary, Device, Memory, translate
+from tgd.runtime.wire.commands import Copy, Launch
+
+Grid = tuple[int, ...]
+
+
+class Frame(NamedTuple):
+    """What one replay runs on: the memory behind each slot, and the values of the variables."""
+
+    memories: Sequence[Memory]
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    values: Values
+
+    def argument(self, slot: int) -> cl.Buffer | None:
+        return self.memories[slot].argument(self.offsets[slot], self.sizes[slot])
+
+
+def enqueue_step(device: Device, step: Launch | Copy, binaries: Mapping[int, Binary], frame: Frame) -> None:
+    """Enqueues one step, with nothing prepared."""
+    try:
+        if isinstance(step, Copy):
+            _enqueue_copy(device, step, frame)
+            return
+        kernel = binaries[step.program].shared_kernel(step.name)
+        if kernel.num_args != len(step.args):
+            raise DeviceError(f"cannot launch {step.name}: it takes {kernel.num_args} arguments, not {len(step.args)}")
+        for position, arg in enumerate(step.args):
+            if isinstance(arg, int):
+                kernel.set_arg(position, frame.argument(arg))
+            else:
+                _set_scalar(kernel, position, arg if isinstance(arg, bytes) else arg.resolve(frame.values).tobytes())
+        if grid := _grid(step.global_size, frame.values):
+            device.last_event = cl.enqueue_nd_range_kernel(device.compute, kernel, grid, step.local_size)
+    except (cl.Error, ValueError) as error:
+        raise translate(error, "a copy" if isinstance(step, Copy) else f"kernel {step.name}") from None
+
+
+class Prepared:
+    """Steps that have run once through `enqueue_step`, made ready to run many times."""
+
+    def __init__(self, device: Device, steps: Sequence[Launch | Copy], binaries: Mapping[int, Binary]) -> None:
+        self._device = device
+        self._buffers: defaultdict[int, list[tuple[cl.Kernel, int]]] = defaultdict(list)
+        self._symbols: defaultdict[Symbol, list[tuple[cl.Kernel, int]]] = defaultdict(list)
+        self._bound: dict[int, tuple[int, int]] = {}
+        self._grids: dict[tuple[Expr, ...], int] = {}  # launches share a few grids, and each is evaluated once
+        self._calls: list[tuple[cl.Kernel | Copy, int, Grid]] = []
+        for step in steps:
+            if isinstance(step, Copy):
+                self._calls.append((step, 0, ()))
+                continue
+            kernel = binaries[step.program].new_kernel(step.name)
+            for position, arg in enumerate(step.args):
+                if isinstance(arg, bytes):
+                    _set_scalar(kernel, position, arg)
+                else:
+                    (self._buffers[arg] if isinstance(arg, int) else self._symbols[arg]).append((kernel, position))
+            self._calls.append((kernel, self._grids.setdefault(step.global_size, len(self._grids)), step.local_size))
+
+    def enqueue(self, frame: Frame) -> None:
+        device, queue, launch = self._device, self._device.compute, cl.enqueue_nd_range_kernel
+        try:
+            self._bind(frame)
+            grids = [_grid(sizes, frame.values) for sizes in self._grids]
+            for call, number, group in self._calls:
+                if isinstance(call, Copy):
+                    _enqueue_copy(device, call, frame)
+                elif grid := grids[number]:
+                    device.last_event = launch(queue, call, grid, group)
+        except (cl.Error, ValueError) as error:
+            raise translate(error, "a replay") from None
+
+    def _bind(self, frame: Frame) -> None:
+        memories, offsets, bound = frame.memories, frame.offsets, self._bound
+        for slot, uses in self._buffers.items():
+            if bound.get(slot) != (place := (memories[slot].serial, offsets[slot])):
+                argument = frame.argument(slot)
+                for kernel, position in uses:
+                    kernel.set_arg(position, argument)
+                bound[slot] = place
+        for symbol, uses in self._symbols.items():
+            data = symbol.resolve(frame.values).tobytes()
+            for kernel, position in uses:
+                _set_scalar(kernel, position, data)
+
+
+def _set_scalar(kernel: cl.Kernel, position: int, data: bytes) -> None:
+    # `set_arg` finds out that it has a scalar by catching C++ exceptions, which takes 20 times as long.
+    kernel._set_arg_buf(position, data)
+
+
+def _grid(sizes: tuple[Expr, ...], values: Values) -> Grid:
+    """The global size, or () where there is nothing to launch: OpenCL 1.2 takes that for an error."""
+    grid = tuple([evaluate(size, values) for size in sizes])
+    if min(grid) < 0:
+        raise ValueError(f"the global size {grid} is negative")
+    return grid if all(grid) else ()
+
+
+def _enqueue_copy(device: Device, step: Copy, frame: Frame) -> None:
+    if size := length(step.size, frame.values, min(frame.sizes[step.dst], frame.sizes[step.src])):
+        device.last_event = frame.memories[step.dst].enqueue_copy(
+            device.compute, frame.offsets[step.dst], frame.memories[step.src], frame.offsets[step.src], size
+        )

@@ -1,0 +1,84 @@
+"""A device's memory as blocks that are kept for reuse, since a driver's allocation is slow and its pages are cold."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+from tgd.runtime.devices import DeviceInfo, format_bytes
+from tgd.runtime.errors import OutOfMemory
+
+# Work sent ahead may pile up this much freed memory that is still in use, per size, before it queues for reuse.
+_BUSY_BYTES = 64 << 20
+_SPARE_BYTES = 1 << 30
+
+
+class Reusable(Protocol):
+    @property
+    def busy(self) -> bool: ...
+
+
+B = TypeVar("B", bound=Reusable)
+
+
+def block_size(size: int) -> int:
+    """Rounds up to one of 16 sizes per power of two, so that a block serves similar requests and wastes little."""
+    step = max(256, 1 << max(0, size.bit_length() - 5))
+    return max(step, -(-size // step) * step)
+
+
+class Pool(Generic[B]):
+    """A block can be given back while work still uses it. Whoever takes a busy one must wait for that work."""
+
+    def __init__(self, info: DeviceInfo, allocate: Callable[[int], B]) -> None:
+        self.used = 0  # as asked for
+        self._info = info
+        self._allocate = allocate
+        self._taken = self._kept = 0  # as rounded
+        self._spare: defaultdict[int, deque[B]] = defaultdict(deque)
+
+    def take(self, size: int) -> B:
+        info = self._info
+        if size > info.max_allocation:
+            limit = format_bytes(info.max_allocation)
+            raise OutOfMemory(f"cannot hold {format_bytes(size)} in one buffer; its limit is {limit}")
+        capacity = self._capacity(size)
+        spare, free = self._spare[capacity], info.memory_total - self._taken
+        is_tight = self._kept + capacity > free
+        if spare and (not spare[0].busy or is_tight or len(spare) * capacity >= _BUSY_BYTES):
+            block = spare.popleft()
+            self._kept -= capacity
+        elif capacity > free:
+            total = format_bytes(info.memory_total)
+            raise OutOfMemory(f"cannot hold {format_bytes(size)}; {format_bytes(free)} of {total} is free")
+        else:
+            # Spare blocks have just failed to serve, so this is when to stop keeping too many.
+            if is_tight or self._kept > max(_SPARE_BYTES, self._taken):
+                self.trim()
+            block = self._allocate_or_trim(capacity)
+        self.used += size
+        self._taken += capacity
+        return block
+
+    def give(self, block: B, size: int) -> None:
+        capacity = self._capacity(size)
+        self.used -= size
+        self._taken -= capacity
+        self._kept += capacity
+        self._spare[capacity].append(block)
+
+    def trim(self) -> None:
+        """Returns all spare blocks to the driver."""
+        self._spare.clear()
+        self._kept = 0
+
+    def _capacity(self, size: int) -> int:
+        return min(block_size(size), self._info.max_allocation)
+
+    def _allocate_or_trim(self, capacity: int) -> B:
+        try:
+            return self._allocate(capacity)
+        except OutOfMemory:
+            self.trim()
+            return self._allocate(capacity)

@@ -1,0 +1,27 @@
+"""The environment variables that tgd reads, all of them."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def hosts() -> list[str]:
+    """TGD_HOSTS: the daemons of the default cluster."""
+    return split_hosts(os.environ.get("TGD_HOSTS", ""))
+
+
+def home() -> Path:
+    """TGD_HOME: the folder of the user's own daemon socket."""
+    return Path(os.environ.get("TGD_HOME") or platformdirs.user_state_dir("tgd")).expanduser().absolute()
+
+
+def split_hosts(text: str) -> list[str]:
+    """Splits at commas, except those that continue a choice of devices, as in `gpu1#0,2,gpu2`."""
+    found: list[str] = []
+    for part in filter(None, map(str.strip, text.split(","))):
+        if part.isdecimal() and found and "#" in found[-1]:
+            found[-1] += f",{part}"
+        else:
+            found.append(part)
+    return found

@@ -1,0 +1,1 @@
+"""The protocol between clients, supervisors and engines. docs/protocol.md describes it."""

@@ -1,0 +1,37 @@
+"""What all messages share: the protocol's version and limits, their form, and how a failure travels."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from tgd.runtime import errors
+
+VERSIONS = (1, 1)  # the oldest and the newest that this side speaks
+
+MAX_FRAME = 64 << 20
+MAX_ARRAY = 1 << 20
+CHUNK = 1 << 20  # bulk data travels in frames of this size
+INLINE = 32 << 10  # data up to this size travels inside a message, and between engines without waiting for credit
+WINDOW = 32 << 20  # the credit that a client starts with
+BATCH_COST = 128 << 10  # what a batch costs beyond its data, which bounds how far a client runs ahead
+PEER_WINDOW = 8 << 20  # how far one transfer may run ahead of its receiver
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 62)]
+
+
+class Message(Struct, frozen=True, array_like=True, tag=True, forbid_unknown_fields=True):
+    """Encoded as an array: the class's name, then its fields in order."""
+
+
+class Failure(Message, frozen=True):
+    """An error as data. Its id is the same wherever it has spread to, so that a client reports it once."""
+
+    kind: Literal["HostLost", "AuthError", "ProtocolError", "OutOfMemory", "CompileError", "DeviceError"]
+    text: str
+    id: str = ""
+
+    def exception(self) -> errors.Error:
+        kind: type[errors.Error] = getattr(errors, self.kind)
+        return kind(self.text)

@@ -1,0 +1,90 @@
+"""tgd: the accelerators of several machines, from one Python program.
+
+Names are imported on first use, so that a daemon never loads the compiler and the command starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tgd.runtime.errors import (
+    AuthError,
+    CaptureError,
+    CompileError,
+    DeviceError,
+    Error,
+    FormatError,
+    HostLost,
+    KernelOptError,
+    OutOfMemory,
+    ProtocolError,
+)
+
+if TYPE_CHECKING:
+    from tgd import compiler, dtypes, models
+    from tgd.client.cluster import Cluster, Device, Graph, connect, local
+    from tgd.client.files import load
+    from tgd.client.jit import jit
+    from tgd.client.tensor import Tensor
+    from tgd.compiler import AxisType, KernelInfo, Opt, OptOps, UOp, Variable
+    from tgd.runtime.buffer import Buffer, Program
+    from tgd.runtime.items import Estimates, ExecItem
+
+__version__ = "0.1.0"
+__all__ = [
+    "AuthError",
+    "AxisType",
+    "Buffer",
+    "CaptureError",
+    "Cluster",
+    "CompileError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Estimates",
+    "ExecItem",
+    "FormatError",
+    "Graph",
+    "HostLost",
+    "KernelInfo",
+    "KernelOptError",
+    "Opt",
+    "OptOps",
+    "OutOfMemory",
+    "Program",
+    "ProtocolError",
+    "Tensor",
+    "UOp",
+    "Variable",
+    "compiler",
+    "connect",
+    "dtypes",
+    "jit",
+    "load",
+    "local",
+    "models",
+]
+
+_SUBMODULES = ("compiler", "dtypes", "models")
+_HOMES = {
+    "client.cluster": ("Cluster", "Device", "Graph", "connect", "local"),
+    "client.files": ("load",),
+    "client.jit": ("jit",),
+    "client.tensor": ("Tensor",),
+    "compiler": ("AxisType", "KernelInfo", "Opt", "OptOps", "UOp", "Variable"),
+    "runtime.buffer": ("Buffer", "Program"),
+    "runtime.items": ("Estimates", "ExecItem"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"tgd.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = value = getattr(importlib.import_module(f"tgd.{home}"), name)
+                return value
+        raise AttributeError(f"module 'tgd' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

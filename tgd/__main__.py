@@ -1,0 +1,3 @@
+from tgd.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""The `tgd` command. Each subcommand imports what it needs when it runs, so that the others don't pay for it."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import tgd
+from tgd.cli.serve import serve
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(serve)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tgd {tgd.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Use the accelerators of several machines from one program."""
+
+
+def main() -> None:
+    """A user's mistake ends in a plain line or two, not in a traceback."""
+    try:
+        sys.exit(app(prog_name="tgd", standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except typer.TyperException as error:
+        print(error.format_message() if len(sys.argv) == 1 else f"tgd: {error.format_message()}", file=sys.stderr)
+        sys.exit(2)
+    except (tgd.Error, ValueError, OSError) as error:
+        sys.exit(f"tgd: {error}")
