@@ -20,8 +20,8 @@ class Owner(Protocol):
     def info(self) -> DeviceInfo: ...
     @property
     def host(self) -> str: ...
-    def _write(self, handle: int, offset: int, data: memoryview) -> None: ...
-    def _read(self, handle: int, offset: int, into: memoryview) -> None: ...
+    def _write(self, buffer: Buffer, data: memoryview) -> None: ...
+    def _read(self, buffer: Buffer, into: memoryview) -> None: ...
     def _release(self, handle: int) -> None: ...
 
 
@@ -31,7 +31,7 @@ class Buffer:
     A buffer without a handle is a placeholder: it holds no memory, and each replay binds another in its place.
     """
 
-    __slots__ = ("__weakref__", "_handle", "base", "device", "offset", "size")
+    __slots__ = ("__weakref__", "_handle", "_prefetched", "_version", "base", "device", "offset", "size")
 
     def __init__(self, device: Owner, size: int, handle: int | None = None) -> None:
         self.device = device
@@ -39,6 +39,8 @@ class Buffer:
         self.base: Buffer | None = None  # of a view: the buffer that owns the memory
         self.offset = 0
         self._handle = handle
+        self._version = 0  # how many writes of it have been sent
+        self._prefetched: tuple[int, Any] | None = None  # a version, and the request for its contents
 
     @property
     def handle(self) -> int:
@@ -62,7 +64,8 @@ class Buffer:
         raw = _as_bytes(data)
         if len(raw) > self.size:
             raise ValueError(f"cannot write {len(raw)} bytes to {self}")
-        self.device._write(self.handle, self.offset, raw)
+        (self.base or self)._version += 1
+        self.device._write(self, raw)
 
     def read(self) -> bytearray:
         """The contents, once all work that writes them is done."""
@@ -77,7 +80,7 @@ class Buffer:
         raw = _as_bytes(out)
         if raw.readonly or len(raw) > self.size:
             raise ValueError(f"can only read {self} into writable memory that is no larger")
-        self.device._read(self.handle, self.offset, raw)
+        self.device._read(self, raw)
 
     def free(self) -> None:
         """Gives the memory back, after the work already sent. Does nothing to a view, or a second time."""

@@ -5,23 +5,22 @@ from __future__ import annotations
 import builtins
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 Number: TypeAlias = builtins.bool | int | float
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class DType:
     """An element type. It compares equal to the NumPy type, and to the name, that stand for it."""
 
     name: str
     kind: Literal["bool", "int", "uint", "float"]
     itemsize: int
-    dtype: np.dtype[Any]  # under this name, so that NumPy accepts a DType wherever it takes a dtype
 
     __hash__ = object.__hash__
 
@@ -38,6 +37,15 @@ class DType:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type. It has this name so that NumPy accepts a DType wherever it takes a dtype."""
+        if self.name == "bfloat16":
+            import ml_dtypes  # takes a second, which only those who handle such arrays should pay
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
 
     @property
     def is_float(self) -> builtins.bool:
@@ -80,34 +88,34 @@ class DType:
 
 DTypeLike: TypeAlias = DType | npt.DTypeLike
 
-bool = DType("bool", "bool", 1, np.dtype(np.bool_))
-int8 = DType("int8", "int", 1, np.dtype(np.int8))
-int16 = DType("int16", "int", 2, np.dtype(np.int16))
-int32 = DType("int32", "int", 4, np.dtype(np.int32))
-int64 = DType("int64", "int", 8, np.dtype(np.int64))
-uint8 = DType("uint8", "uint", 1, np.dtype(np.uint8))
-uint16 = DType("uint16", "uint", 2, np.dtype(np.uint16))
-uint32 = DType("uint32", "uint", 4, np.dtype(np.uint32))
-uint64 = DType("uint64", "uint", 8, np.dtype(np.uint64))
-float16 = DType("float16", "float", 2, np.dtype(np.float16))
-bfloat16 = DType("bfloat16", "float", 2, np.dtype(ml_dtypes.bfloat16))
-float32 = DType("float32", "float", 4, np.dtype(np.float32))
-float64 = DType("float64", "float", 8, np.dtype(np.float64))
+bool = DType("bool", "bool", 1)
+int8 = DType("int8", "int", 1)
+int16 = DType("int16", "int", 2)
+int32 = DType("int32", "int", 4)
+int64 = DType("int64", "int", 8)
+uint8 = DType("uint8", "uint", 1)
+uint16 = DType("uint16", "uint", 2)
+uint32 = DType("uint32", "uint", 4)
+uint64 = DType("uint64", "uint", 8)
+float16 = DType("float16", "float", 2)
+bfloat16 = DType("bfloat16", "float", 2)
+float32 = DType("float32", "float", 4)
+float64 = DType("float64", "float", 8)
 
 SIGNED = {1: int8, 2: int16, 4: int32, 8: int64}
 UNSIGNED = {1: uint8, 2: uint16, 4: uint32, 8: uint64}
 BY_NAME = {t.name: t for t in (bool, *SIGNED.values(), *UNSIGNED.values(), float16, bfloat16, float32, float64)}
-_BY_PYTHON_TYPE: dict[type, DType] = {builtins.bool: bool, int: int32, float: float32}
+_KNOWN: dict[object, DType] = {builtins.bool: bool, int: int32, float: float32, **BY_NAME}
 
 
 def as_dtype(like: DTypeLike) -> DType:
     """The DType for a DType, a name, a NumPy type, or one of Python's `bool`, `int` and `float`."""
     if isinstance(like, DType):
         return like
-    if isinstance(like, type) and like in _BY_PYTHON_TYPE:
-        return _BY_PYTHON_TYPE[like]
     try:
-        return BY_NAME[np.dtype(like).name]
+        if like not in _KNOWN:
+            _KNOWN[like] = BY_NAME[np.dtype(like).name]
+        return _KNOWN[like]
     except (KeyError, TypeError, ValueError):
         raise TypeError(f"tgd has no element type {like!r}; it has {', '.join(BY_NAME)}") from None
 

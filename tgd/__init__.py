@@ -22,7 +22,7 @@ from tgd.runtime.errors import (
 if TYPE_CHECKING:
     from tgd import compiler, dtypes, models
     from tgd.client.cluster import Cluster, Device, Graph, connect, local
-    from tgd.client.files import load
+    from tgd.client.files import load, save
     from tgd.client.jit import jit
     from tgd.client.tensor import Tensor
     from tgd.compiler import AxisType, KernelInfo, Opt, OptOps, UOp, Variable
@@ -62,12 +62,13 @@ __all__ = [
     "load",
     "local",
     "models",
+    "save",
 ]
 
 _SUBMODULES = ("compiler", "dtypes", "models")
 _HOMES = {
     "client.cluster": ("Cluster", "Device", "Graph", "connect", "local"),
-    "client.files": ("load",),
+    "client.files": ("load", "save"),
     "client.jit": ("jit",),
     "client.tensor": ("Tensor",),
     "compiler": ("AxisType", "KernelInfo", "Opt", "OptOps", "UOp", "Variable"),

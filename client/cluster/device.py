@@ -66,12 +66,11 @@ class Device:
             self._link.add(Build(program.handle, self.index, program.format, program.source))
         return program.handle
 
-    def _write(self, handle: int, offset: int, data: memoryview) -> None:
-        network, link = self._network, self._link
+    def _write(self, buffer: Buffer, data: memoryview) -> None:
+        network, link, handle, offset = self._network, self._link, buffer.handle, buffer.offset
         if len(data) <= INLINE:
             with network.lock:
                 network.make_room(link)
-                link.prefetched.pop(handle, None)
                 link.add(Write(handle, offset, bytes(data)))
             return
         # ZeroMQ reads straight from the caller's memory, so this returns only when it has let go of all of it.
@@ -79,7 +78,6 @@ class Device:
         for start in range(0, len(data), CHUNK):
             with network.lock:
                 network.make_room(link)
-                link.prefetched.pop(handle, None)
                 link.add(Write(handle, offset + start, None))
                 frame = zmq.Frame(data[start : start + CHUNK], track=True, copy=False)
                 trackers.append(frame.tracker)
@@ -90,11 +88,11 @@ class Device:
                 with network.lock:
                     network.make_room(link)
 
-    def _read(self, handle: int, offset: int, into: memoryview) -> None:
-        network, link = self._network, self._link
-        ahead = link.prefetched.get(handle)
-        if ahead and ahead[:2] == (offset, len(into)):
-            self._take(ahead[2], into)
+    def _read(self, buffer: Buffer, into: memoryview) -> None:
+        network, link, handle, offset = self._network, self._link, buffer.handle, buffer.offset
+        ahead = buffer._prefetched
+        if ahead and ahead[0] == (buffer.base or buffer)._version and len(into) == buffer.size:
+            self._take(ahead[1], into)
             return
         starts = deque(range(0, max(len(into), 1), CHUNK))
         asked: deque[tuple[Request, memoryview]] = deque()

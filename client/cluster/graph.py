@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,7 +27,9 @@ class _Part:
         self.written: set[int] = set()
         self.passed: set[int] = set()  # slots that are kernel arguments
         self.names: set[str] = set()  # of its variables
-        self.places: list[tuple[int, int]] = []  # each slot's handle and offset, as the host has them
+        self.places: defaultdict[int, tuple[int, ...]] = defaultdict(
+            tuple
+        )  # each slot's handle and offset, as the host has them
 
     def slot(self, buffer: Buffer, is_written: bool = False) -> int:
         number = self.slots.setdefault(buffer, len(self.slots))
@@ -40,17 +43,29 @@ class _Part:
             return number
         return arg if isinstance(arg, Symbol) else arg.tobytes()
 
-    def locate(self, bindings: Mapping[Buffer, Buffer]) -> list[tuple[int, int]]:
-        places = []
-        for buffer, slot in self.slots.items():
-            bound = bindings.get(buffer) or rebound(buffer, bindings)
-            if bound.offset and slot in self.passed and bound.offset % bound.device.info.alignment:
+    def resolve(self, bindings: Mapping[Buffer, Buffer]) -> tuple[list[Buffer], list[tuple[int, int, int]]]:
+        """The buffer for each slot, and the slot, handle and offset of those that the host has otherwise."""
+        bound = [bindings.get(buffer) or rebound(buffer, bindings) for buffer in self.slots]
+        changes = []
+        for slot, buffer in enumerate(bound):
+            if buffer.base is None and self.places[slot] == (buffer._handle, 0):
+                continue
+            if slot in self.passed and buffer.offset % (alignment := buffer.device.info.alignment):
                 raise ValueError(
-                    f"a kernel cannot take a view at offset {bound.offset}: "
-                    f"{bound.device} needs a multiple of {bound.device.info.alignment}"
+                    f"a kernel cannot take a view at offset {buffer.offset}: {buffer.device} needs a multiple of {alignment}"
                 )
-            places.append((bound.handle, bound.offset))
-        return places
+            if self.places[slot] != (buffer.handle, buffer.offset):
+                changes.append((slot, buffer.handle, buffer.offset))
+        return bound, changes
+
+    def replay(
+        self, handle: int, number: int, bound: list[Buffer], changes: list[tuple[int, int, int]], values: Values
+    ) -> None:
+        for slot, *place in changes:
+            self.places[slot] = tuple(place)
+        for slot in self.written:
+            (bound[slot].base or bound[slot])._version += 1
+        self.link.add(wire.Replay(handle, number, changes, {name: values[name] for name in self.names}))
 
 
 class Graph:
@@ -100,28 +115,19 @@ class Graph:
             if new.device is not old.device or new.size != old.size:
                 raise ValueError(f"cannot put {new} in the place of {old}")
         values = self._check_values(variables or {})
-        places = [part.locate(bindings) for part in self._parts.values()]
         wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE]
         with self._network.lock:
             for link in self._parts:
                 self._network.make_room(link)
+            resolved = [part.resolve(bindings) for part in self._parts.values()]
             self._replays += 1
-            for part, now in zip(self._parts.values(), places):
-                self._queue_replay(part, now, values)
+            for part, (bound, changes) in zip(self._parts.values(), resolved):
+                part.replay(self._handle, self._replays, bound, changes, values)
             for buffer, handle in wanted:
                 if (link := self._device(buffer.device)._link) in self._parts:
-                    link.prefetched[handle] = buffer.offset, buffer.size, link.read(handle, buffer.offset, buffer.size)
+                    buffer._prefetched = (buffer.base or buffer)._version, link.read(handle, buffer.offset, buffer.size)
             for link in self._parts:
                 link.flush()
-
-    def _queue_replay(self, part: _Part, places: list[tuple[int, int]], values: Values) -> None:
-        link, before = part.link, part.places
-        changed = [(slot, *place) for slot, place in enumerate(places) if not before or place != before[slot]]
-        part.places = places
-        if link.prefetched:
-            for slot in part.written:
-                link.prefetched.pop(places[slot][0], None)
-        link.add(wire.Replay(self._handle, self._replays, changed, {name: values[name] for name in part.names}))
 
     def _check_values(self, given: Mapping[Any, int | float]) -> Values:
         values = {_name(key): _number(value) for key, value in given.items()}

@@ -44,7 +44,6 @@ class Link:
         self.devices = lease.welcome.devices
         self.peers: set[Link] = set()
         self.released: deque[int] = deque()  # handles to free; finalizers add to it from any thread, with no lock
-        self.prefetched: dict[int, tuple[int, int, Request]] = {}  # by handle: offset, size, and the contents
         self.silence = self.idleness = 0.0  # seconds since the last report, and since the last batch
         self.reports = 0
         self._failure: Failure | None = None
@@ -145,7 +144,4 @@ class Link:
 
     def _add_frees(self) -> None:
         if self.released:
-            handles = [self.released.popleft() for _ in range(len(self.released))]
-            for handle in self.prefetched.keys() & handles:
-                del self.prefetched[handle]
-            self._pending.append(wire.Free(handles))
+            self._pending.append(wire.Free([self.released.popleft() for _ in range(len(self.released))]))

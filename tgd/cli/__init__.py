@@ -7,9 +7,11 @@ from typing import Annotated
 import typer
 
 import tgd
+from tgd.cli.generate import generate
 from tgd.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(generate)
 app.command()(serve)
 
 

@@ -1,0 +1,7 @@
+"""Language models in ordinary Tensor code: the Llama family and GPT-2, from a Hugging Face name or a folder."""
+
+from tgd.models.decoder import Decoder
+from tgd.models.generation import Generator
+from tgd.models.loading import load
+
+__all__ = ["Decoder", "Generator", "load"]

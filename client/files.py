@@ -1,0 +1,161 @@
+"""Tensors in safetensors files. Their bytes stream between the file and a device, a piece at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from tgd.client.cluster import Device
+from tgd.client.lazy.tracing import forbid_in_capture
+from tgd.client.lazy.values import buffer_of, stored
+from tgd.client.tensor import Tensor
+from tgd.client.tensor.base import pick_device
+from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.sizes import is_static
+from tgd.runtime import dtypes
+from tgd.runtime.buffer import Buffer
+from tgd.runtime.errors import FormatError
+
+_PIECE = 8 << 20
+_TYPES = {
+    "BOOL": dtypes.bool,
+    "BF16": dtypes.bfloat16,
+    **{f"F{8 * t.itemsize}": t for t in (dtypes.float16, dtypes.float32, dtypes.float64)},
+    **{f"I{8 * size}": t for size, t in dtypes.SIGNED.items()},
+    **{f"U{8 * size}": t for size, t in dtypes.UNSIGNED.items()},
+}
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
+
+class _OpenFile:
+    """Held open, so that its tensors outlive a rename or a delete. It is read, not mapped, to keep memory small."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._current_stamp()
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._descriptor, size, offset)
+        if len(data) != size or self._current_stamp() != self._stamp:
+            raise FormatError(f"{self.path} was changed after it was opened: load it again")
+        return data
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True, eq=False)
+class _Extent:
+    file: _OpenFile
+    offset: int
+    size: int
+
+    def send(self, device: Device) -> Buffer:
+        buffer = device.alloc(self.size)
+        for start in range(0, self.size, _PIECE):
+            piece = buffer.view(start, min(_PIECE, self.size - start))
+            piece.write(self.file.read(self.offset + start, piece.size))
+        return buffer
+
+
+def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, or of all the shards that an `.index.json` lists.
+
+    Each stays in the file until it is first needed, and `.to()` before then sends it straight to that device.
+    """
+    path = Path(path)
+    if path.name.endswith(".index.json"):
+        return _load_shards(path, device)
+    file = _OpenFile(path)
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass  # it checks the header against the file, but does not tell where each tensor lies
+    except (safetensors.SafetensorError, OSError) as error:
+        raise FormatError(f"{path} is damaged, or not a safetensors file: {error}") from None
+    start = 8 + int.from_bytes(file.read(0, 8), "little")
+    header = json.loads(file.read(8, start - 8))
+    header.pop("__metadata__", None)
+    device = pick_device(device)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _TYPES:
+            raise FormatError(f"{path} holds {name!r} as {entry['dtype']}, a type that tgd does not have")
+        begin, end = entry["data_offsets"]
+        extent = _Extent(file, start + begin, end - begin)
+        tensors[name] = Tensor(stored(extent, tuple(entry["shape"]), _TYPES[entry["dtype"]], device))
+    return tensors
+
+
+def _load_shards(index: Path, device: Device | None) -> dict[str, Tensor]:
+    try:
+        homes: dict[str, str] = dict(json.loads(index.read_bytes())["weight_map"])
+        shards = {name: index.with_name(name) for name in homes.values()}
+    except (ValueError, KeyError, TypeError) as error:
+        raise FormatError(f"{index} is damaged, or not an index of safetensors files in its folder: {error}") from None
+    if missing := [name for name, path in shards.items() if not path.is_file() or name.endswith(".index.json")]:
+        raise FormatError(f"{index} lists the shard {missing[0]}, which is missing")
+    loaded = {name: load(path, device) for name, path in shards.items()}
+    if lost := [name for name, shard in homes.items() if name not in loaded[shard]]:
+        raise FormatError(f"{shards[homes[lost[0]]]} lacks {lost[0]!r}, which {index.name} says that it holds")
+    return {name: loaded[shard][name] for name, shard in homes.items()}
+
+
+def save(
+    tensors: Mapping[str, Tensor], path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes a safetensors file. It takes the place of an earlier one only once it is whole and on the disk."""
+    forbid_in_capture("saves tensors")
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or name == "__metadata__" or not isinstance(tensor, Tensor):
+            raise TypeError(f"save takes a dict from names to tensors, and got {name!r}: {type(tensor).__name__}")
+    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
+        raise TypeError("metadata is a dict from str to str")
+    # The widest types go first, which keeps every tensor aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    path = Path(path).resolve()
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(_header(ordered, metadata))
+            if tensors:
+                Tensor.realize(*tensors.values())
+            for _, tensor in ordered:
+                if not is_static(tensor.shape):
+                    file.write(tensor.numpy().tobytes())
+                    continue
+                buffer = buffer_of(storage_of(tensor.uop))
+                for start in range(0, buffer.size, _PIECE):
+                    file.write(buffer.view(start, min(_PIECE, buffer.size - start)).read())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _header(tensors: list[tuple[str, Tensor]], metadata: Mapping[str, str] | None) -> bytes:
+    header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    end = 0
+    for name, tensor in tensors:
+        begin, end = end, end + int(tensor.nbytes())
+        header[name] = {
+            "dtype": _NAMES[tensor.dtype],
+            "shape": list(map(int, tensor.shape)),
+            "data_offsets": [begin, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,215 @@
+"""Runs a function once on stand-ins, and compiles what it did."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tgd.client.jit.captured import Captured, Effect, Input, Ref, Value
+from tgd.client.jit.recorder import Argument, Draw, Recording, Variables
+from tgd.client.jit.trees import Leaf, describe, rebuild
+from tgd.client.lazy.plans import Plan, Planner, value_of
+from tgd.client.lazy.tracing import RECORDER
+from tgd.client.lazy.values import device_of
+from tgd.client.tensor import Tensor
+from tgd.client.tensor.base import UNREAD
+from tgd.compiler.ir.ops import Lineage, Op
+from tgd.compiler.ir.uop import UOp, as_index, substitute
+from tgd.compiler.schedule.structure import flatten, storage_of
+from tgd.compiler.sizes import variables
+from tgd.runtime.errors import CaptureError
+
+
+class Capture(NamedTuple):
+    captured: Captured
+    tensors: list[Tensor]  # the inputs of this first call
+    survivors: dict[int, Tensor]  # made by the function, and kept somewhere: the graph then serves this call alone
+
+
+@dataclass
+class _Final:
+    """A tensor as the function left it."""
+
+    node: UOp
+    requires_grad: bool | None
+    sets_grad: bool = False
+    grad: int | None = None
+
+
+class _Outcome:
+    """Numbers the tensors that outlast the call, and notes their state without keeping them alive."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.finals: list[_Final] = []
+        self._numbers: dict[int, int] = {}
+        self._recording = recording
+
+    def add_inputs(self) -> None:
+        """Looking at a gradient can reach one more input, so they are all found before any is numbered."""
+        recording = self._recording
+        for stand_in in recording.stand_ins:
+            if isinstance(stand_in._grad, Tensor):
+                stand_in._grad = stand_in._grad._own()
+        for stand_in in recording.stand_ins:
+            self._note(stand_in)
+        for stand_in, source, final in zip(recording.stand_ins, recording.sources, self.finals):
+            if stand_in._grad is not source.first_grad:
+                self._note_grad(stand_in, final)
+            source.first_grad = stand_in._grad = None
+
+    def number(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._numbers:
+            self._note_grad(tensor, self._note(tensor))
+        return self._numbers[id(tensor)]
+
+    def _note(self, tensor: Tensor) -> _Final:
+        self._numbers[id(tensor)] = len(self.finals)
+        self.finals.append(_Final(tensor._uop, tensor._requires_grad))
+        return self.finals[-1]
+
+    def _note_grad(self, tensor: Tensor, final: _Final) -> None:
+        grad = tensor._grad
+        final.sets_grad, final.grad = True, None if grad is None or grad is UNREAD else self.number(grad)
+
+
+def capture(
+    function: Callable[..., Any], name: str, call: tuple[Any, Any], leaves: list[Leaf], sizes: Variables
+) -> Capture:
+    recording = Recording(name, sizes)
+    outcome = _Outcome(recording)
+    token = RECORDER.set(recording)
+    try:
+        template = _trace(function, call, leaves, recording, sizes, outcome)
+    finally:
+        RECORDER.reset(token)
+    count = len(recording.sources)
+    recording.stand_ins.clear()
+    survivors: dict[int, Tensor] = {}
+    if any(ref() is not None for ref in recording.born):
+        gc.collect()
+    for tensor in [tensor for ref in recording.born if (tensor := ref()) is not None]:
+        if (number := outcome.number(tensor)) < count:
+            # It keeps an argument, and has the stand-in. That becomes a tensor of the same value.
+            outcome.finals.append(replace(outcome.finals[number], sets_grad=False))
+            number = len(outcome.finals) - 1
+        survivors[number] = tensor
+    return Capture(_compile(recording, outcome.finals, template), recording.originals, survivors)
+
+
+def _trace(
+    function: Callable[..., Any],
+    call: tuple[Any, Any],
+    leaves: list[Leaf],
+    recording: Recording,
+    sizes: Variables,
+    outcome: _Outcome,
+) -> Any:
+    """The function's result, with a Ref for each tensor. Nothing here holds the tensors once it returns."""
+    stand_ins = {
+        id(leaf): sizes.unbind(leaf) if isinstance(leaf, UOp) else recording.reach(leaf, Argument(at))
+        for at, leaf in enumerate(leaves)
+    }
+    args, kwargs = given = rebuild(call, lambda part: stand_ins.get(id(part), part))
+    before = _snapshot(given)
+    result = function(*args, **kwargs)
+    if _snapshot(given) != before:
+        raise recording.refuse("changes a list, a dict or a dataclass among its arguments")
+    others: list[Any] = []
+    describe(result, [], others)
+    if strange := [other for other in others if type(other).__module__.partition(".")[0] != "tgd"]:
+        raise recording.refuse(
+            f"returns a {type(strange[0]).__name__} rather than tensors, lists, dicts or dataclasses"
+        )
+    result = rebuild(result, lambda part: part._own() if isinstance(part, Tensor) else part)
+    outcome.add_inputs()
+    return rebuild(result, lambda part: Ref(outcome.number(part)) if isinstance(part, Tensor) else part)
+
+
+def _snapshot(tree: Any) -> object:
+    leaves: list[Leaf] = []
+    return describe(tree, leaves, []), list(map(id, leaves))
+
+
+def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captured:
+    sources = recording.sources
+    is_changed = [at >= len(sources) or final.node is not sources[at].start for at, final in enumerate(finals)]
+    roots = [final.node for final, changed in zip(finals, is_changed) if changed]
+    planners = {Planner.of(device_of(root)) for root in roots}
+    if len(planners) > 1:
+        raise CaptureError(f"{recording.name} works on several clusters, and one graph can only span one")
+    planner = planners.pop() if planners else None
+    flat = flatten(roots)
+    # Only the old value of a tensor that is assigned to can be overwritten.
+    given_up = {source.placeholder for source, changed in zip(sources, is_changed) if changed}
+    held = [node for node in flat.positions if node.op is Op.BUFFER and node not in given_up]
+    arguments = {name: node for name, node in flat.arguments.items() if _varies(node)}
+    fixed = {name: value_of(node) for name, node in flat.arguments.items() if name not in arguments}
+    plan, slots = None, {}
+    if planner:
+        with planner.lock:
+            schedule = planner.compile(flat.structure(roots, held))
+        plan = Plan(planner.cluster, replace(schedule, items=[item.bind({}, fixed) for item in schedule.items]))
+        everything = schedule.inputs | schedule.results
+        slots = {node: everything[at] for node, at in flat.positions.items() if at in everything}
+    results = set(plan.schedule.results.values()) if plan else set()
+    placeholders = {source.placeholder for source in sources}
+
+    inputs = []
+    for source in sources:
+        slot, is_argument = slots.get(source.placeholder), isinstance(source.routes[0], Argument)
+        inputs.append(
+            Input(tuple(source.routes), None if is_argument else source.kind, source.had_no_grad, slot, slot in results)
+        )
+    effects = []
+    for at, (final, changed) in enumerate(zip(finals, is_changed)):
+        node = final.node
+        had_gradient = node.lineage >= Lineage.CAPTURED and not final.requires_grad
+        value = Value(slots[storage_of(node)], node.shape, node.dtype, had_gradient) if changed else None
+        if (
+            value
+            and at < len(sources)
+            and value.slot is inputs[at].slot
+            and _is_plain_update(recording, at, final, value)
+        ):
+            value = None  # its node is its own, and holds the new value where it held the old
+        if value or final.sets_grad:
+            effects.append(Effect(at, value, final.requires_grad, final.sets_grad, final.grad))
+    returned: list[Any] = []
+    rebuild(template, returned.append)
+    numbers = {part.number for part in returned if isinstance(part, Ref)}
+    return Captured(
+        planner,
+        plan,
+        inputs,
+        constants={slot: node for node, slot in slots.items() if node.op is Op.BUFFER and node not in placeholders},
+        fresh=list(results.difference(plan.schedule.inputs.values())) if plan else [],
+        temporaries=plan.schedule.temporaries if plan else [],
+        arguments=arguments,
+        guards=[(_with_values(size).to_expr(), complaint) for size, complaint in recording.guards.items()],
+        draws=recording.draws,
+        made=len(finals) - len(sources),
+        effects=effects,
+        result=template,
+        prefetched=[slots[storage_of(finals[number].node)] for number in sorted(numbers) if is_changed[number]],
+    )
+
+
+def _is_plain_update(recording: Recording, at: int, final: _Final, value: Value) -> bool:
+    original = recording.originals[at]
+    is_alike = value.shape == recording.sources[at].placeholder.shape and final.requires_grad == original._requires_grad
+    return is_alike and not value.had_gradient and (bool(final.requires_grad) or original._uop.lineage is Lineage.NONE)
+
+
+def _varies(argument: UOp) -> bool:
+    return isinstance(argument.arg, Draw) or (
+        argument.op is Op.VARIABLE and "#" in argument.arg.name and argument.arg.value is None
+    )
+
+
+def _with_values(size: UOp) -> UOp:
+    """A variable that the function bound itself is a constant of the graph."""
+    return substitute(
+        size, {node: as_index(node.arg.value) for node in variables([size]) if node.arg.value is not None}
+    )

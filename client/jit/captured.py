@@ -1,0 +1,168 @@
+"""A captured call: a plan, what has to be true for it to serve another call, and what it does to tensors outside."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
+from tgd.client.jit.trees import Leaf, rebuild
+from tgd.client.lazy.plans import Plan, Planner, allocate, value_of
+from tgd.client.lazy.seeds import STATE
+from tgd.client.lazy.values import Cut, buffer_of, is_computed, mark, reshaped, stored
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Lineage, Op, Shape
+from tgd.compiler.ir.uop import UOp, substitute
+from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.sizes import map_sizes, tidy
+from tgd.runtime.buffer import Buffer
+from tgd.runtime.dtypes import DType, Number
+from tgd.runtime.expr import Expr, evaluate
+
+_MAX_PREFETCHED = 8
+_ACROSS = Cut(Lineage.CAPTURED)
+
+
+class Input(NamedTuple):
+    routes: tuple[Route, ...]
+    kind: object  # None for an argument, whose kind is a part of the cache's key
+    had_no_grad: bool
+    slot: Buffer | None  # None where the graph does not use its value
+    is_overwritten: bool
+
+
+class Value(NamedTuple):
+    """Where a tensor's value is after a replay."""
+
+    slot: Buffer
+    shape: Shape
+    dtype: DType
+    had_gradient: bool
+
+
+class Ref:
+    """One of the call's tensors: its inputs are numbered first, and then those that it makes."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Effect(NamedTuple):
+    """The state that a tensor is left in."""
+
+    tensor: int
+    value: Value | None  # None if it is unchanged
+    requires_grad: bool | None
+    sets_grad: bool
+    grad: int | None
+
+
+@dataclass
+class Captured:
+    planner: Planner | None  # None if the call has no tensors
+    plan: Plan | None
+    inputs: list[Input]
+    constants: dict[Buffer, UOp]
+    fresh: list[Buffer]  # the results that need a new buffer at each replay
+    temporaries: list[Buffer]
+    arguments: dict[str, UOp]  # the scalars and variables that change between replays
+    guards: list[tuple[Expr, str]]
+    draws: int
+    made: int  # how many tensors it makes
+    effects: list[Effect]
+    result: Any  # with a Ref for each tensor
+    prefetched: list[Buffer]
+
+    def find(self, leaves: Sequence[Leaf]) -> list[Tensor] | None:
+        """The call's input tensors, or None if the graph was captured under conditions that no longer hold."""
+        tensors: list[Tensor] = []
+        for routes, kind, had_no_grad, _, _ in self.inputs:
+            first = routes[0]
+            tensor = first() if type(first) is weakref.ReferenceType else _follow(first, leaves, tensors)
+            if tensor is None or (had_no_grad and tensor._grad is not None):
+                return None
+            if kind is not None and kind_of(tensor, tensor._uop.shape) != kind:
+                return None
+            tensors.append(tensor)
+        for tensor, source in zip(tensors, self.inputs):
+            if len(source.routes) > 1 and any(_follow(route, leaves, tensors) is not tensor for route in source.routes):
+                return None
+        return tensors if len(set(map(id, tensors))) == len(tensors) else None
+
+    def replay(self, tensors: list[Tensor], bound: dict[UOp, UOp], survivors: dict[int, Tensor] | None = None) -> Any:
+        """`bound` maps the stand-ins of variables to the call's own. `survivors` serve as tensors that it makes."""
+        given = {stand_in.arg.name: value_of(variable) for stand_in, variable in bound.items()}
+        for size, complaint in self.guards:
+            if evaluate(size, given) < 0:
+                raise IndexError(f"{complaint}, with {', '.join(map(str, bound.values()))}")
+        keys = [STATE.next_key() for _ in range(self.draws)]
+        values: dict[str, Number] = {
+            name: keys[node.arg.number] if isinstance(node.arg, Draw) else given[node.arg.name]
+            for name, node in self.arguments.items()
+        }
+        if self.planner is None:
+            return self._finish(tensors, {}, {}, bound, survivors or {})
+        with self.planner.lock:
+            bindings, nodes = self._bind(tensors)
+            if self.plan:
+                self.plan.replay(bindings, values, [bindings[slot] for slot in self.prefetched[:_MAX_PREFETCHED]])
+            return self._finish(tensors, bindings, nodes, bound, survivors or {})
+
+    def _bind(self, tensors: list[Tensor]) -> tuple[dict[Buffer, Buffer], dict[Buffer, UOp]]:
+        used = [(tensor, source) for tensor, source in zip(tensors, self.inputs) if source.slot is not None]
+        if lazy := [tensor for tensor, _ in used if tensor._uop.op is not Op.BUFFER and not is_computed(tensor._uop)]:
+            Tensor.realize(*lazy)
+        for tensor, source in used:
+            if source.is_overwritten:
+                tensor._private_buffer()
+        nodes = {source.slot: storage_of(tensor._uop) for tensor, source in used if source.slot} | self.constants
+        bindings = {slot: buffer_of(node) for slot, node in nodes.items()}
+        for slot in (*self.fresh, *self.temporaries):
+            bindings[slot] = allocate(slot)
+        return bindings, nodes
+
+    def _finish(
+        self,
+        tensors: list[Tensor],
+        bindings: dict[Buffer, Buffer],
+        nodes: dict[Buffer, UOp],
+        bound: dict[UOp, UOp],
+        survivors: dict[int, Tensor],
+    ) -> Any:
+        def sized(size: UOp) -> Any:
+            return tidy(substitute(size, bound))
+
+        def node_for(value: Value) -> UOp:
+            shape = map_sizes(value.shape, sized) if UOp in map(type, value.shape) else value.shape
+            if value.slot not in nodes:
+                nodes[value.slot] = stored(bindings[value.slot], shape, value.dtype, value.slot.device)
+            node = reshaped(nodes[value.slot], shape)
+            return mark(node, _ACROSS) if value.had_gradient else node
+
+        known = len(tensors)
+        tensors = tensors + [survivors.get(known + at, object.__new__(Tensor)) for at in range(self.made)]
+        for number, value, requires_grad, sets_grad, grad in self.effects:
+            tensor = tensors[number]
+            if number >= known:
+                assert value
+                tensor._start(node_for(value))
+                tensor._requires_grad = requires_grad
+                tensor._become(tensor._uop)
+            elif value:
+                tensor._requires_grad, tensor._assigned_at = requires_grad, None
+                tensor._become(node_for(value))
+            if sets_grad:
+                tensor._grad = None if grad is None else tensors[grad]
+
+        def fill(part: Any) -> Any:
+            return tensors[part.number] if isinstance(part, Ref) else sized(part) if isinstance(part, UOp) else part
+
+        return rebuild(self.result, fill)
+
+
+def _follow(route: Route, leaves: Sequence[Leaf], tensors: list[Tensor]) -> Any:
+    if isinstance(route, Argument):
+        return leaves[route.leaf]
+    return tensors[route.source]._grad if isinstance(route, GradientOf) else route()

@@ -1,0 +1,106 @@
+"""The decorator, and its cache of captured graphs."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from tgd.client.cluster.core import OPEN
+from tgd.client.jit.capture import capture
+from tgd.client.jit.captured import Captured
+from tgd.client.jit.recorder import Variables, kind_of
+from tgd.client.jit.trees import Identity, Leaf, describe
+from tgd.client.lazy.tracing import RECORDER
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import INDEX
+from tgd.compiler.ir.uop import UOp
+from tgd.runtime.errors import CaptureError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_GRAPHS = 64
+_SUSPICIOUS = 8  # captures, with few replays between them
+
+
+class _Entry(NamedTuple):
+    key: object
+    owners: list[Identity]  # arguments that are known by identity: once one is gone, the graph is of no use
+    captured: Captured
+
+
+def jit(function: F) -> F:
+    """Captures the function's work as one graph at its first call, and replays that at later ones.
+
+    It gives what the plain function gives, or raises CaptureError. It cannot see Python state that is not an
+    argument: a global number, say, keeps the value that it had at the capture.
+    """
+    return cast(F, _Jitted(function))
+
+
+class _Jitted:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"jit needs a function, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._lock = threading.Lock()
+        self._entries: list[_Entry] = []  # the most recently used first
+        self._restlessness = 0.0
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None or isinstance(self._function, MethodType) else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if RECORDER.get():
+            return self._function(*args, **kwargs)  # it becomes a part of the outer graph
+        leaves: list[Leaf] = []
+        others: list[Any] = []
+        form, sizes = describe((args, kwargs), leaves, others), Variables()
+        if any(isinstance(other, np.ndarray | bytearray) for other in others):
+            raise CaptureError(f"{self._name} is passed an array, whose values a replay would not see: pass a Tensor")
+        kinds = tuple([self._kind(leaf, sizes) for leaf in leaves])
+        key = form, kinds, Tensor.training, Identity(OPEN[-1]) if OPEN else None
+        bound = {stand_in: variable for variable, stand_in in sizes.stand_ins.items()}
+        for entry in self._entries:
+            if entry.key == key and (tensors := entry.captured.find(leaves)) is not None:
+                self._restlessness = max(self._restlessness - 0.25, 0)
+                if entry is not self._entries[0]:
+                    self._remember(entry)
+                return entry.captured.replay(tensors, bound)
+        self._warn_if_restless()
+        captured, tensors, survivors = capture(self._function, self._name, (args, kwargs), leaves, sizes)
+        if not survivors:
+            # The call may have been the one to start the default cluster.
+            key = *key[:-1], Identity(OPEN[-1]) if OPEN else None
+            self._remember(_Entry(key, list(map(Identity, others)), captured))
+        return captured.replay(tensors, bound, survivors)
+
+    def _kind(self, leaf: Leaf, sizes: Variables) -> object:
+        if not isinstance(leaf, UOp):
+            return kind_of(leaf, sizes.shape(leaf))
+        if leaf.dtype is not INDEX:
+            raise CaptureError(f"{self._name} is passed a tensor's UOp: pass Tensor(uop)")
+        return sizes.unbind(leaf)
+
+    def _remember(self, entry: _Entry) -> None:
+        with self._lock:
+            alive = (e for e in self._entries if e is not entry and all(owner.get() is not None for owner in e.owners))
+            self._entries = [entry, *alive][:MAX_GRAPHS]
+
+    def _warn_if_restless(self) -> None:
+        self._restlessness += 1
+        if self._restlessness >= _SUSPICIOUS:
+            self._restlessness = -float(MAX_GRAPHS)
+            warnings.warn(
+                f"{self._name} keeps being captured anew. Pass numbers that change as tensors or Variables, keep "
+                "shapes fixed, and update tensors with assign() rather than keeping new ones.",
+                RuntimeWarning,
+                stacklevel=3,
+            )

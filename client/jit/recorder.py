@@ -1,0 +1,141 @@
+"""Watches a function run on stand-ins, and notes every tensor that it takes from outside, and how it came by it."""
+
+from __future__ import annotations
+
+import traceback
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import tgd.client
+from tgd.client.lazy.values import Cut, Watch, mark, stored
+from tgd.client.tensor import Tensor
+from tgd.client.tensor.base import UNREAD
+from tgd.compiler.ir.ops import INDEX, Bounded, Lineage, Op, Shape
+from tgd.compiler.ir.uop import UOp, substitute
+from tgd.compiler.sizes import map_sizes, tidy, variables
+from tgd.runtime import dtypes
+from tgd.runtime.errors import CaptureError
+
+_OURS = str(Path(tgd.client.__file__).parent)
+
+
+class Argument(NamedTuple):
+    leaf: int
+
+
+class GradientOf(NamedTuple):
+    source: int
+
+
+Route: TypeAlias = "Argument | GradientOf | weakref.ref[Tensor]"  # the last for one that is closed over
+
+
+class Draw(NamedTuple):
+    """The argument of a SCALAR that is a new random key at each replay."""
+
+    number: int
+
+
+@dataclass(eq=False)
+class Source:
+    """A tensor from outside. At a replay, all of its routes have to lead to one tensor, of the same kind."""
+
+    routes: list[Route]
+    kind: object
+    placeholder: UOp
+    start: UOp  # the stand-in's first value
+    had_no_grad: bool = False  # whether the function looked at its gradient, and found none
+    first_grad: Any = field(default=UNREAD, repr=False)
+
+
+def kind_of(tensor: Tensor, shape: Shape) -> object:
+    """What a graph assumes about a tensor."""
+    node = tensor._uop
+    return shape, node.dtype, node.device, tensor._requires_grad, node.lineage >= Lineage.CAPTURED
+
+
+class Variables:
+    """Numbers the variables among a call's arguments, and has unbound ones stand in for them."""
+
+    def __init__(self) -> None:
+        self.stand_ins: dict[UOp, UOp] = {}
+
+    def unbind(self, size: UOp) -> Any:
+        for variable in [size] if size.op is Op.VARIABLE else variables([size]):
+            if variable not in self.stand_ins:
+                name = f"{variable.arg.name}#{len(self.stand_ins)}"
+                self.stand_ins[variable] = UOp(Op.VARIABLE, INDEX, (), Bounded(name, variable.lo, variable.hi))
+        return self.stand_ins[size] if size.op is Op.VARIABLE else tidy(substitute(size, self.stand_ins))
+
+    def shape(self, tensor: Tensor) -> Shape:
+        shape: Shape = tensor._uop.shape
+        return map_sizes(shape, self.unbind) if UOp in map(type, shape) else shape
+
+
+class Recording:
+    def __init__(self, name: str, sizes: Variables) -> None:
+        self.name = name
+        self.sources: list[Source] = []
+        self.originals: list[Tensor] = []
+        self.stand_ins: list[Tensor] = []
+        self.guards: dict[UOp, str] = {}
+        self.draws = 0
+        self.born: list[weakref.ref[Tensor]] = []
+        self._sizes = sizes
+        self._numbers: dict[int, int] = {}  # by the id of each original, and of each stand-in
+        self._closed_over: set[int] = set()
+
+    def adopt(self, tensor: Any) -> None:
+        self.born.append(weakref.ref(tensor))
+
+    def stand_in(self, tensor: Any) -> Any:
+        if id(tensor) not in self._closed_over:
+            self._closed_over.add(id(tensor))
+            return self.reach(tensor, weakref.ref(tensor))
+        return self.stand_ins[self._numbers[id(tensor)]]
+
+    def outer_grad(self, stand_in: Any) -> Any:
+        number = self._numbers[id(stand_in)]
+        source, grad = self.sources[number], self.originals[number]._grad
+        source.had_no_grad = grad is None
+        source.first_grad = None if grad is None else self.reach(grad, GradientOf(number))
+        return source.first_grad
+
+    def reach(self, tensor: Tensor, route: Route) -> Tensor:
+        """The stand-in for a tensor, which the function came by in this way."""
+        if (number := self._numbers.get(id(tensor))) is not None:
+            self.sources[number].routes.append(route)
+            return self.stand_ins[number]
+        if tensor._recorder is not None:
+            raise self.refuse("uses a tensor that was left over from a capture that failed")
+        node = tensor._uop
+        shape = self._sizes.shape(tensor) if isinstance(route, Argument) else node.shape
+        placeholder = stored(object(), shape, node.dtype, node.device)
+        stand_in = Tensor._wrap(placeholder)
+        stand_in._requires_grad, stand_in._grad = tensor._requires_grad, UNREAD
+        if tensor._requires_grad:
+            stand_in._uop = mark(placeholder, Watch(weakref.ref(stand_in)))
+        elif node.lineage >= Lineage.CAPTURED:
+            stand_in._uop = mark(placeholder, Cut(Lineage.CAPTURED))
+        self._numbers[id(tensor)] = self._numbers[id(stand_in)] = len(self.sources)
+        self.sources.append(Source([route], kind_of(tensor, shape), placeholder, stand_in._uop))
+        self.originals.append(tensor)
+        self.stand_ins.append(stand_in)
+        return stand_in
+
+    def guard(self, size: UOp, complaint: str) -> None:
+        self.guards.setdefault(size, f"{complaint} ({_users_line()})")
+
+    def random_key(self) -> UOp:
+        self.draws += 1
+        return UOp(Op.SCALAR, dtypes.uint64, (), Draw(self.draws - 1))
+
+    def refuse(self, what: str) -> CaptureError:
+        return CaptureError(f"{self.name} {what} ({_users_line()}), which a replay cannot repeat: do that outside it")
+
+
+def _users_line() -> str:
+    frames = (frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(_OURS))
+    return next((f"{frame.filename}:{frame.lineno}" for frame in frames), "at an unknown line")

@@ -1,0 +1,94 @@
+"""Arguments and results as trees: tensors and variables at the leaves, and everything else as a hashable form."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from pathlib import PurePath
+from types import EllipsisType, MethodType, NoneType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.uop import UOp
+from tgd.runtime.dtypes import DType
+
+Leaf: TypeAlias = Tensor | UOp
+
+_VALUES = (NoneType, int, str, bytes, range, frozenset, enum.Enum, np.dtype, PurePath, EllipsisType, DType)
+_DICTS = (dict, OrderedDict, defaultdict)
+
+
+class Identity:
+    """Stands for an object by who it is, without keeping it alive where that can be helped."""
+
+    __slots__ = ("get", "id")
+
+    def __init__(self, target: object) -> None:
+        self.id = id(target)
+        try:
+            self.get: Callable[[], object] = weakref.ref(target)
+        except TypeError:
+            self.get = lambda: target
+
+    def __hash__(self) -> int:
+        return self.id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.get() is other.get() is not None
+
+
+def _children(value: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and the parts of a container, or None for anything else."""
+    kind = type(value)
+    if kind is list or isinstance(value, tuple):
+        return list(enumerate(value))
+    if kind in _DICTS:
+        return list(value.items())
+    if kind is slice:
+        return list(enumerate((value.start, value.stop, value.step)))
+    if dataclasses.is_dataclass(kind) and not callable(value) and kind is not DType:
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def describe(value: Any, leaves: list[Leaf], others: list[Any]) -> object:
+    """The tree's form. Its leaves are added to `leaves`, and objects that only have an identity to `others`."""
+    if isinstance(value, Tensor | UOp):
+        leaves.append(value)
+        return type(value)
+    if isinstance(value, float | complex | np.generic):
+        return type(value), repr(value)  # which tells -0.0 from 0.0, and equals itself for NaN
+    if isinstance(value, _VALUES):
+        return type(value), value
+    if isinstance(value, set):
+        return set, frozenset(value)
+    if isinstance(value, MethodType):
+        return value.__func__, describe(value.__self__, leaves, others)
+    if (children := _children(value)) is not None:
+        return type(value), tuple([(key, describe(child, leaves, others)) for key, child in children])
+    others.append(value)
+    return Identity(value)
+
+
+def rebuild(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of the tree's containers, with `change` applied to all that is not one."""
+    if (children := _children(value)) is None:
+        return change(value)
+    parts = [rebuild(child, change) for _, child in children]
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), parts)
+    if isinstance(value, slice):
+        return slice(*parts)
+    twin = copy.copy(value)
+    for (key, _), part in zip(children, parts):
+        if isinstance(twin, list | dict):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)
+    return twin

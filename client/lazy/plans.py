@@ -1,0 +1,77 @@
+"""Compiled schedules, captured on a cluster and cached by structure. Eager work and jit both run as their replays."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+
+from tgd.client.cluster import Cluster, Device, Graph
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.schedule.compile import Compiler, Schedule
+from tgd.compiler.schedule.structure import Structure
+from tgd.runtime.buffer import Buffer
+from tgd.runtime.dtypes import Number
+
+_MAX_ENTRIES = 200_000  # over all cached structures; each plan counts for a few more than it has
+_PLAN_COST = 200
+
+
+class Plan:
+    def __init__(self, cluster: Cluster, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._cluster = cluster
+        self._graph: Graph | None = None
+
+    def replay(
+        self, bindings: Mapping[Buffer, Buffer], values: Mapping[str, Number], prefetch: Iterable[Buffer]
+    ) -> None:
+        graph = self._graph = self._graph or self._cluster.capture(self.schedule.items)
+        used = {old: new for old, new in bindings.items() if old in graph.buffers}
+        graph.replay(used, {name: values[name] for name in graph.variables}, prefetch)
+
+
+class Planner:
+    """One for each cluster."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.lock = threading.RLock()  # held from looking at who shares a graph's nodes until they are settled
+        self.cluster = cluster
+        self._compiler = Compiler()
+        self._plans: OrderedDict[Structure, Plan] = OrderedDict()
+        self._entries = 0
+
+    @staticmethod
+    def of(device: Device) -> Planner:
+        cluster = Cluster.of(device)
+        planner: Planner = cluster._caches.get(Planner) or cluster._caches.setdefault(Planner, Planner(cluster))
+        return planner
+
+    def compile(self, structure: Structure) -> Schedule:
+        schedule = self._compiler.schedule(structure)
+        self.cluster._compiles = self._compiler.rendered
+        return schedule
+
+    def plan(self, structure: Structure) -> Plan:
+        if plan := self._plans.get(structure):
+            self._plans.move_to_end(structure)
+            return plan
+        plan = self._plans[structure] = Plan(self.cluster, self.compile(structure))
+        self._entries += len(structure.entries) + _PLAN_COST
+        while self._entries > _MAX_ENTRIES and len(self._plans) > 1:
+            self._entries -= len(self._plans.popitem(last=False)[0].entries) + _PLAN_COST
+        return plan
+
+
+def allocate(placeholder: Buffer) -> Buffer:
+    assert isinstance(placeholder.device, Device)
+    return placeholder.device.alloc(placeholder.size)
+
+
+def value_of(argument: UOp) -> Number:
+    """The number that a SCALAR or a VARIABLE of a graph holds."""
+    value: Number | None = argument.arg if argument.op is Op.SCALAR else argument.arg.value
+    if value is None:
+        raise ValueError(f"variable {argument.arg.name!r} has no value: give it one with .bind(n)")
+    return value

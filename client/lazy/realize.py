@@ -1,0 +1,136 @@
+"""Computes lazy values: looks their graph's structure up, binds buffers to its plan, and replays that."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from tgd.client.lazy.plans import Plan, Planner, allocate, value_of
+from tgd.client.lazy.values import buffer_of, device_of, is_computed, settle
+from tgd.compiler.ir.ops import Lineage, Op
+from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.schedule.structure import Flat, flatten, storage_of
+from tgd.compiler.sizes import capacity
+from tgd.runtime.buffer import Buffer
+from tgd.runtime.dtypes import Number
+from tgd.runtime.items import ExecItem
+
+_WORTH_SAVING = 1 << 16  # bytes; a smaller buffer is copied sooner than its readers are found
+
+Live = Callable[[], Iterable[UOp]]  # gives the values of all tensors
+
+
+class _Result(NamedTuple):
+    buffer: Buffer
+    version: int
+    keeps_past: bool
+
+
+class _Bound(NamedTuple):
+    plan: Plan
+    bindings: dict[Buffer, Buffer]
+    values: dict[str, Number]
+    results: dict[UOp, _Result]
+
+
+# Results of `schedule` whose items the caller may run, or may not.
+_promised: weakref.WeakKeyDictionary[UOp, _Result] = weakref.WeakKeyDictionary()
+
+
+def realize(roots: Sequence[UOp], live: Live, is_read: bool = False) -> None:
+    """Afterwards each root `is_computed`. With `is_read`, small ones are on their way back."""
+    if _promised:
+        _collect_promises()
+    for planner, group in _by_cluster(roots).items():
+        with planner.lock:
+            if bound := _bind(planner, group, live):
+                found = (bound.results.get(storage_of(root)) for root in group if is_read)
+                bound.plan.replay(bound.bindings, bound.values, [result.buffer for result in found if result])
+                for node, result in bound.results.items():
+                    settle(node, result.buffer, result.keeps_past)
+                    _promised.pop(node, None)
+
+
+def schedule(roots: Sequence[UOp], live: Live) -> list[ExecItem]:
+    """The items that `realize` would run. If they are run, the roots take their results."""
+    _collect_promises()
+    items: list[ExecItem] = []
+    for planner, group in _by_cluster(roots).items():
+        with planner.lock:
+            if bound := _bind(planner, group, live):
+                _promised.update(bound.results)
+                items += [item.bind(bound.bindings, bound.values) for item in bound.plan.schedule.items]
+    return items
+
+
+def _collect_promises() -> None:
+    for node, result in list(_promised.items()):
+        if result.buffer._version != result.version:
+            settle(node, result.buffer, result.keeps_past)
+            del _promised[node]
+
+
+def _by_cluster(roots: Sequence[UOp]) -> dict[Planner, list[UOp]]:
+    groups: dict[Planner, list[UOp]] = {}
+    for root in roots:
+        groups.setdefault(Planner.of(device_of(root)), []).append(root)
+    return groups
+
+
+def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
+    if not (roots := [root for root in wanted if not is_computed(root)]):
+        return None
+    flat = flatten(roots)
+    held = flat.shared()
+    if readers := _readers_in_the_way(flat, held, live):
+        del flat, held
+        roots += readers
+        flat = flatten(roots)
+        held = flat.shared()
+    # A gradient may yet be asked of these, so all that they were computed from has to stay as it is.
+    past = toposort([node for node in held if node.lineage is Lineage.LIVE], _leads_to_gradient)
+    values = {name: value_of(argument) for name, argument in flat.arguments.items()}
+    plan = planner.plan(flat.structure(roots, [*held, *(node for node in past if node.device)]))
+    nodes = {position: node for node, position in flat.positions.items()}
+    bindings = {slot: buffer_of(nodes[position]) for position, slot in plan.schedule.inputs.items()}
+    results = {}
+    for position, slot in plan.schedule.results.items():
+        node = nodes[position]
+        if slot not in bindings:
+            promised = _promised.get(node) if _promised else None
+            bindings[slot] = promised.buffer if promised else allocate(slot)
+        results[node] = _Result(bindings[slot], bindings[slot]._version, node in past and node.lineage is Lineage.LIVE)
+    bindings |= {slot: allocate(slot) for slot in plan.schedule.temporaries}
+    return _Bound(plan, bindings, values, results)
+
+
+def _leads_to_gradient(node: UOp) -> bool:
+    return node.lineage is Lineage.LIVE and node.op is not Op.MARK
+
+
+def _readers_in_the_way(flat: Flat, held: list[UOp], live: Live) -> list[UOp]:
+    """Tensors not yet computed that read what an update is about to overwrite.
+
+    Computed along with it, they let it go in place. They are left alone if that is more than copying the buffer.
+    """
+    updates = {node for node in flat.positions if node.op is Op.UPDATE or node.op is Op.SCATTER}
+    old = {storage_of(update.src[0]) for update in updates}
+    old = {node for node in old if node.op is Op.BUFFER and _bytes(node) >= _WORTH_SAVING}
+    if not old or not _reading(held, old, updates):
+        return []
+    readers = [node for node in _reading(live(), old, updates) if not is_computed(node)]
+    return readers if sum(map(_bytes, readers)) < sum(map(_bytes, old)) else []
+
+
+def _reading(candidates: Iterable[UOp], old: set[UOp], updates: set[UOp]) -> list[UOp]:
+    """Those that depend on an old value other than through an update."""
+    candidates, reading = list(dict.fromkeys(candidates)), set(old)
+    for node in toposort(candidates, lambda node: node not in updates):
+        if node not in updates and not reading.isdisjoint(node.src):
+            reading.add(node)
+    return [node for node in candidates if node in reading]
+
+
+def _bytes(node: UOp) -> int:
+    return capacity(node.shape) * node.dtype.itemsize

@@ -1,0 +1,27 @@
+"""The random state: a seed, and a count of the draws made from it. It lives on the client, and costs no kernel."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+import threading
+
+
+class RandomState:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.seed = secrets.randbits(64)
+        self.draws = 0
+
+    def reset(self, seed: int, draws: int = 0) -> None:
+        with self._lock:
+            self.seed, self.draws = seed, draws
+
+    def next_key(self) -> int:
+        """64 bits for one draw. Each element's bits depend on this key and its own position alone."""
+        with self._lock:
+            self.draws += 1
+            return int.from_bytes(hashlib.blake2b(f"{self.seed} {self.draws}".encode(), digest_size=8).digest())
+
+
+STATE = RandomState()

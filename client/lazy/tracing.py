@@ -1,0 +1,57 @@
+"""How tensors find out that a function is being captured. The recorder itself is in `client/jit`."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
+
+from tgd.compiler.ir.ops import Size
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.sizes import tidy, variables
+from tgd.runtime.errors import CaptureError
+
+T = TypeVar("T")
+
+
+class Recorder(Protocol):
+    def adopt(self, tensor: Any) -> None:
+        """Notes a tensor made inside the function."""
+
+    def stand_in(self, tensor: T) -> T:
+        """The tensor that takes the place of one from outside."""
+
+    def outer_grad(self, stand_in: T) -> T | None:
+        """The gradient that the tensor came in with."""
+
+    def guard(self, size: UOp, complaint: str) -> None:
+        """Has each replay check that a size is not negative."""
+
+    def random_key(self) -> UOp:
+        """A scalar that is a new key at each replay."""
+
+    def refuse(self, what: str) -> CaptureError:
+        """The error for something that cannot be replayed, with the user's line."""
+
+
+RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+def forbid_in_capture(what: str) -> None:
+    if recorder := RECORDER.get():
+        raise recorder.refuse(what)
+
+
+def require_natural(size: Size, complaint: str) -> None:
+    """Raises IndexError if a size is negative: now where its variables have values, and else at each replay."""
+    size = tidy(size)
+    if isinstance(size, UOp):
+        if size.lo >= 0:
+            return
+        unbound = [variable for variable in variables([size]) if variable.arg.value is None]
+        if unbound and (recorder := RECORDER.get()):
+            recorder.guard(size, complaint)
+            return
+        if unbound:
+            raise ValueError(f"variable {unbound[0].arg.name!r} has no value: give it one with .bind(n)")
+    if int(size) < 0:
+        raise IndexError(complaint)

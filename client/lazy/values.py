@@ -1,0 +1,109 @@
+"""The nodes at the edge of a lazy graph: stored values, scalars, and the marks that autograd leaves."""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tgd.client.cluster import Device
+from tgd.compiler.ir.ops import Lineage, Op, Shape, Stored
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.schedule.structure import storage_of
+from tgd.runtime.buffer import Buffer
+from tgd.runtime.dtypes import DType, Number
+
+
+class Unsent(Protocol):
+    """Contents that are still on the client's side, and go to a device when first needed."""
+
+    def send(self, device: Device) -> Buffer: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """Gradients stop here."""
+
+    lineage: Lineage
+
+
+@dataclass(frozen=True, eq=False)
+class Watch:
+    """The value of a tensor that wants its gradient."""
+
+    tensor: weakref.ref[Any]
+    lineage: Lineage = Lineage.LIVE
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """How a value that now has a buffer was computed."""
+
+    node: UOp
+    lineage: Lineage = Lineage.LIVE
+
+
+DETACHED = Cut(Lineage.NONE)
+
+
+def mark(node: UOp, note: Cut | Watch) -> UOp:
+    return UOp(Op.MARK, node.dtype, (node,), note)
+
+
+def stored(storage: object, shape: Shape, dtype: DType, device: Any) -> UOp:
+    return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage))
+
+
+def reshaped(node: UOp, shape: Shape) -> UOp:
+    if node.op is Op.RESHAPE:
+        node = node.src[0]
+    return node if node.shape == shape else UOp(Op.RESHAPE, node.dtype, (node,), shape)
+
+
+def scalar(value: Number, dtype: DType) -> UOp:
+    """A kernel's argument, so that a new value costs no compile. Those that a driver can fold are constants."""
+    value = dtype.convert(value)
+    is_special = value in (0, 1, -1) or not math.isfinite(value)
+    return UOp(Op.CONST if is_special else Op.SCALAR, dtype, (), value)
+
+
+def device_of(node: UOp) -> Device:
+    assert isinstance(node.device, Device)
+    return node.device
+
+
+def is_computed(node: UOp) -> bool:
+    return storage_of(node).op is Op.BUFFER
+
+
+def buffer_of(node: UOp) -> Buffer:
+    """The buffer of a BUFFER node."""
+    if not isinstance(storage := node.arg.storage, Buffer):
+        storage = storage.send(device_of(node))
+        node.settle(Op.BUFFER, (), node.arg._replace(storage=storage), node.lineage)
+    buffer: Buffer = storage
+    return buffer
+
+
+def settle(node: UOp, buffer: Buffer, keeps_past: bool) -> None:
+    if keeps_past:
+        # Once the node has left the table of interned ones, building it again gives a twin.
+        op, src, arg = node.op, node.src, node.arg
+        value = stored(buffer, node.shape, node.dtype, node.device)
+        node.settle(Op.MARK, (value,), DETACHED, Lineage.LIVE)
+        node.settle(Op.MARK, (value,), Past(UOp(op, node.dtype, src, arg)), Lineage.LIVE)
+    else:
+        lineage = Lineage.NONE if node.lineage is Lineage.LIVE else node.lineage  # only seen through a detach()
+        node.settle(Op.BUFFER, (), Stored(node.shape, device_of(node), buffer), lineage)
+
+
+def is_sole_owner(holder: Any) -> bool:
+    """Whether nothing but `holder._uop` can see its buffer, which can then be overwritten unnoticed."""
+    # The new object is held as an unshared node is: by one container, and by this list.
+    lone = (object(),)
+    chain = [lone[0], holder._uop]
+    while chain[-1].src:
+        chain.append(chain[-1].src[0])
+    return len(set(map(sys.getrefcount, chain))) == 1

@@ -1,0 +1,15 @@
+"""Tensor, assembled from a file for each topic. Each builds on the one before:
+
+base, storage, movement, arithmetic, functions, creation, reductions, joining, indexing, ordering, random,
+products, spatial, networks, autograd.
+"""
+
+from tgd.client.tensor.autograd import Autograd
+
+__all__ = ["Tensor"]
+
+
+class Tensor(Autograd):
+    """An array on a device. Operations are lazy: they run, fused, when a value is read or `realize()` is called."""
+
+    __slots__ = ()

@@ -1,0 +1,130 @@
+"""Reverse-mode differentiation of the lazy graph itself. There is no separate tape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self, cast
+
+from tgd.client.lazy.values import Cut, Past, Watch
+from tgd.client.tensor.derivatives import derivative
+from tgd.client.tensor.networks import Networks
+from tgd.compiler.ir.ops import Lineage, Op, Place, Shape
+from tgd.compiler.ir.uop import UOp, toposort
+from tgd.runtime.errors import CaptureError
+
+
+class Autograd(Networks):
+    __slots__ = ()
+
+    def gradient(self, *targets: Self, gradient: Self | None = None, materialize_grads: bool = False) -> list[Self]:
+        """The gradient of this tensor with respect to each target. It can be differentiated again.
+
+        A target without `requires_grad` works too, as long as nothing between the two has been computed yet.
+        """
+        nodes = [target.uop for target in targets]
+        found = self._differentiate(_ancestry(self.uop), set(nodes).__contains__, gradient)
+        for target, node in zip(targets, nodes):
+            if node not in found and not materialize_grads:
+                raise ValueError(
+                    f"no gradient reaches {target!r}: is it a float, was it used, and did it have requires_grad?"
+                )
+        return [found[node] if node in found else target.zeros_like() for target, node in zip(targets, nodes)]
+
+    def backward(self, gradient: Self | None = None, retain_graph: bool = False) -> Self:
+        """Adds to the `grad` of each tensor with `requires_grad` that this one was computed from.
+
+        Unless `retain_graph`, values on the way then forget their past as soon as they are computed.
+        """
+        order = _ancestry(self.uop)
+        if not any(map(_is_watched, order)) and self.uop.lineage is Lineage.NONE:
+            raise ValueError("backward() found no tensor with requires_grad=True behind this one")
+        found = self._differentiate(order, _is_watched, gradient)
+        if not retain_graph:
+            for node in toposort([*order, *(grad.uop for grad in found.values())], _is_unspent):
+                _spend(node)
+        for node, grad in found.items():
+            if (leaf := node.arg.tensor()) is not None and leaf.requires_grad:
+                leaf.grad = grad.detach() if leaf.grad is None else leaf.grad + grad.detach()
+        return self
+
+    def _differentiate(self, order: list[UOp], is_target: Callable[[UOp], bool], seed: Self | None) -> dict[UOp, Self]:
+        if not self.dtype.is_float:
+            raise TypeError(f"only floats have gradients, and this tensor is {self.dtype}")
+        if seed is None and self.numel() != 1:
+            raise ValueError(
+                f"a tensor of shape {self.shape} needs a gradient to start from: pass gradient=, or sum it"
+            )
+        if seed is not None and seed.shape != self.shape:
+            raise ValueError(f"a gradient of shape {seed.shape} does not fit a tensor of shape {self.shape}")
+        wanted: set[UOp] = set()
+        for node in order:
+            if is_target(node) or not wanted.isdisjoint(_parents(node)):
+                wanted.add(node)
+            elif not _parents(node):
+                _check_has_no_past(node)
+        pending = {self.uop: self.ones_like() if seed is None else seed.cast(self.dtype)}
+        found = {}
+        for node in reversed(order):
+            if node not in wanted or (g := pending.pop(node, None)) is None:
+                continue
+            if is_target(node):
+                found[node] = g
+            for which, source in enumerate((node.arg.node,) if isinstance(node.arg, Past) else node.src):
+                if source in wanted and source in _parents(node) and not (node.op is Op.ASSIGN and which == 0):
+                    part = g if node.op is Op.MARK else g._through(node, which)
+                    pending[source] = pending[source] + part if source in pending else part
+        return found
+
+    def _through(self, node: UOp, which: int) -> Self:
+        place = Place((), self.device)
+        sources = [self._wrap(s if s.device else UOp(Op.FILL, s.dtype, (s,), place)) for s in node.src]
+        part = derivative(self, self._wrap(node), cast(Any, sources), which)
+        return cast(Self, part)._summed_to(node.src[which].shape)
+
+    def _summed_to(self, shape: Shape) -> Self:
+        """Undoes broadcasting."""
+        lead = self.ndim - len(shape)
+        axes = [axis for axis, size in enumerate(self.shape) if axis < lead or size != shape[axis - lead]]
+        return self.sum(axes, keepdim=True).reshape(shape) if axes else self
+
+
+def _parents(node: UOp) -> tuple[UOp, ...]:
+    """The nodes that a gradient passes on to."""
+    if node.op is Op.MARK:
+        return (node.arg.node,) if isinstance(node.arg, Past) else ()
+    sources = node.src[1:] if node.op is Op.ASSIGN else () if node.op is Op.BITCAST else node.src
+    return tuple(source for source in sources if source.dtype.is_float and source.device)
+
+
+def _ancestry(root: UOp) -> list[UOp]:
+    """The root and all that its gradient can reach, each after its parents."""
+    order: dict[UOp, None] = {}
+    stack = [(root, False)]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            order[node] = None
+        elif node not in order:
+            stack += [(node, True), *((parent, False) for parent in _parents(node))]
+    return list(order)
+
+
+def _is_watched(node: UOp) -> bool:
+    return node.op is Op.MARK and isinstance(node.arg, Watch)
+
+
+def _is_unspent(node: UOp) -> bool:
+    return node.lineage is Lineage.LIVE and node.op is not Op.MARK
+
+
+def _spend(node: UOp) -> None:
+    if node.lineage is Lineage.LIVE and not _is_watched(node):
+        node.settle(node.op, node.src, Cut(Lineage.SPENT) if node.op is Op.MARK else node.arg, Lineage.SPENT)
+
+
+def _check_has_no_past(node: UOp) -> None:
+    """A gradient that ends here must not be one that should have gone on."""
+    if node.lineage is Lineage.CAPTURED:
+        raise CaptureError("a gradient cannot cross into or out of a jitted function: jit the whole step, or detach()")
+    if node.lineage is Lineage.SPENT:
+        raise ValueError("an earlier backward() has freed a part of this graph: pass retain_graph=True to that one")

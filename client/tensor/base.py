@@ -1,0 +1,225 @@
+"""What a tensor is: a lazy value that can be replaced, with a gradient if it wants one."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self, TypeAlias
+
+from tgd.client.cluster import Device, default_device
+from tgd.client.lazy.arrays import as_array, upload
+from tgd.client.lazy.tracing import RECORDER
+from tgd.client.lazy.values import DETACHED, Watch, device_of, mark
+from tgd.compiler.ir.ops import INDEX, Lineage, Op, Place, Shape, Size
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.sizes import product, tidy
+from tgd.runtime import dtypes
+from tgd.runtime.dtypes import DType, DTypeLike, as_dtype
+
+Axes: TypeAlias = int | Sequence[int] | None
+UNREAD: Any = object()  # a stand-in's gradient, until the captured function reads or sets it
+
+_live: set[weakref.ref[TensorBase]] = set()
+
+
+def live_values() -> Iterator[UOp]:
+    """The value of each tensor that exists outside a capture."""
+    return (tensor._uop for ref in list(_live) if (tensor := ref()) is not None)
+
+
+class TensorBase:
+    __slots__ = ("__weakref__", "_assigned_at", "_grad", "_recorder", "_requires_grad", "_uop")
+    __array_ufunc__ = None  # so that `array + tensor` is the tensor's to work out
+
+    training: ClassVar[bool] = False
+
+    _uop: UOp
+    _grad: Self | None
+    _requires_grad: bool | None
+    _recorder: object  # of the capture that it was made in
+    _assigned_at: int | None
+
+    def __init__(
+        self,
+        data: Any,
+        device: Device | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        """`data` is a number, nested lists, an array, anything with DLPack, a bound Variable, a UOp or a Tensor."""
+        kind = None if dtype is None else as_dtype(dtype)
+        if isinstance(data, TensorBase):
+            data = data.detach().uop
+        if not isinstance(data, UOp):
+            node = upload(as_array(data, kind), kind, pick_device(device))
+        elif data.dtype is INDEX:
+            size = UOp(Op.SIZE, kind or dtypes.int32, (), tidy(data))
+            node = UOp(Op.FILL, size.dtype, (size,), Place((), pick_device(device)))
+        elif data.device is None:
+            raise TypeError(f"{data!r} is a part of a kernel, not a tensor's value")
+        else:
+            node = data.cast(kind or data.dtype)
+            if device is not None and pick_device(device) is not node.device:
+                node = UOp(Op.COPY, node.dtype, (node,), device)
+        self._start(node)
+        if requires_grad is not None:
+            self.requires_grad = requires_grad
+
+    def _start(self, node: UOp) -> None:
+        self._uop = node
+        self._grad = self._requires_grad = self._assigned_at = None
+        self._recorder = recorder = RECORDER.get()
+        if recorder:
+            recorder.adopt(self)
+        else:
+            _live.add(weakref.ref(self, _live.discard))
+
+    @classmethod
+    def _wrap(cls, node: UOp) -> Self:
+        tensor = object.__new__(cls)
+        tensor._start(node)
+        return tensor
+
+    def _then(self, op: Op, arg: Any = None, *others: UOp) -> Self:
+        node = self.uop
+        return self._wrap(UOp(op, node.dtype, (node, *others), arg))
+
+    def _own(self) -> Self:
+        """Where this tensor's state is. A capture works on stand-ins, and leaves the real tensors untouched."""
+        recorder = RECORDER.get()
+        return self if recorder is None or self._recorder is recorder else recorder.stand_in(self)
+
+    def _become(self, node: UOp) -> None:
+        own = self._own()
+        own._uop = mark(node, Watch(weakref.ref(own))) if own._requires_grad else node
+
+    @property
+    def uop(self) -> UOp:
+        """The value, as a node of the IR. Reading it computes nothing."""
+        return self._own()._uop
+
+    @property
+    def shape(self) -> Shape:
+        return self._own()._uop.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._own()._uop.dtype
+
+    @property
+    def device(self) -> Device:
+        return device_of(self._own()._uop)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def nbytes(self) -> Size:
+        return product((*self.shape, self.dtype.itemsize))
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[self._axis(dim)]
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_float
+
+    def __len__(self) -> int:
+        if not self.shape or isinstance(self.shape[0], UOp):
+            raise TypeError(f"a tensor of shape {self.shape} has no fixed length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.dtype}{list(self.shape)} on {self.device}>"
+
+    @property
+    def requires_grad(self) -> bool | None:
+        """True if gradients reach it, False if it is frozen, and None if that is left to an optimizer."""
+        own = self._own()
+        return True if own._uop.lineage is Lineage.LIVE else own._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool | None) -> None:
+        own = self._own()
+        if wanted and not own.dtype.is_float:
+            raise TypeError(f"only floats have gradients, and this tensor is {own.dtype}")
+        if not (wanted and own._requires_grad):
+            own._requires_grad = wanted
+            own._become(own._uop if wanted else own.detach()._uop)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad(self) -> Self | None:
+        own = self._own()
+        if own._grad is UNREAD and (recorder := RECORDER.get()):
+            own._grad = recorder.outer_grad(own)
+        return own._grad
+
+    @grad.setter
+    def grad(self, gradient: Self | None) -> None:
+        if gradient is not None and gradient.shape != self.shape:
+            raise ValueError(f"a gradient of shape {gradient.shape} does not fit a tensor of shape {self.shape}")
+        self._own()._grad = gradient
+
+    def detach(self) -> Self:
+        """The same value, which no gradient passes through."""
+        node = self.uop
+        return self._wrap(mark(node, DETACHED) if node.dtype.is_float else node)
+
+    @classmethod
+    @contextmanager
+    def train(cls, mode: bool = True) -> Iterator[None]:
+        """Turns dropout and batch statistics on, for a `with` block or for a decorated function."""
+        before, cls.training = cls.training, mode
+        try:
+            yield
+        finally:
+            cls.training = before
+
+    def _axis(self, axis: int, extra: int = 0) -> int:
+        """The axis counted from the front. As in PyTorch, a scalar is taken to have one."""
+        rank = max(self.ndim + extra, 1)
+        if not -rank <= (axis := operator.index(axis)) < rank:
+            raise IndexError(f"axis {axis} is out of range for shape {self.shape}")
+        return axis % rank
+
+    def _axes(self, axes: Axes) -> tuple[int, ...]:
+        if axes is None:
+            return tuple(range(self.ndim))
+        found = sorted(map(self._axis, axes if isinstance(axes, Sequence) else [axes]))
+        if len(set(found)) < len(found):
+            raise ValueError(f"axes {axes} name one axis twice")
+        return tuple(found) if self.ndim else ()
+
+    def _fixed(self, axis: int, operation: str) -> int:
+        if isinstance(size := self.shape[axis], UOp):
+            raise ValueError(f"{operation} needs a fixed size along axis {axis}, not {size}")
+        return size
+
+
+def pick_device(device: Device | None) -> Device:
+    if device is not None and not isinstance(device, Device):
+        raise TypeError(f"a device is one of a cluster's `devices`, not {device!r}")
+    return device or default_device()
+
+
+def spread_out(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Lets `f(2, 3)` and `f((2, 3))` mean the same."""
+    return tuple(args[0]) if len(args) == 1 and isinstance(args[0], tuple | list) else args
+
+
+def as_shape(args: tuple[Any, ...]) -> Shape:
+    shape = tuple(map(tidy, spread_out(args)))
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise ValueError(f"shape {shape} has a negative size")
+    return shape

@@ -1,0 +1,137 @@
+"""Tensors made from nothing but a shape and a few numbers. They take no memory until something needs them stored."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self, TypedDict, Unpack
+
+from tgd.client.cluster import Device
+from tgd.client.tensor.arithmetic import as_node, result_type
+from tgd.client.tensor.base import as_shape, pick_device
+from tgd.client.tensor.functions import Functions
+from tgd.compiler.ir.ops import Op, Place, Size
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.sizes import tidy, upper
+from tgd.runtime import dtypes
+from tgd.runtime.dtypes import DType, DTypeLike, Number, as_dtype
+
+
+class Options(TypedDict, total=False):
+    dtype: DTypeLike | None
+    device: Device | None
+    requires_grad: bool | None
+
+
+def read_options(options: Options, default: DType) -> tuple[DType, Device]:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+    dtype = options.get("dtype")
+    return default if dtype is None else as_dtype(dtype), pick_device(options.get("device"))
+
+
+class Creation(Functions):
+    __slots__ = ()
+
+    def _made(self, dtype: DType, options: Options) -> Self:
+        tensor = self.cast(dtype)
+        if (wanted := options.get("requires_grad")) is not None:
+            tensor.requires_grad = wanted
+        return tensor
+
+    def _like(self, options: Options) -> Options:
+        return {**options, "dtype": options.get("dtype") or self.dtype, "device": options.get("device") or self.device}
+
+    @classmethod
+    def empty(cls, *shape: Any, **options: Unpack[Options]) -> Self:
+        dtype, device = read_options(options, dtypes.float32)
+        return cls._wrap(UOp(Op.EMPTY, dtype, (), Place(as_shape(shape), device)))._made(dtype, options)
+
+    @classmethod
+    def full(cls, shape: Any, fill_value: Number | UOp, **options: Unpack[Options]) -> Self:
+        value = fill_value.item() if hasattr(fill_value, "item") else fill_value
+        dtype, device = read_options(options, result_type(value, value))
+        node = UOp(Op.FILL, dtype, (as_node(value, dtype),), Place(as_shape((shape,)), device))
+        return cls._wrap(node)._made(dtype, options)
+
+    @classmethod
+    def zeros(cls, *shape: Any, **options: Unpack[Options]) -> Self:
+        return cls.full(as_shape(shape), 0.0, **options)
+
+    @classmethod
+    def ones(cls, *shape: Any, **options: Unpack[Options]) -> Self:
+        return cls.full(as_shape(shape), 1.0, **options)
+
+    def empty_like(self, **options: Unpack[Options]) -> Self:
+        return self.empty(self.shape, **self._like(options))
+
+    def full_like(self, fill_value: Number, **options: Unpack[Options]) -> Self:
+        return self.full(self.shape, fill_value, **self._like(options))
+
+    def zeros_like(self, **options: Unpack[Options]) -> Self:
+        return self.full_like(0, **options)
+
+    def ones_like(self, **options: Unpack[Options]) -> Self:
+        return self.full_like(1, **options)
+
+    @classmethod
+    def _iota(cls, count: Size, device: Device) -> Self:
+        dtype = dtypes.int32 if upper(count) < 1 << 31 else dtypes.int64
+        return cls._wrap(UOp(Op.IOTA, dtype, (), Place((count,), device)))
+
+    def _positions(self, axis: int) -> Self:
+        """0, 1, 2, ... along one axis, shaped to broadcast against this tensor."""
+        size = self.shape[axis]
+        return self._iota(size, self.device).reshape(size, *[1] * (self.ndim - 1 - self._axis(axis)))
+
+    @classmethod
+    def arange(cls, start: Any, stop: Any = None, step: float = 1, **options: Unpack[Options]) -> Self:
+        """The ends may be bound Variables, if the step is 1."""
+        start, stop = (0, start) if stop is None else (start, stop)
+        if step == 0:
+            raise ValueError("arange needs a step other than 0")
+        if isinstance(start, UOp) or isinstance(stop, UOp):
+            if step != 1:
+                raise ValueError("arange between Variables needs a step of 1")
+            dtype, device = read_options(options, dtypes.int32)
+            return (cls._iota(tidy(stop - start), device) + start)._made(dtype, options)
+        if all(hasattr(number, "__index__") for number in (start, stop, step)):
+            count, exact = (
+                len(range(start, stop, int(step))),
+                dtypes.int32 if max(abs(start), abs(stop)) < 1 << 31 else dtypes.int64,
+            )
+        else:
+            count, exact = max(0, math.ceil((stop - start) / step)), dtypes.float32
+        dtype, device = read_options(options, exact)
+        exact = dtypes.float64 if exact.is_float and dtype is dtypes.float64 else exact
+        return (cls._iota(count, device).cast(exact) * step + start)._made(dtype, options)
+
+    @classmethod
+    def linspace(cls, start: float, stop: float, steps: int, **options: Unpack[Options]) -> Self:
+        dtype, device = read_options(options, dtypes.float32)
+        [count] = as_shape((steps,))
+        at = cls._iota(count, device).cast(dtypes.float64 if dtype is dtypes.float64 else dtypes.float32)
+        step = (stop - start) / max(steps - 1, 1)
+        # Each half is measured from its own end, so both ends are exact.
+        return (at < max(steps // 2, 1)).where(at * step + start, stop - (steps - 1 - at) * step)._made(dtype, options)
+
+    @classmethod
+    def eye(cls, n: int, m: int | None = None, **options: Unpack[Options]) -> Self:
+        dtype, device = read_options(options, dtypes.float32)
+        rows, columns = as_shape((n, n if m is None else m))
+        return cls._iota(rows, device).unsqueeze(1).eq(cls._iota(columns, device))._made(dtype, options)
+
+    def _distance_from_diagonal(self) -> Self:
+        if self.ndim < 2:
+            raise ValueError(f"a triangle needs a matrix, not shape {self.shape}")
+        return self._positions(-1) - self._positions(-2)
+
+    def triu(self, diagonal: Size = 0) -> Self:
+        return self.masked_fill(self._distance_from_diagonal() < diagonal, 0)
+
+    def tril(self, diagonal: Size = 0) -> Self:
+        return self.masked_fill(self._distance_from_diagonal() > diagonal, 0)
+
+    def one_hot(self, num_classes: int) -> Self:
+        if not self.dtype.is_integer:
+            raise TypeError(f"one_hot needs integers, not {self.dtype}")
+        return self.unsqueeze(-1).eq(self._iota(as_shape((num_classes,))[0], self.device)).int()

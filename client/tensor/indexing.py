@@ -1,0 +1,260 @@
+"""NumPy's indexing, for reading and for assignment, and gather and scatter.
+
+An index from the client that is out of range raises IndexError. One in a tensor is not known until the kernel
+runs: there it reads as zero, and a write to it is skipped.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from tgd.client.lazy.tracing import require_natural
+from tgd.client.tensor.arithmetic import Operand
+from tgd.client.tensor.base import TensorBase
+from tgd.client.tensor.joining import Joining
+from tgd.compiler.ir import derive
+from tgd.compiler.ir.ops import INDEX, Lattice, Op, Scatter, Shape, Size
+from tgd.compiler.ir.uop import UOp, as_index
+from tgd.compiler.sizes import product, tidy, upper
+from tgd.runtime import dtypes
+
+_COMBINE = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "amax": Op.MAX, "amin": Op.MIN}
+
+
+@dataclass
+class _Selection:
+    """A key, as a slice of every axis, a reshape, and then index arrays along some of the new axes."""
+
+    spans: list[tuple[Size, int, Size]] = field(default_factory=list)  # start, step and size
+    shape: list[Size] = field(default_factory=list)
+    arrays: dict[int, Any] = field(default_factory=dict)
+    is_scattered: bool = False  # whether slices stand between the arrays, whose axes then go first
+
+    @property
+    def lattice(self) -> Lattice:
+        return Lattice(*zip(*self.spans)) if self.spans else Lattice((), (), ())
+
+
+class Indexing(Joining):
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Self:
+        selection = self._select(key)
+        x = self._slice(selection.lattice).reshape(selection.shape)
+        if not selection.arrays:
+            return x
+        axes = list(selection.arrays)
+        others = [axis for axis in range(x.ndim) if axis not in axes]
+        at = 0 if selection.is_scattered else axes[0]
+        flat = self._flat_positions(list(selection.arrays.values()), [x.shape[axis] for axis in axes])
+        x = x.permute(*others[:at], *axes, *others[at:]).flatten(at, at + len(axes) - 1)
+        return x._take(at, flat.flatten()).unflatten(at, flat.shape)
+
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        new, old = self._tensor(value, self.dtype), self._wrap(self._current())
+        if isinstance(key, Indexing) and key.dtype is dtypes.bool and new.numel() == 1:
+            if key.shape != self.shape[: key.ndim]:
+                raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
+            self._assign(key.reshape(*key.shape, *[1] * (self.ndim - key.ndim)).where(new.reshape(), old).uop)
+            return
+        selection = self._select(key)
+        lattice = selection.lattice
+        is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)
+        if not selection.arrays:
+            part = new._broadcast_for(tuple(selection.shape)).reshape(lattice.sizes)
+            if is_whole:
+                self._assign(part.uop)
+            else:
+                self._replace(old._then(Op.UPDATE, lattice, part.uop).uop)
+        elif is_whole and len(selection.arrays) == 1 and tuple(selection.shape) == self.shape:
+            [(axis, array)] = selection.arrays.items()
+            positions = self._flat_positions([array], [self.shape[axis]])
+            before, after = self.shape[:axis], self.shape[axis + 1 :]
+            rows = new._broadcast_for((*before, *positions.shape, *after)).reshape(*before, positions.numel(), *after)
+            self._replace(
+                old._scatter(axis, positions.reshape(*[1] * axis, positions.numel(), *[1] * len(after)), rows, None).uop
+            )
+        else:
+            # Counted from 1, since an index that is out of range gives 0.
+            places = (self._iota(self.numel(), self.device) + 1).reshape(self.shape)[key] - 1
+            flat = old.flatten()._scatter(0, places.flatten(), new._broadcast_for(places.shape).flatten(), None)
+            self._replace(flat.reshape(self.shape).uop)
+
+    def _broadcast_for(self, shape: Shape) -> Self:
+        extra = max(self.ndim - len(shape), 0)
+        return (self.reshape(self.shape[extra:]) if all(size == 1 for size in self.shape[:extra]) else self).expand(
+            shape
+        )
+
+    def _select(self, key: Any) -> _Selection:
+        parts = [p for part in (key if isinstance(key, tuple) else (key,)) for p in self._read_part(part)]
+        used = sum(part is not None and part is not Ellipsis for part in parts)
+        if used > self.ndim or sum(part is Ellipsis for part in parts) > 1:
+            raise IndexError(f"too many indices for shape {self.shape}")
+        is_array = [isinstance(part, TensorBase | np.ndarray | _MaskAxis) for part in parts]
+        # As in NumPy, an integer counts as an array when there are others.
+        picks = [at for at, part in enumerate(parts) if is_array[at] or isinstance(part, int | UOp)]
+        selection = _Selection(is_scattered=any(is_array) and picks[-1] - picks[0] >= len(picks))
+        dots = next((at for at, part in enumerate(parts) if part is Ellipsis), len(parts))
+        parts[dots : dots + 1] = [slice(None)] * (self.ndim - used)
+        for part in parts:
+            if part is None:
+                selection.shape.append(1)
+                continue
+            axis = len(selection.spans)
+            size = self.shape[axis]
+            if isinstance(part, int | UOp):
+                selection.spans.append((_position(part, axis, size), 1, 1))
+                continue
+            if not isinstance(part, slice):
+                selection.arrays[len(selection.shape)] = self._index_array(part, axis)
+            selection.spans.append(_span(part if isinstance(part, slice) else slice(None), axis, size))
+            selection.shape.append(selection.spans[-1][2])
+        return selection
+
+    def _read_part(self, part: Any) -> list[Any]:
+        if part is None or part is Ellipsis or isinstance(part, slice):
+            return [part]
+        if isinstance(part, UOp) and part.dtype is INDEX:
+            return [tidy(part)]
+        if isinstance(part, TensorBase) and part.dtype.is_integer:
+            return [part]
+        if type(part) is int or isinstance(part, np.integer):
+            return [int(part)]
+        array = np.asarray(part)  # a mask is read back: the result's shape depends on it
+        if array.dtype.kind == "b" and array.ndim:
+            return [_MaskAxis(size, found) for size, found in zip(array.shape, array.nonzero())]
+        if array.dtype.kind not in "iu" and (array.size or not isinstance(part, list)):
+            raise IndexError(
+                f"an index is an integer, a slice, None, ..., or an array of integers or bools, not {part!r}"
+            )
+        return [array.astype(np.int64)]
+
+    def _index_array(self, part: Any, axis: int) -> Any:
+        size = self.shape[axis]
+        if isinstance(part, _MaskAxis):
+            if part.size != size:
+                raise IndexError(f"a mask of {part.size} does not fit axis {axis} of shape {self.shape}")
+            part = part.positions
+        if isinstance(part, TensorBase):
+            return part
+        for extreme in (part.min(), part.max()) if part.size else ():
+            _position(int(extreme), axis, size)
+        return type(self)(part, self.device, dtypes.int32 if upper(size) < 1 << 31 else dtypes.int64)
+
+    def _flat_positions(self, arrays: list[Self], sizes: list[Size]) -> Self:
+        """The position in those axes taken as one, or a negative number where some index is out of range."""
+        try:
+            functools.reduce(derive.broadcast, (array.shape for array in arrays))
+        except ValueError:
+            raise IndexError(f"index arrays of shapes {[array.shape for array in arrays]} do not broadcast") from None
+        is_narrow = upper(product(sizes)) < 1 << 31 and all(
+            dtypes.promote(a.dtype, dtypes.int32) is dtypes.int32 for a in arrays
+        )
+        wide = [array.cast(dtypes.int32 if is_narrow else dtypes.int64) for array in arrays]
+        flat, *rest = ((array < 0).where(array + size, array) for array, size in zip(wide, sizes))
+        bound = sizes[0]
+        for array, size in zip(rest, sizes[1:]):
+            is_valid = (flat >= 0) & (flat < bound) & (array >= 0) & (array < size)
+            flat, bound = is_valid.where(flat * size + array, -1), product((bound, size))
+        return flat
+
+    def _cropped_to(self, index: Self, free_axis: int | None, operation: str) -> Self:
+        if not index.dtype.is_integer:
+            raise TypeError(f"{operation} needs an index of integers, not of {index.dtype}")
+        if index.ndim != self.ndim:
+            raise ValueError(f"{operation} needs an index with as many axes as shape {self.shape}, not {index.shape}")
+        try:
+            return self.shrink([None if axis == free_axis else (0, size) for axis, size in enumerate(index.shape)])
+        except IndexError:
+            raise ValueError(f"{operation} has an index of shape {index.shape}, too large for {self.shape}") from None
+
+    def gather(self, dim: int, index: Self) -> Self:
+        """The element at `index[i, j, ...]` along `dim`, and at `i, j, ...` along the others."""
+        if not self.ndim:
+            return self.reshape(1).gather(0, index.reshape(1)).reshape(index.shape)
+        return self._cropped_to(index, self._axis(dim), "gather")._then(Op.GATHER, self._axis(dim), index.uop)
+
+    def _scatter(self, axis: int, index: Self, new: Self, op: Op | None) -> Self:
+        return self._then(Op.SCATTER, Scatter(axis, op), index.uop, new.uop)
+
+    def _scatter_part(self, dim: int, index: Self, src: Operand, op: Op | None) -> Self:
+        """The index may cover only a corner of the other axes."""
+        axis = self._axis(dim)
+        corner = self._cropped_to(index, axis, "scatter")
+        new = self._tensor(src, self.dtype)
+        new = new._cropped_to(index, None, "scatter") if new.ndim else new.expand(index.shape)
+        done = corner._scatter(axis, index, new, op)
+        return (
+            done
+            if corner.shape == self.shape
+            else self._then(Op.UPDATE, corner._lattice(0, 0, corner.shape[0]), done.uop)
+        )
+
+    def scatter(self, dim: int, index: Self, src: Operand, reduce: str | None = None) -> Self:
+        """The inverse of `gather`. Where indices repeat the last wins, unless `reduce` is "add" or "multiply"."""
+        if reduce not in (None, "add", "multiply"):
+            raise ValueError(f'reduce is None, "add" or "multiply", not {reduce!r}')
+        return self._scatter_part(dim, index, src, {"add": Op.ADD, "multiply": Op.MUL, None: None}[reduce])
+
+    def scatter_reduce(self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True) -> Self:
+        if reduce not in _COMBINE:
+            raise ValueError(f"reduce is one of {', '.join(_COMBINE)}, not {reduce!r}")
+        neutral = {"prod": 1, "amax": self.dtype.min, "amin": self.dtype.max}.get(reduce, 0)
+        start = self if include_self else self.scatter(dim, index, neutral)
+        result = start._scatter_part(dim, index, src, _COMBINE[reduce])
+        if reduce != "mean":
+            return result
+        counts = self.full_like(int(include_self), dtype=dtypes.int32).scatter(dim, index, 1, "add").maximum(1)
+        return result / counts if self.dtype.is_float else (result // counts).cast(self.dtype)
+
+    def masked_select(self, mask: Self) -> Self:
+        """The elements where the mask is true. It waits for the mask, on which the result's size depends."""
+        return self[mask.expand(self.shape)]
+
+
+@dataclass
+class _MaskAxis:
+    size: int
+    positions: Any
+
+
+def _position(index: Size, axis: int, size: Size) -> Size:
+    complaint = f"index {index} is out of range for axis {axis}, of size {size}"
+    if isinstance(index, UOp) and index.lo < 0:
+        require_natural(index + size, complaint)
+        require_natural(size - 1 - index, complaint)
+        return tidy(index % size)
+    position = tidy(index + size) if isinstance(index, int) and index < 0 else index
+    require_natural(position, complaint)
+    require_natural(size - 1 - position, complaint)
+    return position
+
+
+def _span(part: slice, axis: int, size: Size) -> tuple[Size, int, Size]:
+    """Integers are clipped to the axis, as in Python. A Variable has to lie within it."""
+    step = 1 if part.step is None else operator.index(part.step)
+    if not any(isinstance(end, UOp) for end in (part.start, part.stop, size)):
+        picked = range(*part.indices(int(size)))
+        return picked.start if picked else 0, step if len(picked) > 1 else 1, len(picked)
+    if step < 1:
+        raise IndexError(f"a slice with Variables needs a positive step, not {step}")
+
+    def place(end: Any, default: Size) -> Size:
+        if end is None or isinstance(end, UOp):
+            return default if end is None else tidy(end)
+        return tidy((as_index(size) + end).maximum(0) if end < 0 else as_index(size).minimum(end))
+
+    start, stop = place(part.start, 0), place(part.stop, size)
+    for room in (start, stop - start, size - stop):
+        require_natural(room, f"slice {start}:{stop} is out of range for axis {axis}, of size {size}")
+    return start, step, tidy((stop - start + step - 1) // step)

@@ -1,0 +1,104 @@
+"""Padding, and putting tensors side by side."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+from tgd.client.tensor.reductions import Reductions
+from tgd.compiler.ir.ops import Lattice, Op, Size
+from tgd.compiler.sizes import tidy
+from tgd.runtime.dtypes import Number, promote
+
+_FUSED_PARTS = 4  # more parts than this are copied into place one by one, so that each element is looked at once
+
+
+class Joining(Reductions):
+    __slots__ = ()
+
+    def pad(self, padding: Sequence[Any], mode: str = "constant", value: Number = 0.0) -> Self:
+        """Pads by a (before, after) pair or None for each axis, or by PyTorch's flat list, last axis first.
+
+        `mode` is "constant", "reflect", "replicate" or "circular". Negative padding crops.
+        """
+        if all(pair is None or isinstance(pair, Sequence) for pair in padding):
+            pairs = [pair or (0, 0) for pair in padding]
+        else:
+            pairs = [(0, 0)] * (self.ndim - len(padding) // 2) + [
+                padding[at : at + 2] for at in range(0, len(padding), 2)
+            ][::-1]
+        if len(pairs) != self.ndim or any(len(pair) != 2 for pair in pairs):
+            raise ValueError(f"{padding} is not a padding for shape {self.shape}")
+        sizes = tuple(tidy(size + before + after) for size, (before, after) in zip(self.shape, pairs))
+        if any(isinstance(size, int) and size < 0 for size in sizes):
+            raise ValueError(f"{padding} crops more than all of shape {self.shape}")
+        if mode == "constant":
+            return self._surround(tuple(tidy(before) for before, _ in pairs), sizes, value)
+        if mode not in ("reflect", "replicate", "circular"):
+            raise ValueError(f'mode is "constant", "reflect", "replicate" or "circular", not {mode!r}')
+        result = self.clone()
+        for axis, (before, after) in enumerate(pairs):
+            result = result._extend(axis, before, after, mode) if before or after else result
+        return result
+
+    def _surround(self, starts: tuple[Size, ...], sizes: tuple[Size, ...], value: Number) -> Self:
+        if sizes == self.shape and all(start == 0 for start in starts):
+            return self.clone()
+        padded = self._then(Op.PAD, Lattice(starts, (1,) * self.ndim, sizes))
+        if value == 0:
+            return padded
+        return padded.masked_fill(~self.ones_like(dtype=bool)._surround(starts, sizes, 0), value)
+
+    def _extend(self, axis: int, before: int, after: int, mode: str) -> Self:
+        size = self._fixed(axis, f"{mode} padding")
+        if max(before, after) > {"reflect": size - 1, "circular": size}.get(mode, max(before, after) if size else 0):
+            raise ValueError(f"{mode} padding of {before} and {after} is too much for an axis of {size}")
+        at = self._iota(size + before + after, self.device) - before
+        if mode == "reflect":
+            at = size - 1 - (size - 1 - at.abs()).abs()
+        return self._take(axis, at % size if mode == "circular" else at.clip(0, size - 1))
+
+    def _take(self, axis: int, positions: Self) -> Self:
+        """The slices at a vector of positions along an axis."""
+        shape = [positions.shape[0] if at == axis else 1 for at in range(self.ndim)]
+        return self._then(Op.GATHER, axis, positions.reshape(shape).uop)
+
+    def cat(self, *others: Self, dim: int = 0) -> Self:
+        parts = _parts(self, others)
+        first = parts[0]
+        axis, dtype = first._axis(dim), first.dtype
+        for part in parts:
+            if not part.ndim or _without(part.shape, axis) != _without(first.shape, axis) or part.ndim != first.ndim:
+                raise ValueError(f"cannot join shapes {first.shape} and {part.shape} along axis {dim}")
+            dtype = promote(dtype, part.dtype)
+        *starts, total = map(tidy, itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+        places = [part._lattice(axis, start, part.shape[axis]) for part, start in zip(parts, starts)]
+        whole = first._lattice(axis, 0, total).sizes
+        if len(parts) > _FUSED_PARTS:
+            result = first.empty(whole, dtype=dtype, device=first.device)
+            for part, place in zip(parts, places):
+                result = result._then(Op.UPDATE, place, part.cast(dtype).uop)
+            return result
+        result, *rest = (part.cast(dtype)._surround(place.starts, whole, 0) for part, place in zip(parts, places))
+        for padded, start in zip(rest, starts[1:]):
+            result = (result._positions(axis) < start).where(result, padded)
+        return result
+
+    def stack(self, *others: Self, dim: int = 0) -> Self:
+        first, *rest = (part.unsqueeze(dim) for part in _parts(self, others))
+        if odd := [part for part in rest if part.shape != first.shape]:
+            raise ValueError(f"cannot stack shapes {first.squeeze(dim).shape} and {odd[0].squeeze(dim).shape}")
+        return first.cat(*rest, dim=dim)
+
+
+def _parts(first: Any, others: Sequence[Any]) -> list[Any]:
+    """Lets `Tensor.cat([a, b])` mean `a.cat(b)`."""
+    parts = [*first, *others] if isinstance(first, list | tuple) else [first, *others]
+    if not parts or not all(isinstance(part, Joining) for part in parts):
+        raise TypeError("only one or more tensors can be joined; give the axis as dim=")
+    return parts
+
+
+def _without(shape: tuple[Size, ...], axis: int) -> tuple[Size, ...]:
+    return shape[:axis] + shape[axis + 1 :]

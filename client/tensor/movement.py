@@ -1,0 +1,200 @@
+"""Operations that rearrange elements. They cost nothing themselves: they become index arithmetic in a kernel."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+from tgd.client.lazy.tracing import require_natural
+from tgd.client.lazy.values import reshaped
+from tgd.client.tensor.base import Axes, spread_out
+from tgd.client.tensor.storage import Storage
+from tgd.compiler.ir.ops import Lattice, Op, Shape, Size, Windows
+from tgd.compiler.sizes import exact_quotient, product, tidy
+
+
+class Movement(Storage):
+    __slots__ = ()
+
+    def reshape(self, *shape: Any) -> Self:
+        """One size may be -1, and None keeps an axis as it is."""
+        node = self.uop
+        sizes = [node.shape[at] if size is None else tidy(size) for at, size in enumerate(spread_out(shape))]
+        count = product(node.shape)
+        if sizes.count(-1) == 1:
+            missing = exact_quotient(count, product(size for size in sizes if size != -1))
+            sizes[sizes.index(-1)] = -1 if missing is None else missing
+        if product(sizes) != count or any(isinstance(size, int) and size < 0 for size in sizes):
+            raise ValueError(f"cannot reshape {node.shape} to {spread_out(shape)}")
+        return self._wrap(reshaped(node, tuple(sizes)))
+
+    view = reshape
+
+    def expand(self, *shape: Any) -> Self:
+        """Repeats axes of size 1, and adds leading ones. -1 or None keeps an axis as it is."""
+        wanted = spread_out(shape)
+        have = (1,) * (len(wanted) - self.ndim) + self.shape
+        sizes = tuple(old if size is None or size == -1 else tidy(size) for old, size in zip(have, wanted))
+        if len(have) > len(wanted) or any(
+            a not in (1, b) or (isinstance(b, int) and b < 0) for a, b in zip(have, sizes)
+        ):
+            raise ValueError(f"cannot expand {self.shape} to {wanted}")
+        return self.clone() if sizes == self.shape else self._then(Op.EXPAND, sizes)
+
+    def permute(self, *order: Any) -> Self:
+        axes = tuple(map(self._axis, spread_out(order)))
+        if sorted(axes) != list(range(self.ndim)):
+            raise ValueError(f"{spread_out(order)} is not an order of the axes of shape {self.shape}")
+        moved = [axis for axis in axes if self.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self._wrap(reshaped(self.uop, tuple(self.shape[axis] for axis in axes)))
+        return self._then(Op.PERMUTE, axes)
+
+    def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+        order = list(range(max(self.ndim, 1)))
+        first, second = self._axis(dim0), self._axis(dim1)
+        order[first], order[second] = second, first
+        return self.permute(order[: self.ndim])
+
+    @property
+    def T(self) -> Self:
+        """The first two axes swapped."""
+        return self.transpose() if self.ndim > 1 else self.clone()
+
+    def movedim(self, source: int, destination: int) -> Self:
+        order = [axis for axis in range(self.ndim) if axis != self._axis(source)]
+        order.insert(self._axis(destination), self._axis(source))
+        return self.permute(order[: self.ndim])
+
+    def squeeze(self, dim: Axes = None) -> Self:
+        axes = self._axes(dim)
+        return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
+
+    def unsqueeze(self, dim: int) -> Self:
+        at, shape = self._axis(dim, extra=1), self.shape
+        return self._wrap(reshaped(self.uop, (*shape[:at], 1, *shape[at:])))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        first, last, shape = self._axis(start_dim), self._axis(end_dim), self.shape
+        if first > last:
+            raise ValueError(f"cannot flatten from axis {start_dim} back to axis {end_dim}")
+        return self.reshape(*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :])
+
+    def unflatten(self, dim: int, sizes: Sequence[Size]) -> Self:
+        at = self._axis(dim)
+        return self.reshape(*self.shape[:at], *sizes, *self.shape[at + 1 :])
+
+    def _slice(self, lattice: Lattice) -> Self:
+        is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)
+        return self.clone() if is_whole else self._then(Op.SLICE, lattice)
+
+    def _lattice(self, axis: int, start: Size, size: Size, step: int = 1) -> Lattice:
+        """All of the other axes, and this much of one."""
+
+        def placed(value: Any, others: tuple[Any, ...]) -> tuple[Any, ...]:
+            return (*others[:axis], value, *others[axis + 1 :])
+
+        rank = self.ndim
+        return Lattice(placed(tidy(start), (0,) * rank), placed(step, (1,) * rank), placed(tidy(size), self.shape))
+
+    def narrow(self, dim: int, start: Size, length: Size) -> Self:
+        axis = self._axis(dim)
+        for size in (start, length, self.shape[axis] - start - length):
+            require_natural(size, f"{length} elements from {start} are out of range for axis {axis} of {self.shape}")
+        return self._slice(self._lattice(axis, start, length))
+
+    def shrink(self, arg: Sequence[tuple[Size, Size] | None]) -> Self:
+        """Takes a (start, stop) pair, or None, for each axis."""
+        if len(arg) != self.ndim:
+            raise ValueError(f"shrink needs a pair for each axis of {self.shape}, not {arg}")
+        result = self.clone()
+        for axis, pair in enumerate(arg):
+            result = result if pair is None else result.narrow(axis, pair[0], pair[1] - pair[0])
+        return result
+
+    def flip(self, axis: int | Sequence[int], *more: int) -> Self:
+        result = self.clone()
+        for at in self._axes([*spread_out((axis,)), *more]):
+            result = result._slice(result._lattice(at, self.shape[at] - 1, self.shape[at], -1))
+        return result
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        total = self._fixed(self._axis(dim), "split")
+        if not isinstance(sizes, Sequence):
+            if sizes < 1 and total:
+                raise ValueError(f"cannot split into parts of {sizes}")
+            sizes = [min(sizes, total - start) for start in range(0, max(total, 1), max(sizes, 1))]
+        if sum(sizes) != total:
+            raise ValueError(f"parts of {list(sizes)} do not add up to {total}")
+        return tuple(self.narrow(dim, sum(sizes[:part]), size) for part, size in enumerate(sizes))
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        if chunks < 1:
+            raise ValueError(f"cannot cut a tensor into {chunks} chunks")
+        return self.split(-(-self._fixed(self._axis(dim), "chunk") // chunks), dim)
+
+    def repeat(self, *repeats: Any) -> Self:
+        counts = spread_out(repeats)
+        counts = (1,) * (self.ndim - len(counts)) + counts
+        shape = (1,) * (len(counts) - self.ndim) + self.shape
+        spaced = self.reshape([part for size in shape for part in (1, size)])
+        tiled = spaced.expand([part for pair in zip(counts, shape) for part in pair])
+        return tiled.reshape([product(pair) for pair in zip(counts, shape)])
+
+    def repeat_interleave(self, repeats: int, dim: int | None = None) -> Self:
+        x, at = (self.flatten(), 0) if dim is None or not self.ndim else (self, self._axis(dim))
+        before, size, after = x.shape[:at], x.shape[at], x.shape[at + 1 :]
+        return x.unsqueeze(at + 1).expand(*before, size, repeats, *after).reshape(*before, size * repeats, *after)
+
+    def roll(self, shifts: int | Sequence[int], dims: Axes = None) -> Self:
+        if dims is None:
+            return self.flatten().roll(shifts, 0).reshape(self.shape)
+        amounts, axes = spread_out((shifts,)), spread_out((dims,))
+        if len(amounts) != len(axes):
+            raise ValueError(f"roll needs as many shifts as axes, not {shifts} and {dims}")
+        result = self.clone()
+        for amount, axis in zip(amounts, map(self._axis, axes)):
+            size = self._fixed(axis, "roll")
+            twice = result.repeat([2 if at == axis else 1 for at in range(self.ndim)])
+            result = twice.narrow(axis, -amount % max(size, 1), size)
+        return result
+
+    def _windows(self, sizes: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Self:
+        """Slides a window over the last axes: (..., *spatial) becomes (..., *positions, *sizes)."""
+        lead = self.ndim - len(sizes)
+        spatial = [self._fixed(axis, "a sliding window") for axis in range(lead, self.ndim)]
+        if min(*sizes, *strides, *dilations) < 1:
+            raise ValueError(f"window {sizes}, stride {strides} and dilation {dilations} have to be positive")
+        counts = [(n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(spatial, sizes, strides, dilations)]
+        if min(counts) < 1:
+            raise ValueError(
+                f"a window of {tuple(sizes)} with dilation {tuple(dilations)} does not fit in {tuple(spatial)}"
+            )
+        shape: Shape = (*self.shape[:lead], *counts, *sizes)
+        return self._then(Op.WINDOW, Windows(tuple(strides), tuple(dilations), shape))
+
+    def unfold(self, dim: int, size: int, step: int) -> Self:
+        """Windows along one axis, as a new last axis."""
+        return self.movedim(dim, -1)._windows([operator.index(size)], [step], [1]).movedim(-2, self._axis(dim))
+
+    def diagonal(self) -> Self:
+        if self.ndim != 2:
+            raise ValueError(f"diagonal needs a matrix, not shape {self.shape}")
+        rows, columns = self._fixed(0, "diagonal"), self._fixed(1, "diagonal")
+        return self.flatten()._then(Op.SLICE, Lattice((0,), (columns + 1,), (min(rows, columns),)))
+
+    def diag(self) -> Self:
+        """A square matrix with this vector on its diagonal."""
+        if self.ndim != 1:
+            raise ValueError(f"diag needs a vector, not shape {self.shape}")
+        size = self._fixed(0, "diag")
+        return self._then(Op.PAD, Lattice((0,), (size + 1,), (size * size,))).reshape(size, size)
+
+    def meshgrid(self, *others: Self, indexing: str = "ij") -> tuple[Self, ...]:
+        if indexing not in ("ij", "xy"):
+            raise ValueError(f'indexing is "ij" or "xy", not {indexing!r}')
+        lines = [line.flatten() for line in (self, *others)]
+        shape = [line.shape[0] for line in lines]
+        grids = [line.reshape(-1, *[1] * (len(lines) - 1 - at)).expand(shape) for at, line in enumerate(lines)]
+        return tuple(grid.T if indexing == "xy" else grid for grid in grids)

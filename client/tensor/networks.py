@@ -1,0 +1,144 @@
+"""Normalisations, attention and losses."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Self
+
+from tgd.client.tensor.base import Axes
+from tgd.client.tensor.spatial import Spatial
+from tgd.runtime import dtypes
+
+
+class Networks(Spatial):
+    __slots__ = ()
+
+    def sequential(self, layers: Iterable[Callable[[Self], Self]]) -> Self:
+        return functools.reduce(lambda x, layer: layer(x), layers, self)
+
+    def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
+        return self._precisely(lambda x: (x - x.mean(axis, keepdim=True)).rmsnorm(axis, eps))
+
+    def rmsnorm(self, axis: Axes = -1, eps: float = 1e-6) -> Self:
+        return self._precisely(lambda x: x * (x.square().mean(axis, keepdim=True) + eps).rsqrt())
+
+    def batchnorm(self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: Axes = 1) -> Self:
+        axes = self._axes(axis)
+        shape = [size if at in axes else 1 for at, size in enumerate(self.shape)]
+        result = (self - mean.reshape(shape)) * invstd.reshape(shape)
+        result = result if weight is None else result * weight.reshape(shape)
+        return result if bias is None else result + bias.reshape(shape)
+
+    def normalize(self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Self:
+        return self._precisely(lambda x: x / x.norm(p, dim, keepdim=True).clamp(eps))
+
+    def scaled_dot_product_attention(
+        self,
+        key: Self,
+        value: Self,
+        attn_mask: Self | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        enable_gqa: bool = False,
+        scale: float | None = None,
+    ) -> Self:
+        """A mask of bools says where to attend, and one of floats is added. A row with nothing to attend to is zero."""
+        if enable_gqa:
+            heads, shared = self._fixed(self._axis(-3), "attention"), key._fixed(key._axis(-3), "attention")
+            if heads % shared:
+                raise ValueError(f"{heads} query heads cannot share {shared} key heads evenly")
+            key, value = (x.repeat_interleave(heads // shared, -3) for x in (key, value))
+        if is_causal and attn_mask is not None:
+            raise ValueError("give attn_mask or is_causal, not both")
+        exact = dtypes.promote(self.dtype, dtypes.float32)
+        scores = self.dot(key.transpose(-1, -2), exact) * (int(self.shape[-1]) ** -0.5 if scale is None else scale)
+        if is_causal:
+            attn_mask = scores._distance_from_diagonal() <= 0
+        if attn_mask is not None:
+            scores = attn_mask.where(scores, -math.inf) if attn_mask.dtype is dtypes.bool else scores + attn_mask
+        peak = scores._peak(-1)
+        powers = (scores - peak.eq(-math.inf).where(0, peak)).exp()
+        total = powers.sum(-1, keepdim=True)
+        weights = powers / total.eq(0).where(1, total)
+        return weights.dropout(dropout_p).dot(value, exact).cast(self.dtype)
+
+    def _reduced(self, reduction: str, total_weight: Self | None = None) -> Self:
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'reduction is "mean", "sum" or "none", not {reduction!r}')
+        if reduction == "mean":
+            return self.mean() if total_weight is None else self.sum() / total_weight
+        return self.sum() if reduction == "sum" else self
+
+    def _error(self, target: Self) -> Self:
+        if target.shape != self.shape:
+            raise ValueError(f"a target of shape {target.shape} does not fit predictions of shape {self.shape}")
+        return self - target
+
+    def mse_loss(self, Y: Self, reduction: str = "mean") -> Self:
+        return self._error(Y).square()._reduced(reduction)
+
+    def l1_loss(self, Y: Self, reduction: str = "mean") -> Self:
+        return self._error(Y).abs()._reduced(reduction)
+
+    def huber_loss(self, Y: Self, reduction: str = "mean", delta: float = 1.0) -> Self:
+        size = self._error(Y).abs()
+        return (size < delta).where(0.5 * size * size, delta * (size - 0.5 * delta))._reduced(reduction)
+
+    def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
+        def bounded_log(p: Self) -> Self:
+            return p.eq(0).where(-100, p.eq(0).where(1, p).log().maximum(-100))
+
+        return (-(Y * bounded_log(self) + (1 - Y) * bounded_log(1 - self)))._reduced(reduction)
+
+    def binary_crossentropy_logits(self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None) -> Self:
+        positive = Y if pos_weight is None else Y * pos_weight
+        return (positive * (-self).softplus() + (1 - Y) * self.softplus())._reduced(reduction)
+
+    def _label_loss(
+        self, labels: Self, axis: int, weight: Self | None, ignore_index: int | None, smoothing: float, reduction: str
+    ) -> Self:
+        """The loss of these log-probabilities, which have their classes along `axis`."""
+        rows = self.movedim(axis, -1)
+        if not labels.dtype.is_integer or labels.shape != rows.shape[:-1]:
+            raise ValueError(f"scores of shape {self.shape} need integer labels of {rows.shape[:-1]}, not {labels!r}")
+        counts = labels.ones_like(dtype=self.dtype) if weight is None else weight[labels]
+        rows = rows if weight is None else rows * weight
+        losses = -rows.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+        if smoothing:
+            losses = (1 - smoothing) * losses - smoothing * rows.mean(-1)
+        # A label that names no class must not pass for a perfect prediction.
+        losses = ((labels >= 0) & (labels < rows.shape[-1])).where(losses, math.nan)
+        if ignore_index is not None:
+            losses, counts = (x.masked_fill(labels.eq(ignore_index), 0) for x in (losses, counts))
+        return losses._reduced(reduction, counts.sum())
+
+    def nll_loss(
+        self, Y: Self, weight: Self | None = None, ignore_index: int | None = None, reduction: str = "mean"
+    ) -> Self:
+        return self._label_loss(Y, min(self.ndim - 1, 1), weight, ignore_index, 0.0, reduction)
+
+    def cross_entropy(
+        self,
+        Y: Self,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        weight: Self | None = None,
+        ignore_index: int = -100,
+    ) -> Self:
+        """The classes are along axis 1. `Y` holds labels, or probabilities of this tensor's shape."""
+        axis = min(self.ndim - 1, 1)
+        logs = self.log_softmax(axis)
+        if Y.shape != self.shape:
+            return logs._label_loss(Y, axis, weight, ignore_index, label_smoothing, reduction)
+        terms = logs * (Y * (1 - label_smoothing) + label_smoothing / int(self.shape[axis]))
+        return (
+            -(terms if weight is None else terms.movedim(axis, -1) * weight).sum(axis if weight is None else -1)
+        )._reduced(reduction)
+
+    def sparse_categorical_crossentropy(
+        self, Y: Self, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
+    ) -> Self:
+        """The classes are along the last axis."""
+        return self.log_softmax(-1)._label_loss(Y, -1, None, ignore_index, label_smoothing, reduction)

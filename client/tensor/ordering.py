@@ -1,0 +1,116 @@
+"""Scans and sorts, in O(n) and O(n log² n) work."""
+
+from __future__ import annotations
+
+import math
+from typing import Self
+
+from tgd.client.tensor.indexing import Indexing
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.types import identity
+from tgd.runtime import dtypes
+from tgd.runtime.dtypes import DTypeLike
+
+_RUN = 16  # a scan works out runs of this many directly, and then scans their totals
+
+
+class Ordering(Indexing):
+    __slots__ = ()
+
+    def _scan(self, op: Op, axis: int) -> Self:
+        if not self.ndim or self.shape[self._axis(axis)] in (0, 1):
+            return self.clone()
+        x, neutral = self.movedim(axis, -1), identity(op, self.dtype)
+        size = self._fixed(self._axis(axis), "a scan")
+        if size <= _RUN:
+            is_earlier = x._positions(-1) <= x._positions(-1).unsqueeze(-1)
+            return x.unsqueeze(-2).masked_fill(~is_earlier, neutral)._fold(op, -1, False).movedim(-1, axis)
+        runs = x.pad((0, -size % _RUN), value=neutral).unflatten(-1, (-(-size // _RUN), _RUN))._scan(op, -1)
+        carried = runs[..., -1]._scan(op, -1).pad((1, -1), value=neutral)
+        return runs._binary(op, carried.unsqueeze(-1)).flatten(-2)[..., :size].movedim(-1, axis)
+
+    def cumsum(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        return self._accumulate(dtype, lambda x: x._scan(Op.ADD, axis))
+
+    def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        return self._accumulate(dtype, lambda x: x._scan(Op.MUL, axis))
+
+    def _running_extreme(self, op: Op, axis: int) -> tuple[Self, Self]:
+        if not self.ndim:
+            return self.clone(), self.zeros_like(dtype=dtypes.int32)
+        x = self.contiguous()
+        is_record = x.eq(x.detach()._scan(op, axis)) | x.isnan()
+        indices = is_record.where(x._positions(axis), 0)._scan(Op.MAX, axis)
+        return x.gather(axis, indices), indices
+
+    def cummax(self, axis: int = 0) -> tuple[Self, Self]:
+        """The greatest element so far, and its last position."""
+        return self._running_extreme(Op.MAX, axis)
+
+    def cummin(self, axis: int = 0) -> tuple[Self, Self]:
+        return self._running_extreme(Op.MIN, axis)
+
+    def logcumsumexp(self, axis: int = 0) -> Self:
+        def compute(x: Self) -> Self:
+            # No one shift keeps every prefix in range, so neighbours are combined at doubling distances.
+            x, distance = x.movedim(axis, -1), 1
+            while x.ndim and distance < x._fixed(x.ndim - 1, "a scan"):
+                x, distance = x.logaddexp(x.pad((distance, -distance), value=-math.inf)).contiguous(), 2 * distance
+            return x.movedim(-1, axis)
+
+        return self._precisely(compute)
+
+    def _sort_key(self) -> Self:
+        """Unsigned integers in the same order as the elements, with NaN last."""
+        x = self.detach()
+        if x.dtype.itemsize < 4:
+            x = x.float() if x.dtype.is_float else x.int()
+        unsigned, top = dtypes.UNSIGNED[x.dtype.itemsize], 1 << 8 * x.dtype.itemsize - 1
+        if not x.dtype.is_float:
+            return x.bitcast(unsigned) ^ (top if x.dtype.kind == "int" else 0)
+        bits = x.bitcast(unsigned)
+        return x.isnan().where(unsigned.max, (x < 0).where(~bits, bits | top))
+
+    def _order_of_words(self) -> Self:
+        """The stable order of 32-bit keys along the last axis, by a bitonic network on (key, position) pairs."""
+        size = self._fixed(self.ndim - 1, "sort")
+        padded = 1 << max(size - 1, 0).bit_length()
+        pairs = (self.cast(dtypes.uint64) << 32 | self._positions(-1).cast(dtypes.uint64)).pad(
+            (0, padded - size), value=dtypes.uint64.max
+        )
+        at = self._iota(padded, self.device)
+        for stage in range(1, padded.bit_length()):
+            for step in reversed(range(stage)):
+                # The two masks are arguments, so that one kernel serves for every step.
+                distance, run = (
+                    self._tensor(UOp(Op.SCALAR, at.dtype, (), 1 << bit), at.dtype) for bit in (step, stage)
+                )
+                pairs = pairs.contiguous()
+                partners = pairs._take(pairs.ndim - 1, at ^ distance)
+                takes_less = (at & distance).eq(0).eq((at & run).eq(0))
+                pairs = takes_less.where(pairs.minimum(partners), pairs.maximum(partners))
+        return pairs[..., :size].int().contiguous()
+
+    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+        """Equal elements keep their order, and NaN is greater than all else."""
+        if not self.ndim:
+            return self.zeros_like(dtype=dtypes.int32)
+        key = self._sort_key().movedim(dim, -1)
+        key = ~key if descending else key
+        order = key.cast(dtypes.uint32)._order_of_words()
+        if key.dtype.itemsize == 8:
+            order = order.gather(-1, (key >> 32).gather(-1, order)._order_of_words())
+        return order.movedim(-1, dim)
+
+    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+        """The values and their former positions."""
+        order = self.argsort(dim, descending)
+        return self.gather(dim, order), order
+
+    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Self, Self]:
+        """The `k` greatest values and their positions, always in order."""
+        if not self.ndim or not 0 <= k <= self._fixed(self._axis(dim), "topk"):
+            raise ValueError(f"cannot take {k} elements along axis {dim} of shape {self.shape}")
+        order = self.argsort(dim, largest).narrow(dim, 0, k)
+        return self.gather(dim, order), order

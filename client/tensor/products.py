@@ -1,0 +1,109 @@
+"""Matrix products and their kin. Each is a broadcast product under a sum, which the compiler tiles."""
+
+from __future__ import annotations
+
+import re
+import string
+from typing import Any, Self
+
+from tgd.client.tensor.base import Axes, spread_out
+from tgd.client.tensor.random import Random
+from tgd.compiler.ir import derive
+from tgd.compiler.ir.ops import Op
+from tgd.runtime import dtypes
+from tgd.runtime.dtypes import DTypeLike, as_dtype, promote
+
+
+class Products(Random):
+    __slots__ = ()
+
+    def _contract(self, other: Self, axis: Axes, dtype: DTypeLike | None = None) -> Self:
+        result = promote(self.dtype, other.dtype) if dtype is None else as_dtype(dtype)
+        exact = dtypes.float32 if result.is_half else result
+        return (self.cast(exact) * other.cast(exact))._fold(Op.ADD, axis, keepdim=False).cast(result)
+
+    def dot(self, w: Any, dtype: DTypeLike | None = None) -> Self:
+        """The matrix product, over batches that broadcast. 16-bit floats add up as float32."""
+        other = w if isinstance(w, type(self)) else type(self)(w, self.device)
+        try:
+            derive.broadcast(self.shape[:-2], other.shape[:-2])
+            fits = self.shape[-1] == other.shape[-min(other.ndim, 2)] and other.ndim > 0
+        except (ValueError, IndexError):
+            fits = False
+        if not fits:
+            raise ValueError(f"cannot multiply matrices of shapes {self.shape} and {other.shape}")
+        if other.ndim == 1:
+            return self._contract(other, -1, dtype)
+        columns = other.transpose(-1, -2)
+        return (
+            self._contract(columns, -1, dtype)
+            if self.ndim == 1
+            else self.unsqueeze(-2)._contract(columns.unsqueeze(-3), -1, dtype)
+        )
+
+    def matmul(self, x: Any, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
+        if not reverse:
+            return self.dot(x, dtype)
+        return (x if isinstance(x, type(self)) else type(self)(x, self.device)).dot(self, dtype)
+
+    __matmul__ = matmul
+
+    def __rmatmul__(self, other: Any) -> Self:
+        return self.matmul(other, reverse=True)
+
+    def linear(self, weight: Self, bias: Self | None = None) -> Self:
+        """`self @ weight + bias`, or `self * weight + bias` for a vector of weights."""
+        result = self * weight if weight.ndim == 1 else self.dot(weight)
+        return result if bias is None else result + bias
+
+    @classmethod
+    def einsum(cls, formula: str, *operands: Any) -> Self:
+        """Contracts the operands two at a time, from the left."""
+        tensors: tuple[Self, ...] = spread_out(operands)
+        terms, wanted = _parse(formula, [tensor.ndim for tensor in tensors])
+        labelled = [tensor._on_diagonals(term) for tensor, term in zip(tensors, terms)]
+        result, labels = labelled[0]
+        for at, (tensor, theirs) in enumerate(labelled[1:], 2):
+            both = "".join(dict.fromkeys(labels + theirs))
+            needed = wanted + "".join(terms[at:])
+            try:
+                summed = [axis for axis, label in enumerate(both) if label not in needed]
+                result = result._arranged(labels, both)._contract(tensor._arranged(theirs, both), summed)
+            except ValueError:
+                raise ValueError(f"shapes {[tensor.shape for tensor in tensors]} do not fit {formula!r}") from None
+            labels = "".join(label for label in both if label in needed)
+        result = result.sum([axis for axis, label in enumerate(labels) if label not in wanted], dtype=result.dtype)
+        return result._arranged("".join(label for label in labels if label in wanted), wanted)
+
+    def _arranged(self, labels: str, order: str) -> Self:
+        """The axes in that order, with size 1 for the labels that this tensor lacks."""
+        shape = [self.shape[labels.index(label)] if label in labels else 1 for label in order]
+        return self.permute([labels.index(label) for label in order if label in labels]).reshape(shape)
+
+    def _on_diagonals(self, labels: str) -> tuple[Self, str]:
+        """Takes the diagonal wherever a label repeats."""
+        for second, label in enumerate(labels):
+            if (first := labels.index(label)) < second:
+                size = self._fixed(first, "a diagonal")
+                if self.shape[second] != size:
+                    raise ValueError(f"label {label!r} stands for axes of different sizes in shape {self.shape}")
+                others = [axis for axis in range(self.ndim) if axis not in (first, second)]
+                diagonal = self.permute(*others, first, second).flatten(-2)[..., :: size + 1]
+                return diagonal._on_diagonals("".join(labels[axis] for axis in others) + label)
+        return self, labels
+
+
+def _parse(formula: str, ranks: list[int]) -> tuple[list[str], str]:
+    """The labels of each operand and of the result, with letters in the place of each `...`."""
+    left, arrow, right = formula.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(ranks) or not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", t) for t in (*terms, right)):
+        raise ValueError(f"{formula!r} is not a formula for {len(ranks)} operands")
+    counts = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in formula)[: max(0, *counts)]
+    terms = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, counts)]
+    once = "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
+    wanted = right.replace("...", spare) if arrow else spare + once
+    if list(map(len, terms)) != ranks or len(set(wanted)) < len(wanted) or not set(wanted) <= set("".join(terms)):
+        raise ValueError(f"{formula!r} does not fit operands with {ranks} axes")
+    return terms, wanted

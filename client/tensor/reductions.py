@@ -1,0 +1,129 @@
+"""Operations that combine elements along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+from tgd.client.lazy.values import reshaped
+from tgd.client.tensor.base import Axes
+from tgd.client.tensor.creation import Creation
+from tgd.compiler.ir.ops import Fold, Op, Size
+from tgd.compiler.sizes import product
+from tgd.runtime import dtypes
+from tgd.runtime.dtypes import DTypeLike, as_dtype
+
+
+class Reductions(Creation):
+    __slots__ = ()
+
+    def _fold(self, op: Op, axis: Axes, keepdim: bool) -> Self:
+        node, axes = self.uop, self._axes(axis)
+        if op in (Op.MAX, Op.MIN) and any(node.shape[at] == 0 for at in axes):
+            raise ValueError(f"an empty axis has no {op.name.lower()}imum: the shape is {node.shape}")
+        real = tuple(at for at in axes if node.shape[at] != 1)
+        folded = self._then(Op.FOLD, Fold(op, real)) if real else self.clone()
+        kept = tuple(size for at, size in enumerate(node.shape) if at not in axes)
+        return folded if keepdim else self._wrap(reshaped(folded.uop, kept))
+
+    def _accumulate(self, dtype: DTypeLike | None, combine: Callable[[Self], Self]) -> Self:
+        """As in PyTorch, integers add up as 64 bits, and 16-bit floats as float32 before they are rounded."""
+        is_kept = self.dtype.is_float or self.dtype is dtypes.uint64
+        x = self.cast(as_dtype(dtype) if dtype is not None else self.dtype if is_kept else dtypes.int64)
+        return x._precisely(combine) if x.dtype.is_half else combine(x)
+
+    def _count(self, axis: Axes) -> Size:
+        return product(self.shape[at] for at in self._axes(axis))
+
+    def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+        return self._accumulate(dtype, lambda x: x._fold(Op.ADD, axis, keepdim))
+
+    def prod(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+        return self._accumulate(dtype, lambda x: x._fold(Op.MUL, axis, keepdim))
+
+    def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """The values alone. Ties share the gradient evenly."""
+        return self._fold(Op.MAX, axis, keepdim)
+
+    def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self._fold(Op.MIN, axis, keepdim)
+
+    def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self.bool()._fold(Op.OR, axis, keepdim)
+
+    def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self.bool()._fold(Op.AND, axis, keepdim)
+
+    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        return self._precisely(lambda x: x.sum(axis, keepdim) / self._count(axis))
+
+    def var(self, axis: Axes = None, keepdim: bool = False, correction: int = 1) -> Self:
+        def variance(x: Self) -> Self:
+            freedom = x._tensor(self._count(axis) - correction, x.dtype).relu()
+            return (x - x.mean(axis, keepdim=True)).square().sum(axis, keepdim) / freedom
+
+        return self._precisely(variance)
+
+    def std(self, axis: Axes = None, keepdim: bool = False, correction: int = 1) -> Self:
+        return self._precisely(lambda x: x.var(axis, keepdim, correction)._root())
+
+    def _root(self) -> Self:
+        """A square root whose gradient at zero is zero, not infinite."""
+        is_zero = self.eq(0)
+        return is_zero.where(0, is_zero.where(1, self).sqrt())
+
+    def var_mean(self, axis: Axes = None, keepdim: bool = False, correction: int = 1) -> tuple[Self, Self]:
+        return self.var(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def std_mean(self, axis: Axes = None, keepdim: bool = False, correction: int = 1) -> tuple[Self, Self]:
+        return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def norm(self, p: float = 2.0, axis: Axes = None, keepdim: bool = False) -> Self:
+        if p == math.inf:
+            return self.abs().max(axis, keepdim)
+        if p == 2:
+            return self._precisely(lambda x: x.square().sum(axis, keepdim)._root())
+        return self._precisely(lambda x: (x.abs() ** p).sum(axis, keepdim) ** (1 / p))
+
+    def _first_extreme(self, op: Op, axis: int | None, keepdim: bool) -> Self:
+        if axis is None or not self.ndim:
+            found = self.flatten()._first_extreme(op, 0, False)
+            return found.reshape([1] * self.ndim) if keepdim else found
+        x = self.detach().contiguous()  # both passes have to see the very same bits
+        is_extreme = x.eq(x._fold(op, axis, keepdim=True)) | x.isnan()
+        return is_extreme.where(x._positions(axis), x.shape[axis]).min(axis, keepdim)
+
+    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        """The first position of the greatest element, or of a NaN."""
+        return self._first_extreme(Op.MAX, axis, keepdim)
+
+    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        return self._first_extreme(Op.MIN, axis, keepdim)
+
+    def _peak(self, axis: Axes) -> Self:
+        """What to subtract before an exponential, so that it cannot overflow."""
+        return self.detach().max(axis, keepdim=True) if self._count(axis) != 0 else self._tensor(0, self.dtype)
+
+    def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        def compute(x: Self) -> Self:
+            peak = x._peak(axis)
+            peak = peak.isinf().where(0, peak)
+            total = (x - peak).exp().sum(axis, keepdim=True).log() + peak
+            return total if keepdim else total.squeeze(self._axes(axis))
+
+        return self._precisely(compute)
+
+    def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        def compute(x: Self) -> Self:
+            powers = (x - x._peak(axis)).exp()
+            return powers / powers.sum(axis, keepdim=True)
+
+        return self.cast(dtype or self.dtype)._precisely(compute)
+
+    def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        def compute(x: Self) -> Self:
+            shifted = x - x._peak(axis)
+            return shifted - shifted.exp().sum(axis, keepdim=True).log()
+
+        return self.cast(dtype or self.dtype)._precisely(compute)

@@ -1,0 +1,181 @@
+"""Convolution, pooling and resizing. The names say 2d, and each works over any number of trailing axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
+
+from tgd.client.tensor.products import Products
+from tgd.compiler.ir.ops import Lattice, Lineage, Op
+from tgd.runtime import dtypes
+from tgd.runtime.dtypes import DTypeLike
+
+Sizes: TypeAlias = int | Sequence[int]
+Pairs: TypeAlias = list[tuple[int, int]]
+
+
+class Spatial(Products):
+    __slots__ = ()
+
+    def _pad_spatial(self, pairs: Pairs, value: Any = 0) -> Self:
+        return self.pad([None] * (self.ndim - len(pairs)) + pairs, value=value)
+
+    def conv2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        groups: int = 1,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """(batch, channels, *space) with weights of (outputs, channels / groups, *kernel).
+
+        `padding` is one number, one for each axis, or PyTorch's flat list of two for each, last axis first.
+        """
+        rank = weight.ndim - 2
+        if (
+            rank < 1
+            or self.ndim != weight.ndim
+            or groups < 1
+            or self.shape[1] != weight.shape[1] * groups
+            or weight._fixed(0, "conv") % groups
+        ):
+            raise ValueError(f"cannot convolve shape {self.shape} with weights of {weight.shape} in {groups} groups")
+        outputs, channels, *kernel = (weight._fixed(axis, "conv") for axis in range(weight.ndim))
+        windows = self._pad_spatial(_pairs(padding, rank))._windows(kernel, _each(stride, rank), _each(dilation, rank))
+        batch, space = self.shape[0], windows.shape[2 : 2 + rank]
+        windows = windows.reshape(batch, groups, 1, channels, *space, *kernel)
+        filters = weight.reshape(groups, outputs // groups, channels, *[1] * rank, *kernel)
+        result = windows._contract(filters, [3, *range(-rank, 0)], dtype).reshape(batch, outputs, *space)
+        return result if bias is None else result + bias.reshape(outputs, *[1] * rank)
+
+    def conv_transpose2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        groups: int = 1,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+    ) -> Self:
+        """With weights of (channels, outputs / groups, *kernel)."""
+        rank = weight.ndim - 2
+        if (
+            rank < 1
+            or self.ndim != weight.ndim
+            or self.shape[1] != weight.shape[0]
+            or weight._fixed(0, "conv") % groups
+        ):
+            raise ValueError(f"cannot convolve shape {self.shape} with transposed weights of {weight.shape}")
+        strides, starts, sizes = _each(stride, rank), [], []
+        for axis, (s, d, (before, after), extra) in enumerate(
+            zip(strides, _each(dilation, rank), _pairs(padding, rank), _each(output_padding, rank)), 2
+        ):
+            reach = d * (weight._fixed(axis, "conv") - 1)
+            starts.append(reach - before)
+            sizes.append((self._fixed(axis, "conv") - 1) * s + 1 + 2 * reach - before - after + extra)
+        spread = self._then(Op.PAD, Lattice((0, 0, *starts), (1, 1, *strides), (*self.shape[:2], *sizes)))
+        filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+        return spread.conv2d(filters, bias, groups, dilation=dilation)
+
+    def _pooling(
+        self, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes, padding: Sizes, ceil_mode: bool
+    ) -> tuple[tuple[list[int], list[int], list[int]], Pairs, Pairs]:
+        """The arguments of `_windows`, the padding, and what `ceil_mode` adds to it."""
+        rank = len(kernel_size) if isinstance(kernel_size, Sequence) else self.ndim - 2
+        if not 0 < rank <= self.ndim:
+            raise ValueError(f"cannot pool shape {self.shape} with a kernel of {kernel_size}")
+        kernel = _each(kernel_size, rank)
+        strides, dilations, pairs = _each(stride or kernel, rank), _each(dilation, rank), _pairs(padding, rank)
+        extras = []
+        for axis, (k, s, d, (before, after)) in enumerate(zip(kernel, strides, dilations, pairs), self.ndim - rank):
+            size = self._fixed(axis, "pooling")
+            room = size + before + after - d * (k - 1) - 1
+            # The last window may hang over the end, but has to start within the input or the padding before it.
+            extras.append((0, -room % s if ceil_mode and room + -room % s < size + before else 0))
+        return (kernel, strides, dilations), pairs, extras
+
+    def max_pool2d(
+        self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+    ) -> Self:
+        window, pairs, extras = self._pooling(kernel_size, stride, dilation, padding, ceil_mode)
+        pairs = [(before, after + extra) for (before, after), (_, extra) in zip(pairs, extras)]
+        axes = list(range(-len(pairs), 0))
+        if self.uop.lineage is not Lineage.LIVE:
+            return self._pad_spatial(pairs, self.dtype.min)._windows(*window).max(axes)
+        # As in PyTorch, the first of equal elements takes the whole gradient.
+        windows = self.contiguous()._pad_spatial(pairs, self.dtype.min)._windows(*window)
+        order = self._iota(count := math.prod(window[0]), self.device).reshape(window[0])
+        first = (windows.eq(windows.max(axes, keepdim=True)) | windows.isnan()).where(order, count).min(axes, True)
+        return order.eq(first).where(windows, 0).sum(axes)
+
+    def avg_pool2d(
+        self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Self:
+        window, pairs, extras = self._pooling(kernel_size, stride, dilation, padding, ceil_mode)
+
+        def total(x: Self, fill: int) -> Self:
+            return x._pad_spatial(pairs, fill)._pad_spatial(extras)._windows(*window).sum(range(-len(pairs), 0))
+
+        def average(x: Self) -> Self:
+            if count_include_pad and not ceil_mode:
+                return total(x, 0) / math.prod(window[0])
+            ones = x.ones(x.shape[-len(pairs) :], dtype=x.dtype, device=x.device)
+            return total(x, 0) / total(ones, int(count_include_pad))
+
+        return self._precisely(average)
+
+    def interpolate(self, size: Sequence[int], mode: str = "linear", align_corners: bool = False) -> Self:
+        """Resizes the last axes. `mode` is "linear" (or "bilinear", "trilinear"), "nearest" or "nearest-exact"."""
+        is_linear = mode in ("linear", "bilinear", "trilinear")
+        if not is_linear and (mode not in ("nearest", "nearest-exact") or align_corners):
+            raise ValueError(f"cannot interpolate with mode {mode!r} and align_corners={align_corners}")
+        if not 0 < len(size) <= self.ndim or min(size) < 1:
+            raise ValueError(f"cannot resize shape {self.shape} to {size}")
+
+        def resize(x: Self) -> Self:
+            for axis, new in enumerate(size, self.ndim - len(size)):
+                old, at = self._fixed(axis, "interpolate"), self._iota(new, self.device).cast(dtypes.int64)
+                if not is_linear:
+                    x = x._take(axis, (2 * at + (mode != "nearest")) * old // (2 * new))
+                    continue
+                # The position in the input, as an exact fraction.
+                above, below = (
+                    (at * (old - 1), max(new - 1, 1)) if align_corners else (((2 * at + 1) * old - new).relu(), 2 * new)
+                )
+                weight = ((above % below).cast(x.dtype) / below).reshape(new, *[1] * (x.ndim - 1 - axis))
+                x = (
+                    x._take(axis, above // below) * (1 - weight)
+                    + x._take(axis, (above // below + 1).minimum(old - 1)) * weight
+                )
+            return x
+
+        return self._precisely(resize) if is_linear else resize(self)
+
+
+def _each(value: Sizes, rank: int) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value] * rank
+    if len(values) != rank:
+        raise ValueError(f"{value} does not give one number for each of {rank} axes")
+    return values
+
+
+def _pairs(padding: Sizes, rank: int) -> Pairs:
+    if isinstance(padding, Sequence) and len(padding) == 2 * rank:
+        return list(zip(padding[::2], padding[1::2]))[::-1]
+    return [(amount, amount) for amount in _each(padding, rank)]

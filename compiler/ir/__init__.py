@@ -1,0 +1,1 @@
+"""The one IR, from tensor graph to rendered kernel."""

@@ -1,0 +1,116 @@
+"""What follows from a node's operation, sources and argument: its shape, device, lineage and bounds."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tgd.compiler.ir.ops import ARITHMETIC, Lineage, Op, Shape
+from tgd.runtime.buffer import Owner
+
+if TYPE_CHECKING:
+    from tgd.compiler.ir.uop import UOp
+
+_PLACED = frozenset({Op.BUFFER, Op.EMPTY, Op.IOTA, Op.FILL})
+_LIKE_FIRST = frozenset({Op.COPY, Op.ASSIGN, Op.UPDATE, Op.SCATTER, Op.CONTIGUOUS, Op.MARK, Op.REDUCE})
+
+
+def broadcast(a: Shape, b: Shape) -> Shape:
+    if a == b or not b:
+        return a
+    if len(a) < len(b):
+        return broadcast(b, a)
+    lead = len(a) - len(b)
+    if any(m != n and m != 1 and n != 1 for m, n in zip(a[lead:], b)):
+        raise ValueError(f"shapes {a} and {b} do not broadcast")
+    return a[:lead] + tuple(n if m == 1 else m for m, n in zip(a[lead:], b))
+
+
+def shape(op: Op, src: tuple[UOp, ...], arg: Any) -> Shape:
+    """A tensor's shape. In a kernel, a vector has the shape (lanes,)."""
+    result: Shape = ()
+    if op in ARITHMETIC:
+        for source in src:
+            result = broadcast(result, source.shape) if result else source.shape
+    elif op in _LIKE_FIRST:
+        result = src[0].shape
+    elif op in _PLACED or op is Op.WINDOW or op is Op.UNWINDOW:
+        result = arg.shape
+    elif op is Op.RESHAPE or op is Op.EXPAND:
+        result = arg
+    elif op is Op.SLICE or op is Op.PAD:
+        result = arg.sizes
+    elif op is Op.PERMUTE:
+        result = tuple([src[0].shape[axis] for axis in arg])
+    elif op is Op.FOLD:
+        sizes = [1 if axis in arg.axes else size for axis, size in enumerate(src[0].shape)]
+        if arg.block:
+            sizes[arg.axes[0]] = -(-int(src[0].shape[arg.axes[0]]) // arg.block)
+        result = tuple(sizes)
+    elif op is Op.GATHER:
+        result = broadcast((*src[0].shape[:arg], 1, *src[0].shape[arg + 1 :]), src[1].shape)
+    elif op is Op.LOAD or op is Op.VECTOR or op is Op.LANES:
+        lanes = arg if op is Op.LOAD else len(src) if op is Op.VECTOR else arg.width
+        result = (lanes,) if lanes > 1 else ()
+    return result
+
+
+def device(op: Op, src: tuple[UOp, ...], arg: Any) -> Owner | None:
+    if op in _PLACED or op is Op.COPY:
+        placed: Owner = arg if op is Op.COPY else arg.device
+        return placed
+    found = None
+    for source in src:
+        if found is None:
+            found = source.device
+        elif source.device is not None and source.device is not found:
+            raise ValueError(f"one tensor is on {found} and another on {source.device}: move one with .to()")
+    return found
+
+
+def lineage(op: Op, src: tuple[UOp, ...], arg: Any) -> Lineage:
+    found: Lineage = arg.lineage if op is Op.MARK else Lineage.NONE
+    for source in () if op is Op.MARK else src[1:] if op is Op.ASSIGN else src:
+        if source.lineage > found:
+            found = source.lineage
+    return found
+
+
+def bounds(op: Op, src: tuple[UOp, ...], arg: Any) -> tuple[int, int]:
+    """The least and the greatest value that an index can have."""
+    match op:
+        case Op.CONST:
+            return arg, arg
+        case Op.VARIABLE:
+            return arg.lo, arg.hi
+        case Op.HOLE:
+            return 0, arg.hi
+        case Op.RANGE:
+            # A loop that may not run at all must not be taken for the constant 0, or its loads would leave it.
+            return 0, max(src[0].hi - 1, 0 if src[0].op is Op.CONST else 1)
+        case Op.CAST:
+            return (
+                (-(1 << 63), (1 << 63) - 1) if src[0].dtype.is_float else (int(src[0].dtype.min), int(src[0].dtype.max))
+            )
+        case Op.WHERE | Op.VECTOR | Op.LANES:
+            choices = src[1:] if op is Op.WHERE else src
+            return min(choice.lo for choice in choices), max(choice.hi for choice in choices)
+    if len(src) == 2:
+        a, b = src
+        match op:
+            case Op.ADD:
+                return a.lo + b.lo, a.hi + b.hi
+            case Op.MUL:
+                corners = (a.lo * b.lo, a.lo * b.hi, a.hi * b.lo, a.hi * b.hi)
+                return min(corners), max(corners)
+            case Op.MIN:
+                return min(a.lo, b.lo), min(a.hi, b.hi)
+            case Op.MAX:
+                return max(a.lo, b.lo), max(a.hi, b.hi)
+            case Op.IDIV | Op.QUOTIENT if b.lo >= 0:
+                least, most = max(b.lo, 1), max(b.hi, 1)
+                corners = (a.lo // least, a.lo // most, a.hi // least, a.hi // most)
+                return min(corners), max(corners) + (op is Op.QUOTIENT and a.lo < 0)
+            case Op.MOD | Op.REMAINDER if b.lo >= 0:
+                top = max(b.hi, 1) - 1
+                return (0, min(a.hi, top)) if a.lo >= 0 else (0 if op is Op.MOD else -top, top)
+    raise ValueError(f"{op.name} is not defined on these indices: sizes add, multiply, and divide by positive numbers")

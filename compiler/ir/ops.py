@@ -1,0 +1,218 @@
+"""The operations of the IR, and the types of their arguments."""
+
+from __future__ import annotations
+
+from enum import Enum, IntEnum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from tgd.runtime.buffer import Owner
+from tgd.runtime.dtypes import DType
+
+if TYPE_CHECKING:
+    from tgd.compiler.ir.uop import UOp
+
+Size: TypeAlias = "int | UOp"
+Shape: TypeAlias = "tuple[Size, ...]"
+
+INDEX = DType("index", "int", 8)  # an integer that never overflows; a kernel picks 32 or 64 bits for it
+VOID = DType("void", "bool", 0)
+
+
+class Op(IntEnum):
+    """Each comment gives the sources, then the argument."""
+
+    # Leaves.
+    CONST = auto()  # ; a number
+    SCALAR = auto()  # ; a number that reaches the kernel as an argument, or that argument's position
+    VARIABLE = auto()  # ; Bounded
+
+    # Arithmetic, on tensors and in kernels alike. Shapes broadcast.
+    NEG = auto()
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    IDIV = auto()  # rounds down, as in Python
+    MOD = auto()  # has the divisor's sign, as in Python
+    MAX = auto()
+    MIN = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()
+    SHR = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    NE = auto()
+    WHERE = auto()
+    CAST = auto()
+    BITCAST = auto()
+    MATH = auto()  # one or two floats; the name of a function of C's math library
+    THREEFRY = auto()  # key, counter: 64 random bits
+
+    # Tensors.
+    BUFFER = auto()  # ; Stored
+    EMPTY = auto()  # ; Place
+    IOTA = auto()  # ; Place, of one axis
+    FILL = auto()  # a scalar; Place
+    SIZE = auto()  # ; a Size, as a scalar
+    RESHAPE = auto()  # x; Shape
+    EXPAND = auto()  # x; Shape
+    PERMUTE = auto()  # x; the order of the axes
+    SLICE = auto()  # x; Lattice: element i is x's at start + step * i
+    PAD = auto()  # x; Lattice: x's element i lands at start + step * i, among zeros
+    WINDOW = auto()  # x; Windows: element (..., i, ..., k) is x's at i * stride + k * dilation
+    UNWINDOW = auto()  # x; Windows: x's (..., i, ..., k) lands at (..., i * stride + k * dilation, ..., k)
+    GATHER = auto()  # x, indices; the axis. An index out of range gives zero
+    FOLD = auto()  # x; Fold. Reduces axes to size 1
+    COPY = auto()  # x; the device
+    ASSIGN = auto()  # old, new: the new value, in the old one's memory if that is free
+    UPDATE = auto()  # old, new; Lattice: the old value, with the new one in that part of it
+    SCATTER = auto()  # old, indices, new; Scatter. An index out of range is skipped
+    CONTIGUOUS = auto()  # x: x, which is to be stored
+    MARK = auto()  # x; anything with a `lineage`: x, with a note for autograd that the compiler ignores
+
+    # Kernels.
+    PARAM = auto()  # ; Param. A pointer, with the type of its elements
+    RANGE = auto()  # extent; Axis
+    HOLE = auto()  # ranges; Hole. An index that depends on data, until that data has been lowered
+    AFTER = auto()  # pointer, ...: the pointer, to be read anew in each turn of these ranges
+    LOAD = auto()  # pointer, index, and maybe a condition without which it is zero; the number of lanes
+    STORE = auto()  # pointer, index, value; the number of lanes
+    REDUCE = auto()  # value, ranges; the Op that combines
+    END = auto()  # effect, ranges
+    GROUP = auto()  # effects
+    SINK = auto()  # effect; KernelInfo
+    VECTOR = auto()  # scalars
+    LANES = auto()  # vector; Lanes
+    QUOTIENT = auto()  # C's integer division
+    REMAINDER = auto()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _between(first: Op, last: Op) -> frozenset[Op]:
+    return frozenset(op for op in Op if first <= op <= last)
+
+
+ARITHMETIC = _between(Op.NEG, Op.THREEFRY) | {Op.QUOTIENT, Op.REMAINDER}
+COMPARISONS = _between(Op.LT, Op.NE)
+MOVEMENTS = _between(Op.RESHAPE, Op.UNWINDOW)
+OVERWRITES = _between(Op.ASSIGN, Op.SCATTER)
+IDENTITIES = frozenset({Op.CONTIGUOUS, Op.MARK})
+TENSOR_OPS = _between(Op.BUFFER, Op.MARK)
+CLOSERS = frozenset({Op.REDUCE, Op.END})  # their sources after the first are the ranges that they end
+
+
+class Lineage(IntEnum):
+    """Whether a tensor comes from one that wants a gradient. A node has the greatest of its sources'."""
+
+    NONE = auto()
+    SPENT = auto()  # it does, but a backward pass has been through it, and its past need not outlive its computing
+    CAPTURED = auto()  # it does, across the edge of a captured graph, where no gradient can follow
+    LIVE = auto()
+
+
+class Bounded(NamedTuple):
+    name: str
+    lo: int
+    hi: int
+    value: int | None = None
+
+
+class Place(NamedTuple):
+    shape: Shape
+    device: Owner
+
+
+class Stored(NamedTuple):
+    """Row-major elements. Where a size varies, the layout is that of its upper bound."""
+
+    shape: Shape
+    device: Owner
+    storage: Any  # the compiler only tells one from another
+
+
+class Lattice(NamedTuple):
+    starts: Shape
+    steps: tuple[int, ...]
+    sizes: Shape  # of the result; for an UPDATE, of the part
+
+
+class Windows(NamedTuple):
+    """Windows slide along the last `len(strides)` axes, and add as many axes at the end."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    shape: Shape  # of the result
+
+
+class Fold(NamedTuple):
+    op: Op
+    axes: tuple[int, ...]
+    block: int | None = None  # reduce the first of the axes only in runs of this many elements
+
+
+class Scatter(NamedTuple):
+    axis: int
+    op: Op | None  # how a new element combines with the old one; None replaces it
+
+
+class Param(NamedTuple):
+    position: int
+    size: int  # in elements
+
+
+class Hole(NamedTuple):
+    number: int
+    hi: int
+
+
+class Lanes(NamedTuple):
+    start: int
+    width: int
+
+
+class AxisType(IntEnum):
+    """How a range is run. Ranges nest in this order."""
+
+    GLOBAL = auto()  # by work-groups
+    LOCAL = auto()  # by the work-items of a group
+    LOOP = auto()
+    UPCAST = auto()  # side by side in one work-item: as lanes of a vector, or as copies of the code
+    REDUCE = auto()
+    UNROLL = auto()  # as UPCAST, with an accumulator each
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Axis(NamedTuple):
+    number: int
+    type: AxisType
+
+
+class OptOps(Enum):
+    """Each but SWAP splits a range, and gives the inner part the AxisType of the same name."""
+
+    UPCAST = auto()
+    UNROLL = auto()
+    LOCAL = auto()
+    LOOP = auto()
+    SWAP = auto()
+
+    def __repr__(self) -> str:
+        return f"OptOps.{self.name}"
+
+
+class Opt(NamedTuple):
+    op: OptOps
+    axis: int  # a range's number. The outer part of a split keeps it, and the inner part takes the next free one
+    amount: int  # the inner part's extent; for SWAP, the other axis
+
+
+class KernelInfo(NamedTuple):
+    name: str | None = None
+    opts: tuple[Opt, ...] | None = None  # None leaves them to the heuristics

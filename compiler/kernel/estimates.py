@@ -1,0 +1,38 @@
+"""Counts a kernel's arithmetic and memory traffic, from its loops before any option repeats a part of them."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from tgd.compiler.ir.ops import ARITHMETIC, INDEX, Op
+from tgd.compiler.ir.uop import UOp, as_index
+from tgd.compiler.kernel.survey import Survey, extent
+from tgd.compiler.simplify import simplify
+from tgd.runtime.items import Estimates
+
+_FREE = frozenset({Op.CAST, Op.BITCAST})
+
+
+def estimate(ast: UOp) -> Estimates:
+    survey = Survey(ast)
+    work: Counter[frozenset[UOp]] = Counter()
+    for node in survey.nodes:
+        if node.op is Op.REDUCE:
+            work[node.ranges.union(node.src[1:])] += 1
+        elif node.op in ARITHMETIC and node.op not in _FREE and node.src[-1].dtype is not INDEX:
+            work[node.ranges] += 1
+    operations = sum((_turns(ranges) * count for ranges, count in work.items()), start=as_index(0))
+    # An element that is loaded again comes from a cache, so each buffer counts at most once in each direction.
+    touched: defaultdict[tuple[UOp, Op], UOp] = defaultdict(lambda: as_index(0))
+    for access in survey.accesses:
+        if access.src[0].op is Op.PARAM:
+            touched[access.src[0], access.op] += _turns(access.src[1].ranges)
+    sizes = (count.minimum(param.arg.size) * param.dtype.itemsize for (param, _), count in touched.items())
+    return Estimates(simplify(operations).to_expr(), simplify(sum(sizes, start=as_index(0))).to_expr())
+
+
+def _turns(ranges: frozenset[UOp]) -> UOp:
+    total = as_index(1)
+    for axis in ranges:
+        total *= extent(axis).hi if extent(axis).ranges else extent(axis)
+    return total

@@ -1,0 +1,177 @@
+"""Picks options for a kernel from its strides and the device's limits.
+
+A CPU wants one work-item to hold a tile of full-width vectors in registers, and to load along contiguous memory.
+A GPU wants many small work-items in groups, with neighbours loading neighbouring elements.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tgd.compiler.ir.ops import AxisType, Op, Opt, OptOps
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.options import apply_opt
+from tgd.compiler.kernel.survey import Survey, extent, pointer, static_extent
+from tgd.compiler.linear import stride
+from tgd.runtime.devices import DeviceInfo
+
+_WORK_PER_ITEM = 4096  # elements; below this, a CPU driver spends more on starting a work-item than in it
+_GROUP = 128
+
+
+class _Draft:
+    """A kernel, with the options applied so far."""
+
+    def __init__(self, ast: UOp) -> None:
+        self.ast = ast
+        self.survey = Survey(ast)
+        self.opts: list[Opt] = []
+
+    def axis(self, number: int) -> UOp | None:
+        return next((axis for axis in self.survey.axes if axis.arg.number == number), None)
+
+    def apply(self, op: OptOps, number: int, amount: int) -> None:
+        self.opts.append(Opt(op, number, amount))
+        self.ast = apply_opt(self.ast, self.opts[-1])
+        self.survey = Survey(self.ast)
+
+    def widen(self, number: int, most: int, as_lanes: bool = False) -> int:
+        """Upcasts or unrolls an axis by the best amount up to `most`, and returns that amount."""
+        if (axis := self.axis(number)) is None or self.survey.carries(axis):
+            return 1
+        is_grid, size = axis.arg.type is AxisType.GLOBAL, static_extent(axis)
+        for amount in [n for n in (16, 8, 4, 2) if n <= most] if as_lanes else range(most, 1, -1):
+            if size is not None and size % amount == 0:
+                fits = True
+            elif not is_grid:
+                fits = amount <= extent(axis).hi
+            elif self.survey.is_in_place:
+                fits = False
+            elif size is None:
+                fits = amount <= (extent(axis).lo if as_lanes else extent(axis).hi)
+            else:
+                fits = size > amount and -size % amount <= size * (0.6 if as_lanes else 0.15)  # work done twice
+            if fits:
+                self.apply(OptOps.UNROLL if axis.arg.type is AxisType.REDUCE else OptOps.UPCAST, number, amount)
+                return amount
+        return 1
+
+
+def choose_opts(ast: UOp, info: DeviceInfo) -> list[Opt]:
+    draft = _Draft(ast)
+    survey = draft.survey
+    is_cpu = info.kind == "cpu"
+    lanes = min(max(info.vector_width, 4), 16) if is_cpu else 4
+    if survey.of_type(AxisType.REDUCE) and not survey.of_type(AxisType.LOOP):
+        # 16-lane vectors come with 32 registers, narrower ones with 16. Half go to accumulators.
+        _tile_reduction(draft, lanes, accumulators=16 if is_cpu and lanes == 16 else 8 if is_cpu else 4)
+    else:
+        _vectorise_rows(draft, lanes, is_cpu)
+    if is_cpu:
+        _coarsen(draft)
+    else:
+        _form_groups(draft, info)
+    return draft.opts
+
+
+def _contiguity(accesses: list[UOp], axis: UOp) -> int:
+    """How many of the accesses would become vector accesses along this axis, less those that would be gathers."""
+    steps = [None if _is_masked_along(access, axis) else stride(access.src[1], axis) for access in accesses]
+    return sum(1 if step == 1 else 0 if step == 0 else -1 for step in steps)
+
+
+def _is_masked_along(access: UOp, axis: UOp) -> bool:
+    return access.op is Op.LOAD and len(access.src) > 2 and axis in access.src[2].ranges
+
+
+def _tile_reduction(draft: _Draft, lanes: int, accumulators: int) -> None:
+    """Vectors along the contiguous axis, and a tile over the axes along which loads are shared."""
+    survey = draft.survey
+    outputs, reduced = survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
+    loads = [load for load in survey.loads if not load.ranges.isdisjoint(reduced)]
+
+    def merit(axis: UOp) -> tuple[float, int]:
+        filled = min(extent(axis).hi, lanes) / lanes
+        score = _contiguity([load for load in loads if axis in load.ranges], axis)
+        return filled * min(score, 1), _contiguity(survey.stores, axis) if axis in outputs else 1
+
+    best = max(reversed(outputs + reduced), key=merit)
+    shared = [axis for axis in outputs if any(axis not in load.ranges for load in loads)]
+    # An axis is worth more the larger the operand is whose loads it shares.
+    shared.sort(key=lambda axis: (min(extent(axis).hi, 4), _shared_bytes(loads, axis)), reverse=True)
+    if merit(best)[0] > 0 and best in outputs:
+        width = draft.widen(best.arg.number, lanes, as_lanes=True)
+        others = [axis for axis in shared if axis is not best]
+        accumulators //= draft.widen(best.arg.number, 4 if accumulators > 8 or not others else 2) if width > 1 else 1
+        shared = others
+    elif merit(best)[0] > 0:
+        for closer in survey.closers:
+            if closer.op is Op.REDUCE:
+                draft.widen(max(reversed(closer.src[1:]), key=merit).arg.number, lanes, as_lanes=True)
+    tiled: list[UOp] = []
+    for axis in shared:
+        # A second axis only helps if it shares other loads than the first.
+        is_new = all(any(axis not in load.ranges and other in load.ranges for load in loads) for other in tiled)
+        if is_new and (amount := draft.widen(axis.arg.number, min(4, accumulators))) > 1:
+            accumulators //= amount
+            tiled.append(axis)
+    _keep_large_operand_near(draft, loads)
+
+
+def _shared_bytes(loads: list[UOp], axis: UOp) -> int:
+    return sum(pointer(load).arg.size * load.dtype.itemsize for load in loads if axis not in load.ranges)
+
+
+def _keep_large_operand_near(draft: _Draft, loads: list[UOp]) -> None:
+    """Neighbouring work-items should share the largest operand, so that it passes through the cache once."""
+    grid = [axis.arg.number for axis in draft.survey.of_type(AxisType.GLOBAL)]
+    original = {axis.arg.number: axis for load in loads for axis in load.ranges}
+    if len(grid) > 1:
+        best = max(
+            reversed(grid), key=lambda number: _shared_bytes(loads, original[number]) if number in original else 0
+        )
+        if best != grid[-1]:
+            draft.apply(OptOps.SWAP, best, grid[-1])
+
+
+def _vectorise_rows(draft: _Draft, lanes: int, is_cpu: bool) -> None:
+    """For elementwise kernels, and those whose work-items reduce a row and then go along it."""
+    survey = draft.survey
+    for closer in survey.closers:
+        if closer.op is Op.REDUCE and _contiguity(survey.loads, closer.src[-1]) >= 0:
+            draft.widen(closer.src[-1].arg.number, lanes, as_lanes=True)
+    along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if _contiguity(survey.stores, axis) > 0]
+    if not along or _contiguity(survey.accesses, axis := along[-1]) <= 0:
+        return
+    number, size = axis.arg.number, static_extent(axis)
+    if is_cpu and axis.arg.type is AxisType.GLOBAL and (size is None or size % lanes) and extent(axis).hi >= lanes:
+        # As a loop, it can end in a scalar tail.
+        number = draft.survey.next_number
+        draft.apply(OptOps.LOOP, axis.arg.number, min(_WORK_PER_ITEM, extent(axis).hi))
+    draft.widen(number, lanes, as_lanes=True)
+
+
+def _coarsen(draft: _Draft) -> None:
+    """Has each work-item loop over a stretch of the grid, if it would have too little to do."""
+    survey = draft.survey
+    work = max(
+        (math.prod(extent(a).hi for a in n.ranges if a.arg.type is not AxisType.GLOBAL) for n in survey.accesses)
+    )
+    for axis in reversed(survey.of_type(AxisType.GLOBAL)):
+        amount = min(_WORK_PER_ITEM // max(work, 1), extent(axis).hi)
+        if amount < 2 or any(axis in other.src[0].ranges for other in survey.of_type(AxisType.LOOP)):
+            return
+        draft.apply(OptOps.LOOP, axis.arg.number, amount)
+        work *= amount
+
+
+def _form_groups(draft: _Draft, info: DeviceInfo) -> None:
+    room = min(_GROUP, info.max_work_group)
+    grid = draft.survey.of_type(AxisType.GLOBAL)[::-1]
+    for dimension, axis in enumerate(grid[:2]):
+        most = min(
+            room, info.max_work_items[dimension], extent(axis).hi, 32 if len(grid) > 1 and not dimension else room
+        )
+        if (amount := 1 << most.bit_length() - 1) > 1:
+            draft.apply(OptOps.LOCAL, axis.arg.number, amount)
+            room //= amount

@@ -1,0 +1,1 @@
+"""From a finished kernel to source."""

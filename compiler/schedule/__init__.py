@@ -1,0 +1,1 @@
+"""From a graph of tensors to kernels and copies, in order, on planned buffers."""

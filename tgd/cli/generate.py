@@ -1,0 +1,124 @@
+"""`tgd generate`."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from tgd.client.cluster import Cluster, Device
+    from tgd.models.loading import Progress
+
+
+def generate(
+    model: Annotated[str, Argument(help="A Hugging Face model's name, or a folder.")],
+    prompt: str,
+    max_tokens: Annotated[int, Option(metavar="N", min=1, help="The most tokens to add.")] = 64,
+    chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
+    temperature: Annotated[float, Option(metavar="T", help="Sample, rather than take the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, Option(metavar="K", help="Sample among the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(metavar="P", help="Sample among the likeliest that add up to P.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Make sampling repeatable.")] = None,
+    hosts: Hosts = None,
+    local: Local = None,
+    timeout: Timeout = 10.0,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON document, at the end.")] = False,
+) -> None:
+    """Stream text from a language model whose layers are spread over the cluster."""
+    from tgd.client.tensor import Tensor
+    from tgd.models.generation import Generator, Sampling, check_prompt
+    from tgd.models.hub import ModelFiles
+    from tgd.models.loading import load, read_model_config
+    from tgd.models.text import Tokenizer
+
+    # All that can be refused without a cluster is, before anything large is downloaded or sent.
+    started = time.perf_counter()
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    Sampling(temperature, top_k, top_p).check()
+    files = ModelFiles(model)
+    config = read_model_config(files)
+    tokenizer = Tokenizer(files)
+    ids = tokenizer.encode(prompt, chat)
+    check_prompt(len(ids), config.context)
+
+    with open_cluster(hosts, local, timeout) as cluster:
+        files.weights()
+        with _progress_bars(cluster) as progress:
+            generator = Generator(load(files, cluster.devices, progress))
+            cluster.synchronize()
+            weight_bytes = cluster.stats()["bytes_sent"]
+        with _console().status("compiling"):
+            generator.warm_up(len(ids) + max_tokens, temperature, top_k, top_p)
+        if seed is not None:
+            Tensor.manual_seed(seed)
+        times, tokens = [time.perf_counter()], []
+
+        def timed() -> Iterator[int]:
+            for token in generator.generate(ids, max_tokens, tokenizer.stop_tokens(), temperature, top_k, top_p):
+                times.append(time.perf_counter())
+                tokens.append(token)
+                yield token
+
+        pieces = tokenizer.stream(ids, timed())
+        text = "".join(pieces) if as_json else _echo("" if chat else prompt, pieces)
+
+    figures = {
+        "load_s": times[0] - started,
+        "prefill_tok_s": len(ids) / (times[1] - times[0]),
+        "decode_tok_s": (len(tokens) - 1) / (times[-1] - times[1]) if len(tokens) > 1 else 0.0,
+        "weight_bytes_sent": weight_bytes,
+    }
+    if as_json:
+        print(json.dumps({"text": text, "token_ids": tokens, **figures}))
+        return
+    count = len({device.host for device in cluster.devices})
+    print(
+        f"[{count} host{'s' * (count > 1)} | load {figures['load_s']:.1f} s, {weight_bytes / 1e6:.0f} MB "
+        f"| prefill {len(ids)} tokens, {figures['prefill_tok_s']:.0f} tok/s "
+        f"| decode {len(tokens)} tokens, {figures['decode_tok_s']:.1f} tok/s]",
+        file=sys.stderr,
+    )
+
+
+def _echo(lead: str, pieces: Iterator[str]) -> str:
+    written = []
+    try:
+        print(lead, end="", flush=True)
+        for piece in pieces:
+            print(piece, end="", flush=True)
+            written.append(piece)
+    finally:
+        print(flush=True)
+    return "".join(written)
+
+
+def _console() -> Console:
+    from rich.console import Console
+
+    return Console(stderr=True)
+
+
+@contextmanager
+def _progress_bars(cluster: Cluster) -> Iterator[Progress]:
+    from rich import progress as rich
+
+    columns = (rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), rich.DownloadColumn())
+    console = _console()
+    with rich.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        tasks = {device: bars.add_task(f"loading {device}", total=None) for device in cluster.devices}
+
+        def show(device: Device, sent: int, total: int) -> None:
+            bars.update(tasks[device], completed=sent, total=total)
+
+        yield show

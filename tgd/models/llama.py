@@ -1,0 +1,164 @@
+"""The Llama family: Llama 1 to 3, SmolLM, TinyLlama, Mistral, Qwen2 and Qwen3."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tgd.client.cluster import Device
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Size
+from tgd.models.decoder import Cache, Decoder, attend, share_out
+from tgd.models.weights import Weights, read_config
+from tgd.runtime.errors import FormatError
+
+Count = Annotated[int, Meta(gt=0)]
+
+
+class Rope(Struct):
+    rope_theta: float
+    rope_type: Literal["default", "linear", "llama3"] = "default"
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+
+    def frequencies(self, head_size: int) -> list[float]:
+        plain = [self.rope_theta ** (-pair / head_size) for pair in range(0, head_size, 2)]
+        if self.rope_type != "llama3":
+            return [frequency / self.factor for frequency in plain]
+        # Slow waves are stretched, fast ones are left alone, and those between get a blend of the two.
+        turns = (self.original_max_position_embeddings * frequency / math.tau for frequency in plain)
+        blends = ((count - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor) for count in turns)
+        return [f / self.factor + min(max(blend, 0), 1) * (f - f / self.factor) for f, blend in zip(plain, blends)]
+
+
+class Config(Struct):
+    model_type: str
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: float = 1e-6
+    hidden_act: Literal["silu"] = "silu"
+    tie_word_embeddings: bool = False
+    sliding_window: Count | None = None
+    use_sliding_window: Literal[False, None] = None  # Qwen's, which applies to some layers only
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None  # the newer name of the two above
+
+    @property
+    def context(self) -> int:
+        return self.max_position_embeddings
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def shared_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def rope(self) -> Rope:
+        given = self.rope_parameters or self.rope_scaling or {}
+        return read_config({"rope_theta": self.rope_theta, "rope_type": given.get("type", "default"), **given}, Rope)
+
+
+class Linear:
+    def __init__(self, weights: Weights, name: str, inputs: int, outputs: int, device: Device) -> None:
+        self.weight = weights.take(f"{name}.weight", (outputs, inputs), device)
+        self.bias = weights.take(f"{name}.bias", (outputs,), device) if f"{name}.bias" in weights else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.linear(self.weight.T, self.bias)
+
+
+class Norm:
+    def __init__(self, weights: Weights, name: str, size: int, eps: float, device: Device) -> None:
+        self.weight = weights.take(f"{name}.weight", (size,), device)
+        self.eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.rmsnorm(eps=self.eps) * self.weight
+
+
+class Rotary:
+    """Turns each pair of features, half a head apart, by an angle that grows with the position."""
+
+    def __init__(self, config: Config, device: Device) -> None:
+        self.frequencies = Tensor(config.rope.frequencies(config.head_size), device, requires_grad=False)
+
+    def __call__(self, x: Tensor, start: Size) -> Tensor:
+        length, device = x.shape[1], x.device
+        angles = (Tensor.arange(start, start + length, device=device).unsqueeze(1) * self.frequencies).reshape(
+            length, 1, 1, -1
+        )
+        signs = Tensor.arange(-1, 2, 2, device=device).unsqueeze(1)
+        halves = x.unflatten(-1, (2, -1))
+        return (halves * angles.cos().contiguous() + halves.flip(-2) * (angles.sin() * signs).contiguous()).flatten(-2)
+
+
+class LlamaBlock:
+    def __init__(self, config: Config, weights: Weights, name: str, rotary: Rotary, device: Device) -> None:
+        width, inner, head = config.hidden_size, config.intermediate_size, config.head_size
+
+        def linear(part: str, inputs: int, outputs: int) -> Linear:
+            return Linear(weights, f"{name}.{part}", inputs, outputs, device)
+
+        def norm(part: str, size: int) -> Norm:
+            return Norm(weights, f"{name}.{part}", size, config.rms_norm_eps, device)
+
+        self.device = device
+        self.head_size = head
+        self.window = config.sliding_window if config.model_type == "mistral" else None
+        self.rotary = rotary
+        self.attention_norm = norm("input_layernorm", width)
+        self.query = linear("self_attn.q_proj", width, config.num_attention_heads * head)
+        self.key = linear("self_attn.k_proj", width, config.shared_heads * head)
+        self.value = linear("self_attn.v_proj", width, config.shared_heads * head)
+        self.head_norms = [norm(f"self_attn.{x}_norm", head) for x in "qk"] if config.model_type == "qwen3" else None
+        self.output = linear("self_attn.o_proj", config.num_attention_heads * head, width)
+        self.mlp_norm = norm("post_attention_layernorm", width)
+        self.gate = linear("mlp.gate_proj", width, inner)
+        self.up = linear("mlp.up_proj", width, inner)
+        self.down = linear("mlp.down_proj", inner, width)
+
+    def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor:
+        h = self.attention_norm(x)
+        q, k, v = (project(h).unflatten(-1, (-1, self.head_size)) for project in (self.query, self.key, self.value))
+        if self.head_norms:
+            q, k = self.head_norms[0](q), self.head_norms[1](k)
+        x = x + self.output(attend(self.rotary(q, start), self.rotary(k, start), v, start, cache, self.window))
+        h = self.mlp_norm(x)
+        return x + self.down(self.gate(h).silu() * self.up(h))
+
+
+class Llama(Decoder):
+    def __init__(self, config: Config, weights: Weights, devices: Sequence[Device]) -> None:
+        if config.num_attention_heads % config.shared_heads or config.head_size % 2:
+            raise FormatError("the model's config.json is not usable: its heads do not divide evenly")
+        self.device = first = devices[0]
+        self.vocabulary, self.context = config.vocab_size, config.max_position_embeddings
+        self.cache_shape = config.shared_heads, config.head_size
+        table = (config.vocab_size, config.hidden_size)
+        self.embedding = weights.take("embed_tokens.weight", table, first)
+        homes = share_out(config.num_hidden_layers, devices)
+        rotaries = {device: Rotary(config, device) for device in homes}
+        self.blocks = [LlamaBlock(config, weights, f"layers.{n}", rotaries[home], home) for n, home in enumerate(homes)]
+        self.norm = Norm(weights, "norm", config.hidden_size, config.rms_norm_eps, first)
+        self.head = self.embedding if config.tie_word_embeddings else weights.take("lm_head.weight", table, first)
+
+    def embed(self, tokens: Tensor, start: Size) -> Tensor:
+        return self.embedding[tokens].float()
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.norm(x) @ self.head.T
