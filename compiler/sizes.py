@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -26,8 +27,11 @@ def Variable(name: str, lo: int, hi: int) -> UOp:
 
 
 def tidy(size: Size) -> Size:
-    if not isinstance(size, UOp):
-        return operator.index(size)
+    return _simplest(size) if isinstance(size, UOp) else operator.index(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _simplest(size: UOp) -> Size:
     simplest = simplify(size)
     return int(simplest.arg) if simplest.op is Op.CONST else simplest
 
@@ -41,8 +45,14 @@ def lower(size: Size) -> int:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Any = math.prod(sizes)  # type: ignore[arg-type]
-    return result if type(result) is int else tidy(result)
+    fixed: int = 1
+    varying = []
+    for size in sizes:
+        if isinstance(size, UOp):
+            varying.append(size)
+        else:
+            fixed *= size
+    return tidy(functools.reduce(operator.mul, varying) * fixed) if varying else fixed
 
 
 def is_static(shape: Shape) -> bool:

@@ -20,7 +20,7 @@ from tgd.runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from tgd import compiler, dtypes, models
+    from tgd import compiler, dtypes, models, nn
     from tgd.client.cluster import Cluster, Device, Graph, connect, local
     from tgd.client.files import load, save
     from tgd.client.jit import jit
@@ -62,10 +62,11 @@ __all__ = [
     "load",
     "local",
     "models",
+    "nn",
     "save",
 ]
 
-_SUBMODULES = ("compiler", "dtypes", "models")
+_SUBMODULES = ("compiler", "dtypes", "models", "nn")
 _HOMES = {
     "client.cluster": ("Cluster", "Device", "Graph", "connect", "local"),
     "client.files": ("load", "save"),

@@ -150,7 +150,7 @@ class TensorBase:
         own = self._own()
         if wanted and not own.dtype.is_float:
             raise TypeError(f"only floats have gradients, and this tensor is {own.dtype}")
-        if not (wanted and own._requires_grad):
+        if not (wanted and own._uop.lineage is Lineage.LIVE):
             own._requires_grad = wanted
             own._become(own._uop if wanted else own.detach()._uop)
 

@@ -45,7 +45,9 @@ class Spatial(Products):
         ):
             raise ValueError(f"cannot convolve shape {self.shape} with weights of {weight.shape} in {groups} groups")
         outputs, channels, *kernel = (weight._fixed(axis, "conv") for axis in range(weight.ndim))
-        windows = self._pad_spatial(_pairs(padding, rank))._windows(kernel, _each(stride, rank), _each(dilation, rank))
+        windows = self._pad_spatial(_pairs(padding, rank))._windows(
+            kernel, per_axis(stride, rank), per_axis(dilation, rank)
+        )
         batch, space = self.shape[0], windows.shape[2 : 2 + rank]
         windows = windows.reshape(batch, groups, 1, channels, *space, *kernel)
         filters = weight.reshape(groups, outputs // groups, channels, *[1] * rank, *kernel)
@@ -71,9 +73,9 @@ class Spatial(Products):
             or weight._fixed(0, "conv") % groups
         ):
             raise ValueError(f"cannot convolve shape {self.shape} with transposed weights of {weight.shape}")
-        strides, starts, sizes = _each(stride, rank), [], []
+        strides, starts, sizes = per_axis(stride, rank), [], []
         for axis, (s, d, (before, after), extra) in enumerate(
-            zip(strides, _each(dilation, rank), _pairs(padding, rank), _each(output_padding, rank)), 2
+            zip(strides, per_axis(dilation, rank), _pairs(padding, rank), per_axis(output_padding, rank)), 2
         ):
             reach = d * (weight._fixed(axis, "conv") - 1)
             starts.append(reach - before)
@@ -89,8 +91,8 @@ class Spatial(Products):
         rank = len(kernel_size) if isinstance(kernel_size, Sequence) else self.ndim - 2
         if not 0 < rank <= self.ndim:
             raise ValueError(f"cannot pool shape {self.shape} with a kernel of {kernel_size}")
-        kernel = _each(kernel_size, rank)
-        strides, dilations, pairs = _each(stride or kernel, rank), _each(dilation, rank), _pairs(padding, rank)
+        kernel = per_axis(kernel_size, rank)
+        strides, dilations, pairs = per_axis(stride or kernel, rank), per_axis(dilation, rank), _pairs(padding, rank)
         extras = []
         for axis, (k, s, d, (before, after)) in enumerate(zip(kernel, strides, dilations, pairs), self.ndim - rank):
             size = self._fixed(axis, "pooling")
@@ -168,7 +170,7 @@ class Spatial(Products):
         return self._precisely(resize) if is_linear else resize(self)
 
 
-def _each(value: Sizes, rank: int) -> list[int]:
+def per_axis(value: Sizes, rank: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value] * rank
     if len(values) != rank:
         raise ValueError(f"{value} does not give one number for each of {rank} axes")
@@ -178,4 +180,4 @@ def _each(value: Sizes, rank: int) -> list[int]:
 def _pairs(padding: Sizes, rank: int) -> Pairs:
     if isinstance(padding, Sequence) and len(padding) == 2 * rank:
         return list(zip(padding[::2], padding[1::2]))[::-1]
-    return [(amount, amount) for amount in _each(padding, rank)]
+    return [(amount, amount) for amount in per_axis(padding, rank)]

@@ -77,7 +77,8 @@ class Op(IntEnum):
     PARAM = auto()  # ; Param. A pointer, with the type of its elements
     RANGE = auto()  # extent; Axis
     HOLE = auto()  # ranges; Hole. An index that depends on data, until that data has been lowered
-    AFTER = auto()  # pointer, ...: the pointer, to be read anew in each turn of these ranges
+    AFTER = auto()  # pointer, ...: the pointer, to be read after these hints, and anew in each turn of these ranges
+    PREFETCH = auto()  # pointer, index: a hint, which may be out of bounds
     LOAD = auto()  # pointer, index, and maybe a condition without which it is zero; the number of lanes
     STORE = auto()  # pointer, index, value; the number of lanes
     REDUCE = auto()  # value, ranges; the Op that combines
@@ -195,13 +196,14 @@ class Axis(NamedTuple):
 
 
 class OptOps(Enum):
-    """Each but SWAP splits a range, and gives the inner part the AxisType of the same name."""
+    """The first four split a range, and give the inner part the AxisType of the same name."""
 
     UPCAST = auto()
     UNROLL = auto()
     LOCAL = auto()
     LOOP = auto()
     SWAP = auto()
+    PREFETCH = auto()  # has reductions ask for what they will stream from memory so many turns of the axis later
 
     def __repr__(self) -> str:
         return f"OptOps.{self.name}"

@@ -59,6 +59,8 @@ def _vectorise(survey: Survey, axis: UOp) -> UOp:
             result = (
                 src[0].end(*rest) if node.op is Op.END else _across(src[0].reduce(node.arg, *rest), node.arg, width)
             )
+        elif node.op is Op.PREFETCH:
+            result = at_lane(node, 0)
         elif axis not in node.ranges or node.op not in (Op.LOAD, Op.STORE):
             result = node.with_src(src)
         elif _is_contiguous(node, axis):

@@ -17,6 +17,8 @@ from tgd.runtime.devices import DeviceInfo
 
 _WORK_PER_ITEM = 4096  # elements; below this, a CPU driver spends more on starting a work-item than in it
 _GROUP = 128
+_CACHED = 64 << 10  # bytes; a smaller buffer is probably in a cache already
+_AHEAD = 8 << 10  # bytes of a stream to ask for before they are needed
 
 
 class _Draft:
@@ -68,6 +70,7 @@ def choose_opts(ast: UOp, info: DeviceInfo) -> list[Opt]:
     else:
         _vectorise_rows(draft, lanes, is_cpu)
     if is_cpu:
+        _prefetch_streams(draft)
         _coarsen(draft)
     else:
         _form_groups(draft, info)
@@ -149,6 +152,23 @@ def _vectorise_rows(draft: _Draft, lanes: int, is_cpu: bool) -> None:
         number = draft.survey.next_number
         draft.apply(OptOps.LOOP, axis.arg.number, min(_WORK_PER_ITEM, extent(axis).hi))
     draft.widen(number, lanes, as_lanes=True)
+
+
+def _prefetch_streams(draft: _Draft) -> None:
+    """A CPU foresees one long run of memory. A tile reads several short ones, and would wait at the start of each."""
+    survey = draft.survey
+    streams = [load for load in survey.streams if pointer(load).arg.size * load.dtype.itemsize > _CACHED]
+    if not streams or not survey.of_type(AxisType.UPCAST) or survey.of_type(AxisType.LOOP):
+        return
+    load = streams[0]
+    tile = math.prod(extent(axis).hi for axis in load.ranges if axis.arg.type in (AxisType.UPCAST, AxisType.UNROLL))
+    inner = [axis for axis in survey.of_type(AxisType.REDUCE) if axis in load.ranges]
+    row = tile * math.prod(extent(axis).hi for axis in inner) * load.dtype.itemsize
+    grid = survey.of_type(AxisType.GLOBAL)
+    if grid and survey.of_type(AxisType.UNROLL) and row <= _CACHED:
+        draft.apply(OptOps.PREFETCH, grid[-1].arg.number, max(1, _AHEAD // row))
+    else:
+        draft.apply(OptOps.PREFETCH, inner[-1].arg.number, max(1, _AHEAD // 2 // (tile * load.dtype.itemsize)))
 
 
 def _coarsen(draft: _Draft) -> None:

@@ -1,4 +1,4 @@
-"""Applies options. All but SWAP are one operation: split a range, and label the inner part.
+"""Applies options. UPCAST, UNROLL, LOCAL and LOOP are one operation: split a range, and label the inner part.
 
 Where the amount does not divide the extent, no lane is ever masked. A loop is followed by a second one for the
 rest. A tile on the grid is moved back to overlap its neighbour, or has its last element repeated.
@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tgd.compiler.ir.ops import CLOSERS, AxisType, Op, Opt, OptOps
+from tgd.compiler.ir.ops import CLOSERS, VOID, AxisType, Op, Opt, OptOps
 from tgd.compiler.ir.uop import UOp, as_index
 from tgd.compiler.kernel.ranges import rebuild, reindex
 from tgd.compiler.kernel.survey import Survey, extent
+from tgd.compiler.linear import stride
 from tgd.compiler.simplify import simplify
 from tgd.runtime.errors import KernelOptError
 
@@ -29,6 +30,8 @@ def apply_opt(ast: UOp, opt: Opt) -> UOp:
     axis = _find(survey, opt, opt.axis)
     if opt.op is OptOps.SWAP:
         return _swap(survey, opt, axis, _find(survey, opt, opt.amount))
+    if opt.op is OptOps.PREFETCH:
+        return _prefetch(survey, axis, opt.amount)
     kind, allowed = _SPLITS[opt.op]
     if axis.arg.type not in allowed:
         raise KernelOptError(f"{opt} does not apply to a {axis.arg.type.name} axis")
@@ -65,6 +68,19 @@ def _swap(survey: Survey, opt: Opt, first: UOp, second: UOp) -> UOp:
         return node.with_src(tuple(other.get(s, s) for s in node.src)) if node.op is Op.END else node
 
     return rebuild(survey.nodes, change)
+
+
+def _prefetch(survey: Survey, axis: UOp, turns: int) -> UOp:
+    streams = survey.streams
+
+    def change(original: UOp, node: UOp) -> UOp:
+        if original not in streams or not (step := stride(node.src[1], axis)):
+            return node
+        pointer, index, *condition = node.src
+        hint = UOp(Op.PREFETCH, VOID, (pointer, index + step * turns))
+        return node.with_src((UOp(Op.AFTER, pointer.dtype, (pointer, hint)), index, *condition))
+
+    return simplify(rebuild(survey.nodes, change))
 
 
 def _split(survey: Survey, closer: UOp, axis: UOp, opt: Opt, kind: AxisType) -> UOp:

@@ -39,9 +39,16 @@ class Survey:
         """Whether it reads memory that it writes, so that running an element twice would be wrong."""
         return any(pointer(load) in self.written for load in self.loads)
 
+    @property
+    def streams(self) -> list[UOp]:
+        """The loads in reductions that never come back to an element: each misses every cache."""
+        outputs = set(self.of_type(AxisType.GLOBAL))
+        in_loops = (load for load in self.loads if any(axis.arg.type is AxisType.REDUCE for axis in load.ranges))
+        return [load for load in in_loops if load.src[1].ranges >= outputs]
+
     def carries(self, axis: UOp) -> bool:
         """Whether a turn of this range may depend on the one before it."""
-        return any(node.op is Op.AFTER and axis in node.ranges for node in self.nodes)
+        return any(node.op is Op.AFTER and axis in node.src for node in self.nodes)
 
 
 def pointer(access: UOp) -> UOp:

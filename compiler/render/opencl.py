@@ -20,6 +20,12 @@ from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType
 
 _FLOAT64 = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
+# OpenCL's own `prefetch` does nothing on PoCL.
+_PREFETCH = """#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address)
+#endif"""
 
 
 class Function(NamedTuple):
@@ -112,6 +118,10 @@ class _Printer:
             if node.arg == 1:
                 return f"{pointer}[{index}] = {value};"
             return f"vstore{node.arg}({spell.spread(value, node.src[2], node.arg)}, 0, {pointer} + {index});"
+        if node.op is Op.PREFETCH:
+            spell.helpers.add(_PREFETCH)
+            texts[node] = ""
+            return f"PREFETCH({texts[node.src[0]]} + {texts[node.src[1]]});"
         if node.op in (Op.PARAM, Op.SCALAR, Op.VARIABLE):
             return None
         text = self._expression(node)

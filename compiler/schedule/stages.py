@@ -9,20 +9,20 @@ from tgd.compiler.ir.uop import UOp
 from tgd.compiler.sizes import capacity, is_static
 
 _LONG = 1 << 14
-_PART = 1 << 11
+_PART = 1 << 9
 _MAX_PARTIALS = 1 << 22
 
 
-def in_stages(node: UOp) -> UOp:
+def in_stages(node: UOp, longest: int = _LONG) -> UOp:
     if node.op is not Op.FOLD or not is_static(source_shape := node.src[0].shape):
         return node
     op, axes, _ = node.arg
     sizes = [int(source_shape[axis]) for axis in axes]
     part = max(_PART, capacity(source_shape) // _MAX_PARTIALS)
-    if math.prod(sizes) <= max(_LONG, 4 * part):
+    if math.prod(sizes) <= max(longest, 2 * part):
         return node
     # A part is whole trailing axes, and a run of the axis before them.
     first = next(at for at in range(len(axes)) if math.prod(sizes[at + 1 :]) <= part)
     block = part // math.prod(sizes[first + 1 :])
     partial = UOp(Op.FOLD, node.dtype, node.src, Fold(op, axes[first:], block))
-    return in_stages(UOp(Op.FOLD, node.dtype, (partial,), Fold(op, axes[: first + 1])))
+    return in_stages(UOp(Op.FOLD, node.dtype, (partial,), Fold(op, axes[: first + 1])), _PART)

@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+from numpy import s_
+from support.reference import Case, agrees_with_torch, assert_same, floats, integers
+
+from tgd import Tensor
+
+X = floats(4, 5, 6)
+KEYS = [
+    s_[1],
+    s_[-1, 2, -3],
+    s_[()],
+    s_[..., 1],
+    s_[None, 1:3, None, ::2],
+    s_[::-1, 4:0:-3, -100:100],
+    s_[2:1],
+    s_[[3, 0, -1]],
+    s_[:, np.array([[0, 1], [4, 2]])],
+    s_[[0, 2], :, [1, -1]],
+    s_[:, [[0], [3]], [1, 5]],
+    s_[0, :, [1, 2]],
+    s_[[1, 2], ..., None, 3],
+    s_[1:, [4, 0], ::-2],
+    s_[X[:, 0, 0] > 0],
+    s_[:, X[0] > 0],
+    s_[X > 0],
+    s_[[]],
+]
+
+
+def on_device(key):
+    parts = key if isinstance(key, tuple) else (key,)
+    return tuple(Tensor(part) if isinstance(part, list | np.ndarray) and len(part) else part for part in parts)
+
+
+def test_reading_is_numpys(cluster):
+    x = Tensor(X)
+    got = [(x[key], x[on_device(key)]) for key in KEYS]
+    Tensor.realize(*(tensor for pair in got for tensor in pair))
+    for key, pair in zip(KEYS, got):
+        for tensor in pair:
+            assert_same(tensor, X[key], label=repr(key))
+
+
+def test_assignment_is_numpys(cluster):
+    got, expected = [], []
+    for key in KEYS:
+        got.append(Tensor(X))
+        expected.append(X.copy())
+        expected[-1][key] = value = floats(*X[key].shape[-1:])
+        got[-1][on_device(key)] = Tensor(value)
+    Tensor.realize(*got)
+    for key, ours, theirs in zip(KEYS, got, expected):
+        assert_same(ours, theirs, label=repr(key))
+
+
+def test_the_last_of_repeated_indices_wins(cluster):
+    x = Tensor.zeros(3)
+    x[[1, 1, 1]] = Tensor([1.0, 2.0, 3.0])
+    x[x == 0] = 7
+    assert x.tolist() == [7, 3, 7]
+
+
+def test_an_index_out_of_range_in_a_tensor_reads_zero_and_writes_nothing(cluster):
+    x, far = Tensor([1.0, 2.0, 3.0]), Tensor(np.int64([3, -4, 2**40, -1]))
+    assert x[far].tolist() == [0, 0, 0, 3]
+    assert Tensor(X)[Tensor([0, 0]), Tensor([5, 1]), 0].tolist() == [0, X[0, 1, 0]]
+    x[far] = 9
+    assert x.tolist() == [1, 2, 9]
+
+
+def assigned(x, key, value):
+    x = x * 2
+    x[key] = value
+    return x
+
+
+INDEX = integers(3, 4, 6, low=0, high=4, dtype=np.int64)
+SOURCE = floats(3, 5, 6)
+
+test_gradients = agrees_with_torch(
+    {
+        "slices": Case([X], lambda x: x[1:, None, ::2, -1]),
+        "repeated rows": Case([X], lambda x: x[[1, 1, 3]]),
+        "two arrays": Case([X], lambda x: x[[0, 0], :, [1, 1]]),
+        "slice assignment": Case([X, floats(6)], lambda x, v: assigned(x, s_[1:3, ::2], v)),
+        "array assignment": Case([X, floats(2, 5)], lambda x, v: assigned(x, s_[[0, 2], :, [1, 3]], v)),
+        "gather": Case([X, INDEX], lambda x, i: x.gather(1, i)),
+        "scatter": Case([X, np.argsort(X, 1)[:3, :2], SOURCE[:, :2]], lambda x, i, s: x.scatter(1, i, s)),
+        "scatter a number": Case([X, INDEX], lambda x, i: x.scatter(0, i, 5.0)),
+        **{
+            f"scatter {how}": Case(
+                [X, INDEX, SOURCE[:, :4].copy()], lambda x, i, s, how=how: x.scatter_reduce(2, i, s, how)
+            )
+            for how in ("sum", "prod", "amax")
+        },
+        "scatter mean": Case(
+            [X, INDEX, SOURCE[:, :4].copy()], lambda x, i, s: x.scatter_reduce(2, i, s, "mean", include_self=False)
+        ),
+        "masked_select": Case([X], lambda x: x.masked_select(x[0] > 0)),
+    }
+)
+
+
+def test_an_embedding_costs_the_rows_that_it_reads(cluster):
+    [item] = Tensor.empty(100_000, 64).realize()[Tensor([5, 7])].schedule()
+    assert item.estimates.bytes < 2000
+
+
+def test_slices_in_a_loop_share_a_kernel(cluster):
+    x = Tensor(X)
+    (x[1, 1] * 3).realize()
+    before = cluster.stats()["compiles"]
+    for row in range(2, 4):
+        assert_same(x[row, 1] * 3, X[row, 1] * 3)
+    assert cluster.stats()["compiles"] == before
+
+
+@pytest.mark.parametrize(
+    "key",
+    [s_[4], s_[0, -6], s_[0, 0, 0, 0], s_[..., ...], s_[1.5], s_[[4]], s_[[0, 1], [0, 1, 2]], s_[[True, False]], "a"],
+)
+def test_a_wrong_index_raises(cluster, key):
+    with pytest.raises(IndexError):
+        Tensor(X)[key]

@@ -1,0 +1,109 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.reference import Case, agrees_with_torch, assert_same, floats, integers
+
+from tgd import Tensor
+
+X, M = floats(2, 3, 4, 5), floats(4, 6)
+
+test_movement = agrees_with_torch(
+    {
+        "reshape of a permute": Case([X], lambda x: x.permute(3, 1, 0, 2).reshape(6, -1).T.reshape(4, 30)),
+        "expand": Case([floats(3, 1)], lambda x: x.expand(2, -1, 4)),
+        "squeeze and the like": Case(
+            [X], lambda x: x.unsqueeze(2).flatten(3).unflatten(-1, (2, 10)).squeeze().movedim(0, 2)
+        ),
+        "flip": Case([X], lambda x: x.flip((1, 3))),
+        "roll": Case([X], lambda x: (x.roll((2, -7), (1, 3)), x.roll(5))),
+        "repeat": Case([M], lambda x: x.repeat(2, 1, 3)),
+        "repeat_interleave": Case([M], lambda x: x.repeat_interleave(3, 0)),
+        "split": Case([M], lambda x: (*x.split(4, 1), *x.split([1, 3]), *x.chunk(3))),
+        "unfold": Case([M], lambda x: x.unfold(1, 3, 2)),
+        "triangles": Case([M], lambda x: (x.triu(1), x.tril(-1))),
+        "diagonals": Case([M], lambda x: x.diagonal().diag()),
+        "meshgrid": Case(
+            [floats(3), floats(4)],
+            lambda a, b: a.meshgrid(b, indexing="xy"),
+            lambda a, b: torch.meshgrid(a, b, indexing="xy"),
+        ),
+        "constant padding": Case(
+            [X], lambda x: x.pad((1, 2, -1, 3), value=math.inf), lambda x: F.pad(x, (1, 2, -1, 3), value=math.inf)
+        ),
+        "padding by pairs": Case([M], lambda x: x.pad((None, (2, -3))), lambda x: F.pad(x, (2, -3))),
+        "padding hides nothing": Case(
+            [M], lambda x: (1 / x).exp().pad((1, 1)), lambda x: F.pad((1 / x).exp(), (1, 1)), has_gradient=False
+        ),
+        "padding of nothing": Case(
+            [floats(2, 0)], lambda x: x.pad((1, 1), value=3), lambda x: F.pad(x, (1, 1), value=3)
+        ),
+        **{
+            f"{mode} padding": Case(
+                [X], lambda x, m=mode: x.pad((3, 1, 0, 2), m), lambda x, m=mode: F.pad(x, (3, 1, 0, 2), m)
+            )
+            for mode in ("reflect", "replicate", "circular")
+        },
+        "cat": Case([M, floats(4, 0), floats(4, 1)], lambda *xs: Tensor.cat(*xs, dim=1), lambda *xs: torch.cat(xs, 1)),
+        "cat of many": Case(
+            [M],
+            lambda x: Tensor.cat([x * n for n in range(2, 9)], dim=1),
+            lambda x: torch.cat([x * n for n in range(2, 9)], 1),
+        ),
+        "cat promotes": Case([M, integers(1, 6)], lambda a, b: a.cat(b), lambda a, b: torch.cat((a, b))),
+        "stack": Case([M, M * 2], lambda a, b: a.stack(b, dim=-1), lambda a, b: torch.stack((a, b), -1)),
+    }
+)
+
+
+def test_creation(cluster):
+    pairs = [
+        (Tensor.zeros(2, 3), torch.zeros(2, 3)),
+        (Tensor.ones((), dtype=np.int8), torch.ones((), dtype=torch.int8)),
+        (Tensor.full((2,), 2.5), torch.full((2,), 2.5)),
+        (Tensor.full((2,), True), torch.full((2,), True)),
+        (Tensor(M).full_like(-math.inf), torch.full((4, 6), -math.inf)),
+        (Tensor.arange(5), torch.arange(5)),
+        (Tensor.arange(10, -3, -4), torch.arange(10, -3, -4)),
+        (Tensor.arange(2**40, 2**40 + 3), torch.arange(2**40, 2**40 + 3)),
+        (Tensor.arange(0.5, 2, 0.4), torch.arange(0.5, 2, 0.4)),
+        (Tensor.arange(0), torch.arange(0)),
+        (Tensor.linspace(-1, 2, 7), torch.linspace(-1, 2, 7)),
+        (Tensor.linspace(3, 4, 1), torch.linspace(3, 4, 1)),
+        (Tensor.eye(3, 4), torch.eye(3, 4)),
+        (Tensor([2, 0]).one_hot(3), F.one_hot(torch.tensor([2, 0]), 3)),
+    ]
+    Tensor.realize(*(ours for ours, _ in pairs))
+    for ours, theirs in pairs:
+        assert_same(ours, theirs)
+    assert Tensor.empty(2, 3, dtype="int16").numpy().shape == (2, 3)
+
+
+def test_a_thousand_tensors_stack(cluster):
+    rows = floats(1000, 4)
+    assert_same(Tensor.stack(*map(Tensor, rows)), rows)
+
+
+@pytest.mark.parametrize(
+    ("error", "mistake"),
+    [
+        (ValueError, lambda x: x.reshape(4)),
+        (ValueError, lambda x: x.reshape(-1, -1)),
+        (ValueError, lambda x: x.reshape(-2, -3)),
+        (ValueError, lambda x: x.expand(4, 3)),
+        (ValueError, lambda x: x.permute(0, 0)),
+        (ValueError, lambda x: x.pad((1, 2, 3))),
+        (ValueError, lambda x: x.pad((3, 0), "reflect")),
+        (ValueError, lambda x: x.cat(x.T)),
+        (ValueError, lambda x: x.split([1, 2])),
+        (IndexError, lambda x: x.narrow(1, 2, 2)),
+        (ValueError, lambda x: Tensor.zeros(-1)),
+        (TypeError, lambda x: Tensor.zeros(1.5)),
+        (TypeError, lambda x: Tensor.zeros(1, colour="red")),
+    ],
+)
+def test_a_mistake_raises_at_its_line(cluster, error, mistake):
+    with pytest.raises(error):
+        mistake(Tensor.ones(2, 3))

@@ -1,0 +1,159 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.reference import Case, agrees_with_torch, assert_same, floats, integers
+
+from tgd import Tensor
+
+
+def matmul(*shapes):
+    return Case([floats(*shape) for shape in shapes], lambda a, b: a @ b, atol=1e-4)
+
+
+def einsum(formula, *shapes):
+    inputs = [floats(*shape) for shape in shapes]
+    return Case(inputs, lambda *xs: Tensor.einsum(formula, *xs), lambda *xs: torch.einsum(formula, *xs))
+
+
+test_products = agrees_with_torch(
+    {
+        "awkward sizes": matmul((37, 23), (23, 71)),
+        "vectors": matmul((5,), (5,)),
+        "vector and matrices": matmul((5,), (2, 5, 3)),
+        "matrices and vector": matmul((2, 3, 5), (5,)),
+        "batches broadcast": matmul((2, 1, 3, 4), (3, 4, 5)),
+        "nothing to add": matmul((2, 0), (0, 3)),
+        "integers": Case([integers(5, 7), integers(7, 3)], lambda a, b: a @ b),
+        "halves": Case([floats(4, 64, dtype=np.float16)], lambda a: a @ a.T, has_gradient=False, rtol=1e-3),
+        "three operands": einsum("ij,jk,lk->li", (2, 3), (3, 4), (5, 4)),
+        "dots": einsum("...ij,...j", (2, 1, 3, 4), (5, 4)),
+        "trace": einsum("iij", (3, 3, 2)),
+        "outer": einsum("i,j->ji", (3,), (4,)),
+    }
+)
+
+
+def conv(x, w, name="conv", **options):
+    theirs = getattr(F, f"{name}{len(x) - 2}d")
+    outputs = w[0] if name == "conv" else w[1] * options.get("groups", 1)
+    inputs = [floats(*x), floats(*w), floats(outputs)]
+    ours = getattr(Tensor, f"{name}2d")
+    return Case(inputs, lambda *xs: ours(*xs, **options), lambda *xs: theirs(*xs, **options), atol=1e-4)
+
+
+def pool(name, array, *args, **options):
+    theirs = getattr(F, f"{name}{array.ndim - 2}d")
+    return Case([array], lambda x: getattr(x, f"{name}2d")(*args, **options), lambda x: theirs(x, *args, **options))
+
+
+def resize(size, mode, **options):
+    return Case(
+        [IMAGE], lambda x: x.interpolate(size, mode, **options), lambda x: F.interpolate(x, size, mode=mode, **options)
+    )
+
+
+IMAGE = floats(2, 2, 7, 6)
+
+test_spatial = agrees_with_torch(
+    {
+        "conv": conv((2, 3, 6, 7), (4, 3, 3, 3), padding=1),
+        "grouped conv": conv((2, 4, 9, 8), (6, 2, 3, 2), groups=2, stride=(2, 3), dilation=(2, 1), padding=(1, 2)),
+        "conv in 1d": conv((2, 3, 20), (3, 1, 4), groups=3, stride=2),
+        "conv in 3d": conv((1, 2, 4, 4, 5), (2, 2, 2, 3, 2), padding=1),
+        "transposed": conv(
+            (2, 4, 3, 4), (4, 3, 3, 2), "conv_transpose", groups=2, stride=2, padding=1, output_padding=1
+        ),
+        "transposed in 1d": conv((1, 2, 5), (2, 3, 2), "conv_transpose", stride=3, dilation=2, padding=3),
+        "max pool with ties": pool("max_pool", IMAGE.round(), 3, 2, padding=1),
+        "max pool, ceil mode": pool("max_pool", IMAGE, (2, 2), dilation=2, ceil_mode=True),
+        "max pool in 1d": pool("max_pool", floats(2, 3, 9), 2),
+        "average pool": pool("avg_pool", IMAGE, 2),
+        "average pool, ceil mode": pool("avg_pool", IMAGE, 3, 2, padding=1, ceil_mode=True),
+        "average of the inside": pool("avg_pool", IMAGE, 3, 2, padding=1, count_include_pad=False),
+        "bilinear": resize((10, 4), "bilinear"),
+        "aligned corners": resize((3, 11), "bilinear", align_corners=True),
+        "nearest": resize((10, 4), "nearest"),
+        "nearest-exact": resize((9, 5), "nearest-exact"),
+    }
+)
+
+
+def attention(q, kv, mask=None, **options):
+    inputs = [floats(*q), floats(*kv), floats(*kv), *([] if mask is None else [mask])]
+    return Case(
+        inputs,
+        lambda *xs: Tensor.scaled_dot_product_attention(*xs, **options),
+        lambda *xs: F.scaled_dot_product_attention(*xs, **options),
+    )
+
+
+def loss(ours, theirs, *inputs, **options):
+    return Case(list(inputs), lambda *xs: getattr(Tensor, ours)(*xs, **options), lambda *xs: theirs(*xs, **options))
+
+
+SCORES, LABELS, CHANCES = floats(6, 5), integers(6, low=0, high=5, dtype=np.int64), floats(6, 5, low=0.05, high=0.95)
+MASK = np.array([[True, False, True, True], [False] * 4, [True] * 4])
+
+test_layers_and_losses = agrees_with_torch(
+    {
+        "layernorm": Case([IMAGE + 5], lambda x: x.layernorm((2, 3)), lambda x: F.layer_norm(x, (7, 6))),
+        "rmsnorm": Case([SCORES], lambda x: x.rmsnorm(), lambda x: F.rms_norm(x, (5,), eps=1e-6)),
+        "normalize": Case([SCORES], lambda x: x.normalize(), F.normalize),
+        "causal, grouped": attention((2, 4, 3, 8), (2, 2, 4, 8), is_causal=True, enable_gqa=True),
+        "a row that is all masked": attention((2, 3, 8), (2, 4, 8), MASK),
+        "a mask that is added": attention((2, 3, 8), (2, 4, 8), floats(3, 4), scale=0.7),
+        "cross entropy": loss("cross_entropy", F.cross_entropy, SCORES, LABELS),
+        "smoothed, ignoring": loss(
+            "cross_entropy", F.cross_entropy, SCORES, LABELS, label_smoothing=0.2, ignore_index=int(LABELS[0])
+        ),
+        "weighted": Case(
+            [SCORES, LABELS],
+            lambda x, y: x.cross_entropy(y, weight=Tensor(CHANCES[0]), label_smoothing=0.1),
+            lambda x, y: F.cross_entropy(x, y, torch.tensor(CHANCES[0]), label_smoothing=0.1),
+        ),
+        "of probabilities": loss("cross_entropy", F.cross_entropy, SCORES, CHANCES, reduction="sum"),
+        "of images": loss("cross_entropy", F.cross_entropy, IMAGE, integers(2, 7, 6, low=0, high=2, dtype=np.int64)),
+        "sparse": loss("sparse_categorical_crossentropy", F.cross_entropy, SCORES, LABELS, reduction="none"),
+        "nll": loss("nll_loss", F.nll_loss, SCORES, LABELS),
+        "binary": loss("binary_crossentropy", F.binary_cross_entropy, CHANCES, CHANCES[::-1].copy()),
+        "binary logits": loss("binary_crossentropy_logits", F.binary_cross_entropy_with_logits, SCORES * 60, CHANCES),
+        "mse": loss("mse_loss", F.mse_loss, SCORES, CHANCES),
+        "l1": loss("l1_loss", F.l1_loss, SCORES, CHANCES),
+        "huber": loss("huber_loss", F.huber_loss, SCORES, CHANCES),
+    }
+)
+
+
+def test_a_label_that_names_no_class_shows(cluster):
+    assert math.isnan(Tensor(SCORES).cross_entropy(Tensor(LABELS + 1000)).item())
+
+
+def test_a_large_matmul_in_every_layout(cluster):
+    a, b = floats(130, 67), floats(67, 200)
+    x, y, xt, yt = (Tensor(np.ascontiguousarray(array)) for array in (a, b, a.T, b.T))
+    got = [x @ y, x @ yt.T, xt.T @ y, xt.T @ yt.T]
+    Tensor.realize(*got)
+    for product in got:
+        assert_same(product, a @ b, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x @ x,
+        lambda x: x @ x[0, 0],
+        lambda x: Tensor.einsum("ij,jk", x, x),
+        lambda x: Tensor.einsum("ijk->i", x),
+        lambda x: x[None, None].conv2d(Tensor.ones(1, 2, 1, 1)),
+        lambda x: x[None, None].conv2d(Tensor.ones(1, 1, 3, 3)),
+        lambda x: x.cross_entropy(Tensor([0, 1, 2])),
+        lambda x: x.mse_loss(x[0]),
+        lambda x: x.interpolate((4,), "cubic"),
+    ],
+)
+def test_a_mistake_raises_at_its_line(cluster, mistake):
+    with pytest.raises(ValueError):
+        mistake(Tensor.ones(2, 3))

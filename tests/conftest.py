@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tgd
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Three real daemons with two devices each. It is the default cluster wherever a test opens no other."""
+    with tgd.local(hosts=3, devices=2) as shared:
+        yield shared
+
+
+@pytest.fixture
+def hosts(cluster):
+    """One device on each host."""
+    return cluster.devices[::2]

@@ -1,0 +1,94 @@
+"""Compares tensor functions, and their gradients, with PyTorch's.
+
+A table of cases is computed in one schedule, since a driver builds many kernels in one program much faster.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from tgd import Tensor
+
+_generator = np.random.default_rng(0)
+
+
+def floats(*shape, low=-2.0, high=2.0, dtype=np.float32):
+    return _generator.uniform(low, high, shape).astype(dtype)
+
+
+def integers(*shape, low=-9, high=10, dtype=np.int32):
+    return _generator.integers(low, high, shape).astype(dtype)
+
+
+@dataclass
+class Case:
+    inputs: list
+    ours: object
+    theirs: object = None  # if it is spelled otherwise
+    has_gradient: bool = True
+    rtol: float = 1e-5
+    atol: float = 1e-5
+
+
+def to_numpy(value):
+    if isinstance(value, Tensor):
+        value = value.numpy()
+    elif isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
+    value = np.asarray(value)
+    return value.astype(np.float32) if value.dtype.name == "bfloat16" else value
+
+
+def assert_same(ours, theirs, rtol=1e-5, atol=1e-5, label=""):
+    ours, theirs = to_numpy(ours), to_numpy(theirs)
+    assert ours.shape == theirs.shape, label
+    if theirs.dtype.kind == "f":
+        assert ours.dtype == theirs.dtype, label
+        np.testing.assert_allclose(ours, theirs, rtol, atol, err_msg=label)
+    else:
+        assert (ours.dtype.kind == "b") == (theirs.dtype.kind == "b") and ours.dtype.kind != "f", label
+        np.testing.assert_array_equal(ours, theirs, err_msg=label)
+
+
+def _as_list(result):
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _pairs(case):
+    wants = [case.has_gradient and array.dtype.kind == "f" for array in case.inputs]
+    ours = [Tensor(array, requires_grad=want) for array, want in zip(case.inputs, wants)]
+    theirs = [torch.tensor(array, requires_grad=want) for array, want in zip(case.inputs, wants)]
+    got, expected = _as_list(case.ours(*ours)), _as_list((case.theirs or case.ours)(*theirs))
+    assert len(got) == len(expected)
+    if any(wants):
+        seed = floats(*expected[0].shape, low=0.5, dtype=to_numpy(expected[0]).dtype)
+        targets = [[x for x, want in zip(tensors, wants) if want] for tensors in (ours, theirs)]
+        got += got[0].gradient(*targets[0], gradient=Tensor(seed), materialize_grads=True)
+        expected += torch.autograd.grad(expected[0], targets[1], torch.tensor(seed), materialize_grads=True)
+    return [(tensor.detach(), reference) for tensor, reference in zip(got, expected)]
+
+
+def agrees_with_torch(cases):
+    """A test for each of a dict of cases."""
+    results = {}
+
+    def compute():
+        for name, case in cases.items():
+            try:
+                results[name] = _pairs(case)
+            except Exception as error:
+                results[name] = error
+        Tensor.realize(*(ours for pairs in results.values() if isinstance(pairs, list) for ours, _ in pairs))
+
+    @pytest.mark.parametrize("name", cases)
+    def test(cluster, name):
+        if not results:
+            compute()
+        if isinstance(results[name], Exception):
+            raise results[name]
+        for number, (ours, theirs) in enumerate(results[name]):
+            assert_same(ours, theirs, cases[name].rtol, cases[name].atol, f"result {number}")
+
+    return test

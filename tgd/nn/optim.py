@@ -1,0 +1,175 @@
+"""Optimizers, with PyTorch's arithmetic. All of their state is tensors, so a jitted step replays it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tgd.client.tensor import Tensor
+from tgd.nn.state import get_state_dict, load_state_dict
+from tgd.runtime import dtypes
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm_"]
+
+
+class Optimizer(ABC):
+    """Trains those of `params` that are floats and not frozen. The rest, such as running averages, it keeps computed."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
+        tensors = list({id(tensor): tensor for tensor in params}.values())
+        for tensor in tensors:
+            if tensor.requires_grad is None and tensor.dtype.is_float:
+                tensor.requires_grad = True
+        self.params = [tensor for tensor in tensors if tensor.requires_grad]
+        self.buffers = [tensor for tensor in tensors if not tensor.requires_grad]
+        if not self.params:
+            raise ValueError("an optimizer needs at least one tensor to train")
+        if not isinstance(lr, Tensor) and not lr >= 0:
+            raise ValueError(f"a learning rate is 0 or more, not {lr}")
+        self._lr = lr if isinstance(lr, Tensor) else Tensor(float(lr), self.params[0].device, requires_grad=False)
+        Tensor.realize(*tensors)
+
+    @property
+    def lr(self) -> Tensor:
+        """Set it to a number, or `assign` to it, at any time: a jitted step needs no new capture."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, rate: float | Tensor) -> None:
+        if rate is not self._lr:
+            self._lr.assign(rate.reshape(self._lr.shape) if isinstance(rate, Tensor) else rate)
+
+    def zero_grad(self) -> None:
+        for param in self.params:
+            param.grad = None
+
+    def step(self) -> None:
+        """Updates each parameter that has a gradient."""
+        graded = [(number, param, grad) for number, param in enumerate(self.params) if (grad := param.grad) is not None]
+        if not graded:
+            raise ValueError("no parameter has a gradient: call backward() before step()")
+        self._advance()
+        rate = self._lr.detach().reshape()
+        for number, param, grad in graded:
+            exact = _state_type(param)
+            value = self._updated(number, param.detach().cast(exact), grad.cast(exact), rate.to(param.device))
+            param.assign(value.cast(param.dtype))
+        Tensor.realize(*self.params, *self.buffers, *get_state_dict(self._state()).values())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The learning rate and the running state as they are now, fit for `tgd.save`."""
+        return {name: tensor.clone() for name, tensor in get_state_dict(self._state()).items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        load_state_dict(self._state(), state_dict)
+
+    def _state(self) -> dict[str, object]:
+        return {"lr": self._lr}
+
+    def _zeros(self) -> list[Tensor]:
+        return [param.zeros_like(dtype=_state_type(param), requires_grad=False) for param in self.params]
+
+    def _advance(self) -> None:  # noqa: B027 (optional)
+        """Called once at each step, before the updates."""
+
+    @abstractmethod
+    def _updated(self, number: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
+        """The next value of a parameter."""
+
+
+class SGD(Optimizer):
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor = 0.001,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(params, lr)
+        self.momentum, self.weight_decay, self.nesterov = momentum, weight_decay, nesterov
+        self.velocity = self._zeros() if momentum else []
+
+    def _state(self) -> dict[str, object]:
+        return super()._state() | {"velocity": self.velocity}
+
+    def _updated(self, number: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
+        if self.weight_decay:
+            grad = grad + self.weight_decay * value
+        if self.momentum:
+            velocity = self.velocity[number].assign(self.momentum * self.velocity[number] + grad)
+            grad = grad + self.momentum * velocity if self.nesterov else velocity
+        return value - rate * grad
+
+
+class Adam(Optimizer):
+    """`weight_decay` is added to the gradient here, and applied to the weights in AdamW."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor = 0.001,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        if not (0 <= b1 < 1 and 0 <= b2 < 1):
+            raise ValueError(f"b1 and b2 are from 0 up to 1, not {b1} and {b2}")
+        super().__init__(params, lr)
+        self.b1, self.b2, self.eps, self.weight_decay = b1, b2, eps, weight_decay
+        self.m, self.v = self._zeros(), self._zeros()
+        self.steps = Tensor(0, self._lr.device, requires_grad=False)
+
+    def _state(self) -> dict[str, object]:
+        return super()._state() | {"steps": self.steps, "m": self.m, "v": self.v}
+
+    def _advance(self) -> None:
+        self.steps += 1
+
+    def _updated(self, number: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
+        return self._adapted(number, value, grad + self.weight_decay * value if self.weight_decay else grad, rate)
+
+    def _adapted(self, number: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
+        m = self.m[number].assign(self.b1 * self.m[number] + (1 - self.b1) * grad)
+        v = self.v[number].assign(self.b2 * self.v[number] + (1 - self.b2) * grad * grad)
+        # 1 - b**steps, without the cancellation.
+        steps = self.steps.to(value.device).cast(value.dtype)
+        first, second = (-(steps * (math.log(b) if b else -math.inf)).expm1() for b in (self.b1, self.b2))
+        return value - rate / first * m / (v.sqrt() / second.sqrt() + self.eps)
+
+
+class AdamW(Adam):
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor = 0.001,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, lr, b1, b2, eps, weight_decay)
+
+    def _updated(self, number: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
+        return self._adapted(number, value * (1 - rate * self.weight_decay), grad, rate)
+
+
+def clip_grad_norm_(params: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scales the gradients down to a joint norm of at most `max_norm`, and returns the norm that they had."""
+    tensors = [params] if isinstance(params, Tensor) else list({id(tensor): tensor for tensor in params}.values())
+    graded = [(tensor, grad) for tensor in tensors if (grad := tensor.grad) is not None]
+    if not graded:
+        return Tensor(0.0)
+    home = graded[0][1].device
+    total = Tensor.stack(*(grad.cast(_state_type(grad)).norm(norm_type).to(home) for _, grad in graded)).norm(norm_type)
+    scale = (max_norm / (total + 1e-6)).minimum(1)
+    for tensor, grad in graded:
+        tensor.grad = (grad * scale.to(grad.device)).cast(grad.dtype)
+    return total
+
+
+def _state_type(tensor: Tensor) -> dtypes.DType:
+    return dtypes.promote(tensor.dtype, dtypes.float32)

@@ -1,0 +1,77 @@
+"""A model's tensors by name: finding them, and loading them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from tgd.client.cluster import Cluster, Device
+from tgd.client.files import load as safe_load
+from tgd.client.files import save as safe_save
+from tgd.client.tensor import Tensor
+
+__all__ = ["get_parameters", "get_state_dict", "load_state_dict", "safe_load", "safe_save"]
+
+_OPAQUE = (type, ModuleType, FunctionType, MethodType, Cluster, Device)
+
+
+def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
+    """The tensors in an object's attributes, lists and dicts, at any depth, under names such as `layers.0.weight`."""
+    return dict(_named(obj, prefix, ()))
+
+
+def _named(obj: Any, prefix: str, path: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(obj, Tensor):
+        yield prefix.removesuffix("."), obj
+    elif id(obj) not in path and not isinstance(obj, _OPAQUE):
+        if hasattr(obj, "_asdict"):
+            obj = obj._asdict()
+        parts = (
+            obj
+            if isinstance(obj, Mapping)
+            else dict(enumerate(obj))
+            if isinstance(obj, list | tuple)
+            else _attributes(obj)
+        )
+        for name, part in parts.items():
+            yield from _named(part, f"{prefix}{name}.", (*path, id(obj)))
+
+
+def _attributes(obj: object) -> dict[str, object]:
+    slots = (name for kind in type(obj).__mro__ for name in getattr(kind, "__slots__", ()) if not name.startswith("__"))
+    is_ours = type(obj).__module__.startswith(("tgd.client", "tgd.compiler", "tgd.runtime"))
+    return {} if is_ours else {name: getattr(obj, name, None) for name in slots} | getattr(obj, "__dict__", {})
+
+
+def get_parameters(obj: object) -> list[Tensor]:
+    """Each of the tensors once, also where it has several names."""
+    return list({id(tensor): tensor for tensor in get_state_dict(obj).values()}.values())
+
+
+def load_state_dict(
+    model: object, state_dict: Mapping[str, Any], strict: bool = True, verbose: bool = False
+) -> list[Tensor]:
+    """Gives the model's tensors these values, on the devices where they are, and returns those that it set.
+
+    A value keeps its own type. With `strict`, each tensor needs one under some name of its. Nothing is changed
+    unless all of it fits.
+    """
+    targets = get_state_dict(model)
+    found = {id(target): name for name, target in targets.items() if name in state_dict}
+    if strict and (missing := [name for name, target in targets.items() if id(target) not in found]):
+        raise KeyError(f"the state dict lacks {', '.join(missing)}")
+    values = {}
+    for name in found.values():
+        target, value = targets[name], state_dict[name]
+        value = value.to(target.device).detach() if isinstance(value, Tensor) else Tensor(value, target.device)
+        if value.shape != target.shape and not value.numel() == target.numel() == 1:
+            raise ValueError(f"{name} has the shape {value.shape} in the state dict, and {target.shape} in the model")
+        if target.requires_grad and not value.dtype.is_float:
+            raise TypeError(f"{name} is {value.dtype} in the state dict, and the model wants its gradient")
+        values[name] = value.reshape(target.shape)
+    if values:
+        Tensor.realize(*values.values())
+    if verbose:
+        print(f"loaded {len(values)} of {len(targets)} tensors")
+    return [targets[name].replace(value) for name, value in values.items()]
