@@ -74,33 +74,35 @@ def _coarsen(form: Linear, divisor: int) -> tuple[int, Linear, Linear] | None:
 
 @rule(UPat(Op.IDIV, INDEX, (_x, _c)))
 def fold_division(x: UOp, c: UOp) -> UOp | None:
-    if c.arg <= 0:
+    divisor: int = c.arg
+    if divisor <= 0:
         return None
-    whole, rest = Linear.of(x).split(c.arg)
-    if rest.hi < c.arg:
+    whole, rest = Linear.of(x).split(divisor)
+    if rest.hi < divisor:
         return whole.build()
     if whole.terms or whole.constant:
         return whole.build() + rest.build() // c
-    if coarse := _coarsen(rest, c.arg):
-        return coarse[1].build() // (c.arg // coarse[0])
+    if coarse := _coarsen(rest, divisor):
+        return coarse[1].build() // (divisor // coarse[0])
     if x.op is Op.IDIV and x.src[1].op is Op.CONST:
-        return x.src[0] // (x.src[1].arg * c.arg)
-    if x.op is Op.MOD and x.src[1].op is Op.CONST and x.src[1].arg % c.arg == 0:
-        return x.src[0] // c % (x.src[1].arg // c.arg)
+        return x.src[0] // (int(x.src[1].arg) * divisor)
+    if x.op is Op.MOD and x.src[1].op is Op.CONST and int(x.src[1].arg) % divisor == 0:
+        return x.src[0] // c % (int(x.src[1].arg) // divisor)
     return None
 
 
 @rule(UPat(Op.MOD, INDEX, (_x, _c)))
 def fold_remainder(x: UOp, c: UOp) -> UOp | None:
-    if c.arg <= 0:
+    divisor: int = c.arg
+    if divisor <= 0:
         return None
-    _, rest = Linear.of(x).split(c.arg)
-    if rest.hi < c.arg:
+    _, rest = Linear.of(x).split(divisor)
+    if rest.hi < divisor:
         return rest.build()
-    if coarse := _coarsen(rest, c.arg):
+    if coarse := _coarsen(rest, divisor):
         factor, high, low = coarse
-        return high.build() % (c.arg // factor) * factor + low.build()
-    if x.op is Op.MOD and x.src[1].op is Op.CONST and x.src[1].arg % c.arg == 0:
+        return high.build() % (divisor // factor) * factor + low.build()
+    if x.op is Op.MOD and x.src[1].op is Op.CONST and int(x.src[1].arg) % divisor == 0:
         return x.src[0] % c
     return rest.build() % c
 

@@ -43,8 +43,8 @@ def serve(options: Options) -> None:
             "Pass --insecure if the network is trusted."
         )
     stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+    for request in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(request, lambda *_: stop.set())
 
     def should_stop() -> bool:
         return stop.is_set() or options.owner not in (None, os.getppid())

@@ -122,4 +122,6 @@ def _as_bytes(data: BytesLike | np.ndarray[Any, Any]) -> memoryview:
     if isinstance(data, np.ndarray | np.generic):
         return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
     view = memoryview(data)
-    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+    if not view.nbytes:
+        return memoryview(bytearray())  # which `cast` can refuse
+    return view.cast("B") if view.c_contiguous else memoryview(view.tobytes())

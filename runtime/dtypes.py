@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import importlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,9 +43,8 @@ class DType:
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type. It has this name so that NumPy accepts a DType wherever it takes a dtype."""
         if self.name == "bfloat16":
-            import ml_dtypes  # takes a second, which only those who handle such arrays should pay
-
-            return np.dtype(ml_dtypes.bfloat16)
+            # This teaches NumPy the name. It takes a second, which only those who handle such arrays should pay.
+            importlib.import_module("ml_dtypes")
         return np.dtype(self.name)
 
     @property
@@ -105,7 +105,7 @@ float64 = DType("float64", "float", 8)
 SIGNED = {1: int8, 2: int16, 4: int32, 8: int64}
 UNSIGNED = {1: uint8, 2: uint16, 4: uint32, 8: uint64}
 BY_NAME = {t.name: t for t in (bool, *SIGNED.values(), *UNSIGNED.values(), float16, bfloat16, float32, float64)}
-_KNOWN: dict[object, DType] = {builtins.bool: bool, int: int32, float: float32, **BY_NAME}
+_KNOWN: dict[Any, DType] = {builtins.bool: bool, int: int32, float: float32, **BY_NAME}
 
 
 def as_dtype(like: DTypeLike) -> DType:

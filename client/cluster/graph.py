@@ -52,7 +52,7 @@ class _Part:
                 continue
             if slot in self.passed and buffer.offset % (alignment := buffer.device.info.alignment):
                 raise ValueError(
-                    f"a kernel cannot take a view at offset {buffer.offset}: {buffer.device} needs a multiple of {alignment}"
+                    f"on {buffer.device}, a kernel takes a view only at a multiple of {alignment}, not {buffer.offset}"
                 )
             if self.places[slot] != (buffer.handle, buffer.offset):
                 changes.append((slot, buffer.handle, buffer.offset))

@@ -103,7 +103,7 @@ def is_sole_owner(holder: Any) -> bool:
     """Whether nothing but `holder._uop` can see its buffer, which can then be overwritten unnoticed."""
     # The new object is held as an unshared node is: by one container, and by this list.
     lone = (object(),)
-    chain = [lone[0], holder._uop]
+    chain: list[Any] = [lone[0], holder._uop]
     while chain[-1].src:
         chain.append(chain[-1].src[0])
     return len(set(map(sys.getrefcount, chain))) == 1

@@ -107,10 +107,10 @@ class Arithmetic(Movement):
     maximum, minimum = _operator(Op.MAX), _operator(Op.MIN)
 
     def __eq__(self, other: Operand) -> Self:  # type: ignore[override]
-        return NotImplemented if other is None or isinstance(other, str) else self.eq(other)  # type: ignore[no-any-return]
+        return NotImplemented if other is None or isinstance(other, str) else self.eq(other)
 
     def __ne__(self, other: Operand) -> Self:  # type: ignore[override]
-        return NotImplemented if other is None or isinstance(other, str) else self.ne(other)  # type: ignore[no-any-return]
+        return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
 
     def neg(self) -> Self:
         if self.dtype is dtypes.bool:

@@ -93,7 +93,7 @@ class Creation(Functions):
             if step != 1:
                 raise ValueError("arange between Variables needs a step of 1")
             dtype, device = read_options(options, dtypes.int32)
-            return (cls._iota(tidy(stop - start), device) + start)._made(dtype, options)
+            return cls._iota(tidy(stop - start), device)._binary(Op.ADD, start)._made(dtype, options)
         if all(hasattr(number, "__index__") for number in (start, stop, step)):
             count, exact = (
                 len(range(start, stop, int(step))),
@@ -103,7 +103,7 @@ class Creation(Functions):
             count, exact = max(0, math.ceil((stop - start) / step)), dtypes.float32
         dtype, device = read_options(options, exact)
         exact = dtypes.float64 if exact.is_float and dtype is dtypes.float64 else exact
-        return (cls._iota(count, device).cast(exact) * step + start)._made(dtype, options)
+        return (cls._iota(count, device).cast(exact) * step)._binary(Op.ADD, start)._made(dtype, options)
 
     @classmethod
     def linspace(cls, start: float, stop: float, steps: int, **options: Unpack[Options]) -> Self:

@@ -102,7 +102,8 @@ class Functions(Arithmetic):
 
     def fmod(self, x: Operand) -> Self:
         """The remainder with the dividend's sign, as in C."""
-        return self - self.idiv(x) * x if self._is_integral(x) else self._function_of_two("fmod", x)
+        a, b = self._pair(x)
+        return a - a.idiv(b) * b if self._is_integral(x) else self._function_of_two("fmod", x)
 
     def pow(self, x: Operand, reverse: bool = False) -> Self:
         exponent = None if reverse else self._operand(x)
@@ -154,7 +155,7 @@ class Functions(Arithmetic):
     clip = clamp
 
     def lerp(self, end: Operand, weight: Operand) -> Self:
-        return self + (end - self) * weight
+        return self + self._binary(Op.SUB, end, is_reflected=True)._binary(Op.MUL, weight)
 
     def logaddexp(self, x: Operand) -> Self:
         a, b = self._as_float()._pair(x)

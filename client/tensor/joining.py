@@ -65,7 +65,7 @@ class Joining(Reductions):
         return self._then(Op.GATHER, axis, positions.reshape(shape).uop)
 
     def cat(self, *others: Self, dim: int = 0) -> Self:
-        parts = _parts(self, others)
+        parts: list[Self] = _parts(self, others)
         first = parts[0]
         axis, dtype = first._axis(dim), first.dtype
         for part in parts:
@@ -86,7 +86,8 @@ class Joining(Reductions):
         return result
 
     def stack(self, *others: Self, dim: int = 0) -> Self:
-        first, *rest = (part.unsqueeze(dim) for part in _parts(self, others))
+        parts: list[Self] = _parts(self, others)
+        first, *rest = (part.unsqueeze(dim) for part in parts)
         if odd := [part for part in rest if part.shape != first.shape]:
             raise ValueError(f"cannot stack shapes {first.squeeze(dim).shape} and {odd[0].squeeze(dim).shape}")
         return first.cat(*rest, dim=dim)

@@ -31,7 +31,8 @@ class Storage(TensorBase):
     def realize(self, *others: Storage) -> Self:
         """Starts computing this tensor, and any others along with it. It does not wait for them."""
         if RECORDER.get():
-            for tensor in (self, *others):
+            tensors: tuple[Storage, ...] = (self, *others)
+            for tensor in tensors:
                 if not is_computed(tensor.uop) and tensor._own()._assigned_at is None:
                     tensor._become(tensor.contiguous().uop)
         else:

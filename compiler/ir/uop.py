@@ -33,7 +33,7 @@ class _Entry(weakref.ref["UOp"]):
 _interned: dict[object, _Entry] = {}
 
 
-def _forget(entry: Any, table: dict[object, _Entry] = _interned) -> None:
+def _forget(entry: _Entry, table: dict[object, _Entry] = _interned) -> None:
     if table.get(entry.key) is entry:
         table.pop(entry.key, None)
 

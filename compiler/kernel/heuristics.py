@@ -174,9 +174,7 @@ def _prefetch_streams(draft: _Draft) -> None:
 def _coarsen(draft: _Draft) -> None:
     """Has each work-item loop over a stretch of the grid, if it would have too little to do."""
     survey = draft.survey
-    work = max(
-        (math.prod(extent(a).hi for a in n.ranges if a.arg.type is not AxisType.GLOBAL) for n in survey.accesses)
-    )
+    work = max(math.prod(extent(a).hi for a in n.ranges if a.arg.type is not AxisType.GLOBAL) for n in survey.accesses)
     for axis in reversed(survey.of_type(AxisType.GLOBAL)):
         amount = min(_WORK_PER_ITEM // max(work, 1), extent(axis).hi)
         if amount < 2 or any(axis in other.src[0].ranges for other in survey.of_type(AxisType.LOOP)):

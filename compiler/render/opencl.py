@@ -90,7 +90,8 @@ class _Printer:
                 self.lines.append("  " * depth + line)
 
     def _loop(self, block: Block, depth: int) -> None:
-        assert (axis := block.axis) is not None
+        axis = block.axis
+        assert axis is not None
         indent, kind = "  " * depth, self.speller.type(INDEX)
         name = self._texts[axis] = f"r{axis.arg.number}".replace("-", "_")
         if axis.arg.type in (AxisType.GLOBAL, AxisType.LOCAL):
@@ -111,7 +112,8 @@ class _Printer:
             return self._define(node, "acc", spell.spread(spell.constant(start.arg, node.dtype), start, lanes_of(node)))
         if isinstance(statement, Accumulate):
             node = statement.reduction
-            return f"{texts[node]} = {spell.operation(node.arg, node.dtype, lanes_of(node), texts[node], texts[node.src[0]])};"
+            total = texts[node]
+            return f"{total} = {spell.operation(node.arg, node.dtype, lanes_of(node), total, texts[node.src[0]])};"
         node = statement
         if node.op is Op.STORE:
             pointer, index, value = (texts[source] for source in node.src)
@@ -148,9 +150,9 @@ class _Printer:
                 return f"({spell.type(node.dtype, len(texts))})({', '.join(parts)})"
             case Op.LANES:
                 start, width = node.arg
-                picked = f"{texts[0]}.s{'0123456789abcdef'[start : start + width]}" if node.src[0].shape else texts[0]
                 if not node.src[0].shape:
-                    return spell.spread(picked, node.src[0], width)
+                    return spell.spread(texts[0], node.src[0], width)
+                picked = f"{texts[0]}.s{'0123456789abcdef'[start : start + width]}"
                 return f"({picked} != 0)" if node.dtype is dtypes.bool and width == 1 else picked
         return spell.arithmetic(node, texts)
 

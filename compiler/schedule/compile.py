@@ -100,7 +100,7 @@ class Compiler:
 
         def argument(node: UOp, dtype: str) -> Argument:
             if node.op is Op.PARAM:
-                return buffers[node.arg.position]
+                return buffers[int(node.arg.position)]
             if node.op is Op.SCALAR:
                 return Symbol(Var(scalar_name(lowered.scalars[node.arg].arg)), dtype)
             return Symbol(node.to_expr(), dtype)

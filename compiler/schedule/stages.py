@@ -19,7 +19,7 @@ def in_stages(node: UOp, longest: int = _LONG) -> UOp:
     op, axes, _ = node.arg
     sizes = [int(source_shape[axis]) for axis in axes]
     part = max(_PART, capacity(source_shape) // _MAX_PARTIALS)
-    if math.prod(sizes) <= max(longest, 2 * part):
+    if math.prod(sizes) <= max(longest, 4 * part):
         return node
     # A part is whole trailing axes, and a run of the axis before them.
     first = next(at for at in range(len(axes)) if math.prod(sizes[at + 1 :]) <= part)

@@ -24,7 +24,7 @@ def build(ledger: Ledger, code: Code, source: str) -> Work:
 
 def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
     allocations = run.allocations
-    if burst.is_proven and not any([allocations[slot].failure for slot in burst.slots]):
+    if burst.is_proven and not any(allocations[slot].failure for slot in burst.slots):
         try:
             yield EnqueueBurst(burst, run)
             ledger.kernels += burst.launches

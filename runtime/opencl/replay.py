@@ -104,7 +104,7 @@ class Prepared:
 
 def _set_scalar(kernel: cl.Kernel, position: int, data: bytes) -> None:
     # `set_arg` finds out that it has a scalar by catching C++ exceptions, which takes 20 times as long.
-    kernel._set_arg_buf(position, data)
+    kernel._set_arg_buf(position, data)  # type: ignore[attr-defined]
 
 
 def _grid(sizes: tuple[Expr, ...], values: Values) -> Grid:

@@ -37,9 +37,7 @@ def listen(address: Address) -> tuple[Socket, Address]:
         return socket, Address(address.location, Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT)).port)
     except (zmq.ZMQError, OSError) as error:
         socket.close()
-        raise OSError(
-            error.errno, zmq.strerror(error.errno) if isinstance(error, zmq.ZMQError) else str(error)
-        ) from None
+        raise OSError(error.errno, (error.strerror or "").partition(" (addr=")[0]) from None
 
 
 def _open(kind: int, address: Address) -> Socket:

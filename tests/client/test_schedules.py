@@ -1,5 +1,6 @@
 """The schedule layer, with hand-written kernels and no Tensor."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_bytes_go_up_across_and_down_intact(cluster, size):
     stops = [device.alloc(size) for device in (first, first, sibling, remote)]
     before = cluster.stats()
     stops[0].write(data)
-    items = [ExecItem.copy(dst, src) for src, dst in zip(stops, stops[1:])]
+    items = [ExecItem.copy(dst, src) for src, dst in itertools.pairwise(stops)]
     cluster.run(items)
     assert [item.kind for item in items] == ["copy", "copy", "transfer"]
     assert stops[-1].read() == data

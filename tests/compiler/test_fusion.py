@@ -18,7 +18,7 @@ def new(cluster):
         (1, lambda new: (new(64, 64).T.exp() + new(64)).relu().pad((1, 1))),
         (1, lambda new: (new(64, 64) * 2).sum(1).sqrt()),
         (1, lambda new: (new(64, 32) @ new(32, 16) + new(16)).gelu()),
-        (1, lambda new: new(64, 32) @ new(16, 32).bitcast("bfloat16")[:, ::2].T),
+        (1, lambda new: new(64, 32) @ new(16, 32).bfloat16().realize().T),
         (1, lambda new: new(2, 3, 8, 8).conv2d(new(4, 3, 3, 3), new(4), padding=1).relu()),
         (1, lambda new: new(64, 100).softmax()),
         (1, lambda new: new(64, 100).layernorm() * new(100)),

@@ -15,7 +15,7 @@ __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm_"]
 
 
 class Optimizer(ABC):
-    """Trains those of `params` that are floats and not frozen. The rest, such as running averages, it keeps computed."""
+    """Trains those of `params` that are floats and not frozen. The rest, like running averages, it realizes."""
 
     def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
         tensors = list({id(tensor): tensor for tensor in params}.values())

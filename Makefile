@@ -1,0 +1,42 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: run test test-slow lint bench device clean
+
+run: .venv/installed
+	$(BIN)/tgd generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --local 2
+
+test: .venv/installed-dev device
+	$(BIN)/pytest -q
+
+test-slow: .venv/installed-dev device
+	$(BIN)/pytest -q -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev device
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# Fails, and says which package to install, if no OpenCL driver here can run a kernel on the CPU.
+device: .venv/installed
+	@$(BIN)/python -c 'import sys, tgd; sys.excepthook = lambda _, error, __: print(error); tgd.local().close()'
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) '.[dev]'
+	@touch $@
+
+clean:
+	rm -rf .venv build dist *.egg-info

@@ -1,0 +1,65 @@
+"""Costs that must not grow faster than the work: a long chain of operations, and memory over many steps."""
+
+import gc
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import psutil
+
+import tgd
+from benchmarks.harness import Result, by_turns, tcp_cluster
+from tgd import Tensor, nn
+
+STEPS, SETTLED = 5000, 500
+_fresh = itertools.count(1)
+
+
+def chain(length: int, is_new: bool) -> None:
+    """A new chain has a structure that has not been seen, so it is scheduled too."""
+    x, expected = Tensor(np.ones(256, np.float32)), np.float32(1)
+    for _ in range(length // 2 + (next(_fresh) if is_new else 0)):
+        x, expected = x * 0.5 + 3, expected * 0.5 + 3
+    assert (x.numpy() == expected).all()
+
+
+def resident(processes: list[psutil.Process]) -> list[int]:
+    gc.collect()
+    return [process.memory_info().rss for process in processes]
+
+
+def training_growth(cluster: tgd.Cluster, is_jitted: bool) -> Result:
+    layers = [nn.Linear(32, 64), nn.BatchNorm(64), Tensor.relu, nn.Dropout(0.1), nn.Linear(64, 1)]
+    optimizer, generator = nn.optim.Adam(nn.state.get_parameters(layers)), np.random.default_rng(0)
+
+    @Tensor.train()
+    def plain(x: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        loss = x.sequential(layers).mse_loss(x.sum(1, keepdim=True)).backward()
+        optimizer.step()
+        return loss
+
+    step, marks, losses = tgd.jit(plain) if is_jitted else plain, [], []
+    for number in range(SETTLED + STEPS):
+        loss = step(Tensor(generator.standard_normal((32, 32), np.float32))).item()
+        if number in (SETTLED - 1, SETTLED + STEPS - 1):
+            client, *daemon = resident([psutil.Process(), *psutil.Process().children(recursive=True)])
+            marks.append(np.array([client, sum(daemon), cluster.stats()["memory_used"]]))
+            losses.append(loss)
+    assert losses[-1] < 5  # from about 32
+    client, daemon, device = marks[1] - marks[0]
+    grown = f"client {client / 1e6:+.1f} MB, daemon {daemon / 1e6:+.1f} MB, device {device:+} B"
+    work = f"memory over {STEPS} {'jitted' if is_jitted else 'eager'} training steps"
+    return Result(work, grown, "", "", "flat (< 2 MB)", bool(max(client, daemon) < 2e6 and device <= 0))
+
+
+def measure() -> Iterator[Result]:
+    with tcp_cluster(1) as cluster:
+        for is_new in (True, False):
+            long, short = by_turns(lambda new=is_new: chain(10_000, new), lambda new=is_new: chain(1000, new), rounds=5)
+            figures = f"{1e3 * long:.0f} ms", f"1,000 ops: {1e3 * short:.0f} ms", f"{long / short:.1f}×"
+            yield Result(
+                f"a chain of 10,000 ops, {'new' if is_new else 'seen before'}", *figures, "≤ 15×", long <= 15 * short
+            )
+        for is_jitted in (False, True):
+            yield training_growth(cluster, is_jitted)
