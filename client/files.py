@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import secrets
@@ -11,15 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 
 from tgd.client.cluster import Device
 from tgd.client.lazy.tracing import forbid_in_capture
-from tgd.client.lazy.values import buffer_of, stored
+from tgd.client.lazy.values import buffers_of, split_of, stored
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
+from tgd.compiler.ir.ops import Shape, Split
 from tgd.compiler.schedule.structure import storage_of
-from tgd.compiler.sizes import is_static
+from tgd.compiler.shard.pieces import starts_of
+from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.errors import FormatError
@@ -61,18 +65,31 @@ class _Extent:
     offset: int
     size: int
 
-    def send(self, device: Device) -> Buffer:
-        buffer = device.alloc(self.size)
-        for start in range(0, self.size, _PIECE):
-            piece = buffer.view(start, min(_PIECE, self.size - start))
-            piece.write(self.file.read(self.offset + start, piece.size))
-        return buffer
+    def send(self, devices: tuple[Device, ...], shape: Shape, split: Split | None) -> tuple[Buffer, ...]:
+        """The file is read once, and each piece goes to the devices that hold some of it."""
+        if split is None or not self.size:
+            rows, row, places = 1, self.size, [(0, self.size)] * len(devices)
+        else:
+            rows = capacity(shape[: split.axis])
+            row = self.size // rows
+            unit = row // sum(split.sizes)
+            places = [(start * unit, size * unit) for start, size in zip(starts_of(split.sizes), split.sizes)]
+        buffers = tuple(device.alloc(rows * size) for device, (_, size) in zip(devices, places))
+        # A piece is several whole rows, or a part of one.
+        step = max(1, _PIECE // max(row, 1))
+        for first, low in itertools.product(range(0, rows, step), range(0, row, _PIECE)):
+            count, width = min(step, rows - first), min(_PIECE, row - low)
+            piece = np.frombuffer(self.file.read(self.offset + first * row + low, count * width), np.uint8)
+            for buffer, (start, size) in zip(buffers, places):
+                if (part := piece.reshape(count, width)[:, max(start - low, 0) : max(start + size - low, 0)]).size:
+                    buffer.view(first * size + max(low - start, 0), part.size).write(part)
+        return buffers
 
 
 def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str, Tensor]:
     """The tensors of a safetensors file, or of all the shards that an `.index.json` lists.
 
-    Each stays in the file until it is first needed, and `.to()` before then sends it straight to that device.
+    Each stays in the file until it is first needed, and `to` or `shard` before then sends it straight to its devices.
     """
     path = Path(path)
     if path.name.endswith(".index.json"):
@@ -86,14 +103,14 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str
     start = 8 + int.from_bytes(file.read(0, 8), "little")
     header = json.loads(file.read(8, start - 8))
     header.pop("__metadata__", None)
-    device = pick_device(device)
+    home = pick_device(device)
     tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in _TYPES:
             raise FormatError(f"{path} holds {name!r} as {entry['dtype']}, a type that tgd does not have")
         begin, end = entry["data_offsets"]
         extent = _Extent(file, start + begin, end - begin)
-        tensors[name] = Tensor(stored(extent, tuple(entry["shape"]), _TYPES[entry["dtype"]], device))
+        tensors[name] = Tensor(stored(extent, tuple(entry["shape"]), _TYPES[entry["dtype"]], home))
     return tensors
 
 
@@ -131,10 +148,10 @@ def save(
             if tensors:
                 Tensor.realize(*tensors.values())
             for _, tensor in ordered:
-                if not is_static(tensor.shape):
+                if not is_static(tensor.shape) or split_of(tensor.uop):
                     file.write(tensor.numpy().tobytes())
                     continue
-                buffer = buffer_of(storage_of(tensor.uop))
+                buffer = buffers_of(storage_of(tensor.uop))[0]
                 for start in range(0, buffer.size, _PIECE):
                     file.write(buffer.view(start, min(_PIECE, buffer.size - start)).read())
             file.flush()

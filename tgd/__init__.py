@@ -22,6 +22,7 @@ from tgd.runtime.errors import (
 if TYPE_CHECKING:
     from tgd import compiler, dtypes, models, nn
     from tgd.client.cluster import Cluster, Device, Graph, connect, local
+    from tgd.client.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
     from tgd.client.files import load, save
     from tgd.client.jit import jit
     from tgd.client.tensor import Tensor
@@ -55,6 +56,10 @@ __all__ = [
     "Tensor",
     "UOp",
     "Variable",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
     "compiler",
     "connect",
     "dtypes",
@@ -63,12 +68,14 @@ __all__ = [
     "local",
     "models",
     "nn",
+    "reduce_scatter",
     "save",
 ]
 
 _SUBMODULES = ("compiler", "dtypes", "models", "nn")
 _HOMES = {
     "client.cluster": ("Cluster", "Device", "Graph", "connect", "local"),
+    "client.collectives": ("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"),
     "client.files": ("load", "save"),
     "client.jit": ("jit",),
     "client.tensor": ("Tensor",),

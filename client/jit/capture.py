@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tgd.client.jit.captured import Captured, Effect, Input, Ref, Value
-from tgd.client.jit.recorder import Argument, Draw, Recording, Variables
+from tgd.client.jit.recorder import Argument, Draw, Recording, Source, Variables
 from tgd.client.jit.trees import Leaf, describe, rebuild
-from tgd.client.lazy.plans import Plan, Planner, value_of
+from tgd.client.lazy.plans import Plan, Planner, to_read, value_of
 from tgd.client.lazy.tracing import RECORDER
-from tgd.client.lazy.values import device_of
+from tgd.client.lazy.values import devices_of
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import UNREAD
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, as_index, substitute
+from tgd.compiler.schedule.compile import Schedule, Slot
 from tgd.compiler.schedule.structure import flatten, storage_of
 from tgd.compiler.sizes import variables
+from tgd.runtime.buffer import Buffer
 from tgd.runtime.errors import CaptureError
 
 
@@ -134,72 +136,66 @@ def _snapshot(tree: Any) -> object:
 
 def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captured:
     sources = recording.sources
-    is_changed = [at >= len(sources) or final.node is not sources[at].start for at, final in enumerate(finals)]
-    roots = [final.node for final, changed in zip(finals, is_changed) if changed]
-    planners = {Planner.of(device_of(root)) for root in roots}
+    changed = {
+        at: final.node for at, final in enumerate(finals) if at >= len(sources) or final.node is not sources[at].start
+    }
+    planners = {Planner.of(devices_of(root)[0]) for root in changed.values()}
     if len(planners) > 1:
         raise CaptureError(f"{recording.name} works on several clusters, and one graph can only span one")
     planner = planners.pop() if planners else None
-    flat = flatten(roots)
+    flat = flatten(roots := list(changed.values()))
     # Only the old value of a tensor that is assigned to can be overwritten.
-    given_up = {source.placeholder for source, changed in zip(sources, is_changed) if changed}
+    given_up = {source.placeholder for at, source in enumerate(sources) if at in changed}
     held = [node for node in flat.positions if node.op is Op.BUFFER and node not in given_up]
     arguments = {name: node for name, node in flat.arguments.items() if _varies(node)}
     fixed = {name: value_of(node) for name, node in flat.arguments.items() if name not in arguments}
-    plan, slots = None, {}
-    if planner:
-        with planner.lock:
-            schedule = planner.compile(flat.structure(roots, held))
-        plan = Plan(planner.cluster, replace(schedule, items=[item.bind({}, fixed) for item in schedule.items]))
-        everything = schedule.inputs | schedule.results
-        slots = {node: everything[at] for node, at in flat.positions.items() if at in everything}
-    results = set(plan.schedule.results.values()) if plan else set()
+    schedule = planner.compile(flat.structure(roots, held)) if planner else Schedule([], {}, {}, [])
+    schedule = replace(schedule, items=[item.bind({}, fixed) for item in schedule.items])
+    everything = schedule.inputs | schedule.results
+    slots = {node: everything[at] for node, at in flat.positions.items() if at in everything}
+    written = {buffer for slot in schedule.results.values() for buffer in slot.buffers}
+    given = {buffer for slot in schedule.inputs.values() for buffer in slot.buffers}
     placeholders = {source.placeholder for source in sources}
-
-    inputs = []
-    for source in sources:
-        slot, is_argument = slots.get(source.placeholder), isinstance(source.routes[0], Argument)
-        inputs.append(
-            Input(tuple(source.routes), None if is_argument else source.kind, source.had_no_grad, slot, slot in results)
-        )
-    effects = []
-    for at, (final, changed) in enumerate(zip(finals, is_changed)):
-        node = final.node
-        had_gradient = node.lineage >= Lineage.CAPTURED and not final.requires_grad
-        value = Value(slots[storage_of(node)], node.shape, node.dtype, had_gradient) if changed else None
-        if (
-            value
-            and at < len(sources)
-            and value.slot is inputs[at].slot
-            and _is_plain_update(recording, at, final, value)
-        ):
-            value = None  # its node is its own, and holds the new value where it held the old
-        if value or final.sets_grad:
-            effects.append(Effect(at, value, final.requires_grad, final.sets_grad, final.grad))
     returned: list[Any] = []
     rebuild(template, returned.append)
-    numbers = {part.number for part in returned if isinstance(part, Ref)}
+    outputs = [slots[storage_of(changed[p.number])] for p in returned if isinstance(p, Ref) and p.number in changed]
     return Captured(
-        planner,
-        plan,
-        inputs,
+        Plan(planner, schedule) if planner else None,
+        inputs=[_input(source, slots.get(source.placeholder), written) for source in sources],
         constants={slot: node for node, slot in slots.items() if node.op is Op.BUFFER and node not in placeholders},
-        fresh=list(results.difference(plan.schedule.inputs.values())) if plan else [],
-        temporaries=plan.schedule.temporaries if plan else [],
+        fresh=[*written.difference(given), *schedule.temporaries],
         arguments=arguments,
         guards=[(_with_values(size).to_expr(), complaint) for size, complaint in recording.guards.items()],
         draws=recording.draws,
         made=len(finals) - len(sources),
-        effects=effects,
+        effects=list(_effects(recording, finals, changed, slots)),
         result=template,
-        prefetched=[slots[storage_of(finals[number].node)] for number in sorted(numbers) if is_changed[number]],
+        prefetched=[buffer for slot in outputs for buffer in to_read(slot.buffers, slot.split)],
     )
 
 
-def _is_plain_update(recording: Recording, at: int, final: _Final, value: Value) -> bool:
-    original = recording.originals[at]
-    is_alike = value.shape == recording.sources[at].placeholder.shape and final.requires_grad == original._requires_grad
-    return is_alike and not value.had_gradient and (bool(final.requires_grad) or original._uop.lineage is Lineage.NONE)
+def _input(source: Source, slot: Slot | None, written: set[Buffer]) -> Input:
+    kind = None if isinstance(source.routes[0], Argument) else source.kind
+    return Input(
+        tuple(source.routes), kind, source.had_no_grad, slot, bool(slot and written.intersection(slot.buffers))
+    )
+
+
+def _effects(
+    recording: Recording, finals: list[_Final], changed: Container[int], slots: dict[UOp, Slot]
+) -> Iterator[Effect]:
+    for at, final in enumerate(finals):
+        node, storage, value = final.node, storage_of(final.node), None
+        if at in changed:
+            had_gradient = node.lineage >= Lineage.CAPTURED and not final.requires_grad
+            value = Value(slots[storage], storage.shape, node.shape, node.device, node.dtype, had_gradient)
+        if value and at < len(recording.sources) and value.slot == slots.get(recording.sources[at].placeholder):
+            # In place, its own node holds the new value where it held the old. Nothing is left to do, as a rule.
+            start = recording.sources[at].start
+            is_alike = (node.shape, node.lineage) == (start.shape, start.lineage) and not value.had_gradient
+            value = None if is_alike and final.requires_grad == recording.originals[at]._requires_grad else value
+        if value or final.sets_grad:
+            yield Effect(at, value, final.requires_grad, final.sets_grad, final.grad)
 
 
 def _varies(argument: UOp) -> bool:

@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.jit.trees import Leaf, rebuild
-from tgd.client.lazy.plans import Plan, Planner, allocate, value_of
+from tgd.client.lazy.plans import Plan, bound_to, value_of
 from tgd.client.lazy.seeds import STATE
-from tgd.client.lazy.values import Cut, buffer_of, is_computed, mark, reshaped, stored
+from tgd.client.lazy.values import Cut, buffers_of, is_computed, mark, reshaped, stored
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Lineage, Op, Shape
+from tgd.compiler.ir.ops import Home, Lineage, Op, Shape
 from tgd.compiler.ir.uop import UOp, substitute
+from tgd.compiler.schedule.compile import Slot
 from tgd.compiler.schedule.structure import storage_of
-from tgd.compiler.sizes import map_sizes, tidy
+from tgd.compiler.sizes import is_static, map_sizes, tidy
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DType, Number
 from tgd.runtime.expr import Expr, evaluate
 
-_MAX_PREFETCHED = 8
+_MAX_PREFETCHED = 16
 _ACROSS = Cut(Lineage.CAPTURED)
 
 
@@ -29,15 +30,17 @@ class Input(NamedTuple):
     routes: tuple[Route, ...]
     kind: object  # None for an argument, whose kind is a part of the cache's key
     had_no_grad: bool
-    slot: Buffer | None  # None where the graph does not use its value
+    slot: Slot | None  # None where the graph does not use its value
     is_overwritten: bool
 
 
 class Value(NamedTuple):
     """Where a tensor's value is after a replay."""
 
-    slot: Buffer
+    slot: Slot
+    stored_shape: Shape
     shape: Shape
+    device: Home | None
     dtype: DType
     had_gradient: bool
 
@@ -61,12 +64,10 @@ class Effect(NamedTuple):
 
 @dataclass
 class Captured:
-    planner: Planner | None  # None if the call has no tensors
-    plan: Plan | None
+    plan: Plan | None  # None if the call computes no tensors
     inputs: list[Input]
-    constants: dict[Buffer, UOp]
-    fresh: list[Buffer]  # the results that need a new buffer at each replay
-    temporaries: list[Buffer]
+    constants: dict[Slot, UOp]
+    fresh: list[Buffer]  # the results and the temporaries that need a new buffer at each replay
     arguments: dict[str, UOp]  # the scalars and variables that change between replays
     guards: list[tuple[Expr, str]]
     draws: int
@@ -83,7 +84,7 @@ class Captured:
             tensor = first() if type(first) is weakref.ReferenceType else _follow(first, leaves, tensors)
             if tensor is None or (had_no_grad and tensor._grad is not None):
                 return None
-            if kind is not None and kind_of(tensor, tensor._uop.shape) != kind:
+            if kind is not None and kind_of(tensor) != kind:
                 return None
             tensors.append(tensor)
         for tensor, source in zip(tensors, self.inputs):
@@ -102,32 +103,30 @@ class Captured:
             name: keys[node.arg.number] if isinstance(node.arg, Draw) else given[node.arg.name]
             for name, node in self.arguments.items()
         }
-        if self.planner is None:
+        if self.plan is None:
             return self._finish(tensors, {}, {}, bound, survivors or {})
-        with self.planner.lock:
+        with self.plan.planner.lock:
             bindings, nodes = self._bind(tensors)
-            if self.plan:
-                self.plan.replay(bindings, values, [bindings[slot] for slot in self.prefetched[:_MAX_PREFETCHED]])
+            self.plan.replay(bindings, values, [bindings[slot] for slot in self.prefetched[:_MAX_PREFETCHED]])
             return self._finish(tensors, bindings, nodes, bound, survivors or {})
 
-    def _bind(self, tensors: list[Tensor]) -> tuple[dict[Buffer, Buffer], dict[Buffer, UOp]]:
+    def _bind(self, tensors: list[Tensor]) -> tuple[dict[Buffer, Buffer], dict[Slot, UOp]]:
         used = [(tensor, source) for tensor, source in zip(tensors, self.inputs) if source.slot is not None]
         if lazy := [tensor for tensor, _ in used if tensor._uop.op is not Op.BUFFER and not is_computed(tensor._uop)]:
             Tensor.realize(*lazy)
         for tensor, source in used:
             if source.is_overwritten:
-                tensor._private_buffer()
+                tensor._make_private()
         nodes = {source.slot: storage_of(tensor._uop) for tensor, source in used if source.slot} | self.constants
-        bindings = {slot: buffer_of(node) for slot, node in nodes.items()}
-        for slot in (*self.fresh, *self.temporaries):
-            bindings[slot] = allocate(slot)
+        bindings = {old: new for slot, node in nodes.items() for old, new in zip(slot.buffers, buffers_of(node))}
+        bound_to(self.fresh, bindings)
         return bindings, nodes
 
     def _finish(
         self,
         tensors: list[Tensor],
         bindings: dict[Buffer, Buffer],
-        nodes: dict[Buffer, UOp],
+        nodes: dict[Slot, UOp],
         bound: dict[UOp, UOp],
         survivors: dict[int, Tensor],
     ) -> Any:
@@ -135,10 +134,13 @@ class Captured:
             return tidy(substitute(size, bound))
 
         def node_for(value: Value) -> UOp:
-            shape = map_sizes(value.shape, sized) if UOp in map(type, value.shape) else value.shape
-            if value.slot not in nodes:
-                nodes[value.slot] = stored(bindings[value.slot], shape, value.dtype, value.slot.device)
-            node = reshaped(nodes[value.slot], shape)
+            slot, shapes = value.slot, (value.stored_shape, value.shape)
+            stored_shape, shape = shapes if is_static(value.shape) else map_sizes(shapes, sized)
+            if slot not in nodes:
+                nodes[slot] = stored(
+                    bound_to(slot.buffers, bindings), stored_shape, value.dtype, value.device, slot.split
+                )
+            node = reshaped(nodes[slot], shape)
             return mark(node, _ACROSS) if value.had_gradient else node
 
         known = len(tensors)

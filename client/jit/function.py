@@ -17,6 +17,7 @@ from tgd.client.jit.captured import Captured
 from tgd.client.jit.recorder import Variables, kind_of
 from tgd.client.jit.trees import Identity, Leaf, describe
 from tgd.client.lazy.tracing import RECORDER
+from tgd.client.lazy.values import is_computed
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import INDEX
 from tgd.compiler.ir.uop import UOp
@@ -65,6 +66,8 @@ class _Jitted:
         form, sizes = describe((args, kwargs), leaves, others), Variables()
         if any(isinstance(other, np.ndarray | bytearray) for other in others):
             raise CaptureError(f"{self._name} is passed an array, whose values a replay would not see: pass a Tensor")
+        if lazy := [leaf for leaf in leaves if isinstance(leaf, Tensor) and not is_computed(leaf._uop)]:
+            Tensor.realize(*lazy)
         kinds = tuple([self._kind(leaf, sizes) for leaf in leaves])
         key = form, kinds, Tensor.training, Identity(OPEN[-1]) if OPEN else None
         bound = {stand_in: variable for variable, stand_in in sizes.stand_ins.items()}
@@ -84,7 +87,7 @@ class _Jitted:
 
     def _kind(self, leaf: Leaf, sizes: Variables) -> object:
         if not isinstance(leaf, UOp):
-            return kind_of(leaf, sizes.shape(leaf))
+            return kind_of(leaf, sizes)
         if leaf.dtype is not INDEX:
             raise CaptureError(f"{self._name} is passed a tensor's UOp: pass Tensor(uop)")
         return sizes.unbind(leaf)

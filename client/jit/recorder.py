@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import tgd.client
-from tgd.client.lazy.values import Cut, Watch, mark, stored
+from tgd.client.lazy.values import Cut, Watch, is_computed, mark, reshaped, split_of, stored
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import UNREAD
-from tgd.compiler.ir.ops import INDEX, Bounded, Lineage, Op, Shape
+from tgd.compiler.ir.ops import INDEX, Bounded, Lineage, Op
 from tgd.compiler.ir.uop import UOp, substitute
-from tgd.compiler.sizes import map_sizes, tidy, variables
+from tgd.compiler.sizes import is_static, map_sizes, tidy, variables
 from tgd.runtime import dtypes
 from tgd.runtime.errors import CaptureError
 
@@ -50,10 +50,17 @@ class Source:
     first_grad: Any = field(default=UNREAD, repr=False)
 
 
-def kind_of(tensor: Tensor, shape: Shape) -> object:
-    """What a graph assumes about a tensor."""
-    node = tensor._uop
-    return shape, node.dtype, node.device, tensor._requires_grad, node.lineage >= Lineage.CAPTURED
+def kind_of(tensor: Tensor, sizes: Variables | None = None) -> tuple[Any, ...]:
+    """What a graph assumes about a tensor: its shape, its split, and more. `sizes` takes the values out of those."""
+    node, layout = tensor._uop, None
+    if isinstance(node.device, tuple):
+        if not is_computed(node):
+            tensor._realize((), is_read=False)  # its split is not known until then
+        layout = split_of(tensor._uop)
+    shape = node.shape
+    if sizes and not is_static(shape):
+        shape, layout = map_sizes((shape, layout), sizes.unbind)
+    return shape, layout, node.dtype, node.device, tensor._requires_grad, node.lineage >= Lineage.CAPTURED
 
 
 class Variables:
@@ -68,10 +75,6 @@ class Variables:
                 name = f"{variable.arg.name}#{len(self.stand_ins)}"
                 self.stand_ins[variable] = UOp(Op.VARIABLE, INDEX, (), Bounded(name, variable.lo, variable.hi))
         return self.stand_ins[size] if size.op is Op.VARIABLE else tidy(substitute(size, self.stand_ins))
-
-    def shape(self, tensor: Tensor) -> Shape:
-        shape: Shape = tensor._uop.shape
-        return map_sizes(shape, self.unbind) if UOp in map(type, shape) else shape
 
 
 class Recording:
@@ -110,17 +113,17 @@ class Recording:
             return self.stand_ins[number]
         if tensor._recorder is not None:
             raise self.refuse("uses a tensor that was left over from a capture that failed")
-        node = tensor._uop
-        shape = self._sizes.shape(tensor) if isinstance(route, Argument) else node.shape
-        placeholder = stored(object(), shape, node.dtype, node.device)
-        stand_in = Tensor._wrap(placeholder)
+        kind, node = kind_of(tensor, self._sizes if isinstance(route, Argument) else None), tensor._uop
+        split, stored_shape = kind[1] or (None, kind[0])
+        placeholder = stored(object(), stored_shape, node.dtype, node.device, split)
+        stand_in = Tensor._wrap(value := reshaped(placeholder, kind[0]))
         stand_in._requires_grad, stand_in._grad = tensor._requires_grad, UNREAD
         if tensor._requires_grad:
-            stand_in._uop = mark(placeholder, Watch(weakref.ref(stand_in)))
+            stand_in._uop = mark(value, Watch(weakref.ref(stand_in)))
         elif node.lineage >= Lineage.CAPTURED:
-            stand_in._uop = mark(placeholder, Cut(Lineage.CAPTURED))
+            stand_in._uop = mark(value, Cut(Lineage.CAPTURED))
         self._numbers[id(tensor)] = self._numbers[id(stand_in)] = len(self.sources)
-        self.sources.append(Source([route], kind_of(tensor, shape), placeholder, stand_in._uop))
+        self.sources.append(Source([route], kind, placeholder, stand_in._uop))
         self.originals.append(tensor)
         self.stand_ins.append(stand_in)
         return stand_in

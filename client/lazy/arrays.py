@@ -8,11 +8,14 @@ import numpy as np
 import numpy.typing as npt
 
 from tgd.client.cluster import Device
-from tgd.client.lazy.values import buffer_of, stored
+from tgd.client.lazy.values import buffers_of, stored
+from tgd.compiler.ir.ops import Shape
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.shard.pieces import part_shapes
 from tgd.compiler.sizes import is_static, span, upper
 from tgd.runtime import dtypes
+from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DType, as_dtype
 
 _PIECE = 16 << 20
@@ -65,15 +68,24 @@ def upload(array: npt.NDArray[Any], dtype: DType | None, device: Device) -> UOp:
             with np.errstate(over="ignore", invalid="ignore"):
                 piece = np.ascontiguousarray(rows[start : start + step], dtype.dtype)
             buffer.view(start * row_bytes, piece.nbytes).write(piece)
-    return stored(buffer, array.shape, dtype, device)
+    return stored((buffer,), array.shape, dtype, device)
 
 
 def download(node: UOp) -> npt.NDArray[Any]:
     """The value of a node that is computed."""
-    array = np.empty(tuple(map(upper, node.shape)), node.dtype.dtype)
-    buffer = buffer_of(storage_of(node))
-    if is_static(node.shape):
+    storage = storage_of(node)
+    buffers, split = buffers_of(storage), storage.arg.split
+    if split is None:
+        return _read(buffers[0], node.shape, node.dtype)
+    parts = [_read(b, shape, node.dtype) for b, shape in zip(buffers, part_shapes(storage.shape, split, len(buffers)))]
+    whole: npt.NDArray[Any] = np.concatenate(parts, split.axis)
+    return whole.reshape(tuple(map(int, node.shape)))
+
+
+def _read(buffer: Buffer, shape: Shape, dtype: DType) -> npt.NDArray[Any]:
+    array = np.empty(tuple(map(upper, shape)), dtype.dtype)
+    if is_static(shape):
         buffer.read_into(array)
         return array
-    buffer.read_into(array if buffer._prefetched else array.reshape(-1)[: int(span(node.shape))])
-    return array[tuple(slice(int(size)) for size in node.shape)].copy()
+    buffer.read_into(array if buffer._prefetched else array.reshape(-1)[: int(span(shape))])
+    return array[tuple(slice(int(size)) for size in shape)].copy()

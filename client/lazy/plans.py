@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from tgd.client.cluster import Cluster, Device, Graph
-from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.ops import Op, Split
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.compile import Compiler, Schedule
 from tgd.compiler.schedule.structure import Structure
@@ -19,15 +19,15 @@ _PLAN_COST = 200
 
 
 class Plan:
-    def __init__(self, cluster: Cluster, schedule: Schedule) -> None:
+    def __init__(self, planner: Planner, schedule: Schedule) -> None:
+        self.planner = planner
         self.schedule = schedule
-        self._cluster = cluster
         self._graph: Graph | None = None
 
     def replay(
         self, bindings: Mapping[Buffer, Buffer], values: Mapping[str, Number], prefetch: Iterable[Buffer]
     ) -> None:
-        graph = self._graph = self._graph or self._cluster.capture(self.schedule.items)
+        graph = self._graph = self._graph or self.planner.cluster.capture(self.schedule.items)
         used = {old: new for old, new in bindings.items() if old in graph.buffers}
         graph.replay(used, {name: values[name] for name in graph.variables}, prefetch)
 
@@ -49,24 +49,34 @@ class Planner:
         return planner
 
     def compile(self, structure: Structure) -> Schedule:
-        schedule = self._compiler.schedule(structure)
-        self.cluster._compiles = self._compiler.rendered
+        with self.lock:
+            schedule = self._compiler.schedule(structure)
+            self.cluster._compiles = self._compiler.rendered
         return schedule
 
     def plan(self, structure: Structure) -> Plan:
         if plan := self._plans.get(structure):
             self._plans.move_to_end(structure)
             return plan
-        plan = self._plans[structure] = Plan(self.cluster, self.compile(structure))
+        plan = self._plans[structure] = Plan(self, self.compile(structure))
         self._entries += len(structure.entries) + _PLAN_COST
         while self._entries > _MAX_ENTRIES and len(self._plans) > 1:
             self._entries -= len(self._plans.popitem(last=False)[0].entries) + _PLAN_COST
         return plan
 
 
-def allocate(placeholder: Buffer) -> Buffer:
-    assert isinstance(placeholder.device, Device)
-    return placeholder.device.alloc(placeholder.size)
+def bound_to(placeholders: Sequence[Buffer], bindings: dict[Buffer, Buffer]) -> tuple[Buffer, ...]:
+    """The buffers that stand for these. Any that has none yet is given a new one."""
+    for placeholder in placeholders:
+        if placeholder not in bindings:
+            assert isinstance(placeholder.device, Device)
+            bindings[placeholder] = placeholder.device.alloc(placeholder.size)
+    return tuple([bindings[placeholder] for placeholder in placeholders])
+
+
+def to_read(buffers: tuple[Buffer, ...], split: Split | None) -> tuple[Buffer, ...]:
+    """Those of a tensor's buffers that a read of it needs."""
+    return buffers if split else buffers[:1]
 
 
 def value_of(argument: UOp) -> Number:

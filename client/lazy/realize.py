@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tgd.client.lazy.plans import Plan, Planner, allocate, value_of
-from tgd.client.lazy.values import buffer_of, device_of, is_computed, settle
-from tgd.compiler.ir.ops import Lineage, Op
+from tgd.client.lazy.plans import Plan, Planner, bound_to, to_read, value_of
+from tgd.client.lazy.values import buffers_of, devices_of, is_computed, settle
+from tgd.compiler.ir.ops import Lineage, Op, Split
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.structure import Flat, flatten, storage_of
-from tgd.compiler.sizes import capacity
+from tgd.compiler.shard.pieces import size_in_bytes
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import Number
 from tgd.runtime.items import ExecItem
@@ -22,9 +22,10 @@ Live = Callable[[], Iterable[UOp]]  # gives the values of all tensors
 
 
 class _Result(NamedTuple):
-    buffer: Buffer
-    version: int
+    buffers: tuple[Buffer, ...]
+    split: Split | None
     keeps_past: bool
+    versions: list[int]  # of the buffers, before they are written
 
 
 class _Bound(NamedTuple):
@@ -46,9 +47,10 @@ def realize(roots: Sequence[UOp], live: Live, is_read: bool = False) -> None:
         with planner.lock:
             if bound := _bind(planner, group, live):
                 found = (bound.results.get(storage_of(root)) for root in group if is_read)
-                bound.plan.replay(bound.bindings, bound.values, [result.buffer for result in found if result])
+                prefetch = [buffer for result in found if result for buffer in to_read(result.buffers, result.split)]
+                bound.plan.replay(bound.bindings, bound.values, prefetch)
                 for node, result in bound.results.items():
-                    settle(node, result.buffer, result.keeps_past)
+                    settle(node, result.buffers, result.split, result.keeps_past)
                     _promised.pop(node, None)
 
 
@@ -66,15 +68,15 @@ def schedule(roots: Sequence[UOp], live: Live) -> list[ExecItem]:
 
 def _collect_promises() -> None:
     for node, result in list(_promised.items()):
-        if result.buffer._version != result.version:
-            settle(node, result.buffer, result.keeps_past)
+        if _versions(result.buffers) != result.versions:
+            settle(node, result.buffers, result.split, result.keeps_past)
             del _promised[node]
 
 
 def _by_cluster(roots: Sequence[UOp]) -> dict[Planner, list[UOp]]:
     groups: dict[Planner, list[UOp]] = {}
     for root in roots:
-        groups.setdefault(Planner.of(device_of(root)), []).append(root)
+        groups.setdefault(Planner.of(devices_of(root)[0]), []).append(root)
     return groups
 
 
@@ -93,16 +95,24 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
     values = {name: value_of(argument) for name, argument in flat.arguments.items()}
     plan = planner.plan(flat.structure(roots, [*held, *(node for node in past if node.device)]))
     nodes = {position: node for node, position in flat.positions.items()}
-    bindings = {slot: buffer_of(nodes[position]) for position, slot in plan.schedule.inputs.items()}
+    bindings: dict[Buffer, Buffer] = {}
+    for position, slot in plan.schedule.inputs.items():
+        bindings.update(zip(slot.buffers, buffers_of(nodes[position])))
     results = {}
     for position, slot in plan.schedule.results.items():
         node = nodes[position]
-        if slot not in bindings:
-            promised = _promised.get(node) if _promised else None
-            bindings[slot] = promised.buffer if promised else allocate(slot)
-        results[node] = _Result(bindings[slot], bindings[slot]._version, node in past and node.lineage is Lineage.LIVE)
-    bindings |= {slot: allocate(slot) for slot in plan.schedule.temporaries}
+        if _promised and (promised := _promised.get(node)) and promised.split == slot.split:
+            # One that was to be computed in place is still its old value's, which something may have come to hold.
+            spare = zip(slot.buffers, promised.buffers)
+            bindings = {old: new for old, new in spare if new not in bindings.values()} | bindings
+        buffers = bound_to(slot.buffers, bindings)
+        results[node] = _Result(buffers, slot.split, node in past and node.lineage is Lineage.LIVE, _versions(buffers))
+    bound_to(plan.schedule.temporaries, bindings)
     return _Bound(plan, bindings, values, results)
+
+
+def _versions(buffers: tuple[Buffer, ...]) -> list[int]:
+    return [buffer._version for buffer in buffers]
 
 
 def _leads_to_gradient(node: UOp) -> bool:
@@ -116,11 +126,11 @@ def _readers_in_the_way(flat: Flat, held: list[UOp], live: Live) -> list[UOp]:
     """
     updates = {node for node in flat.positions if node.op is Op.UPDATE or node.op is Op.SCATTER}
     old = {storage_of(update.src[0]) for update in updates}
-    old = {node for node in old if node.op is Op.BUFFER and _bytes(node) >= _WORTH_SAVING}
+    old = {node for node in old if node.op is Op.BUFFER and size_in_bytes(node) >= _WORTH_SAVING}
     if not old or not _reading(held, old, updates):
         return []
     readers = [node for node in _reading(live(), old, updates) if not is_computed(node)]
-    return readers if sum(map(_bytes, readers)) < sum(map(_bytes, old)) else []
+    return readers if sum(map(size_in_bytes, readers)) < sum(map(size_in_bytes, old)) else []
 
 
 def _reading(candidates: Iterable[UOp], old: set[UOp], updates: set[UOp]) -> list[UOp]:
@@ -130,7 +140,3 @@ def _reading(candidates: Iterable[UOp], old: set[UOp], updates: set[UOp]) -> lis
         if node not in updates and not reading.isdisjoint(node.src):
             reading.add(node)
     return [node for node in candidates if node in reading]
-
-
-def _bytes(node: UOp) -> int:
-    return capacity(node.shape) * node.dtype.itemsize

@@ -6,10 +6,10 @@ import math
 import sys
 import weakref
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from tgd.client.cluster import Device
-from tgd.compiler.ir.ops import Lineage, Op, Shape, Stored
+from tgd.compiler.ir.ops import Lineage, Op, Shape, Split, Stored
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.runtime.buffer import Buffer
@@ -17,9 +17,9 @@ from tgd.runtime.dtypes import DType, Number
 
 
 class Unsent(Protocol):
-    """Contents that are still on the client's side, and go to a device when first needed."""
+    """Contents that are still on the client's side, and go to their devices when first needed."""
 
-    def send(self, device: Device) -> Buffer: ...
+    def send(self, devices: tuple[Device, ...], shape: Shape, split: Split | None) -> tuple[Buffer, ...]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +52,9 @@ def mark(node: UOp, note: Cut | Watch) -> UOp:
     return UOp(Op.MARK, node.dtype, (node,), note)
 
 
-def stored(storage: object, shape: Shape, dtype: DType, device: Any) -> UOp:
-    return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage))
+def stored(storage: object, shape: Shape, dtype: DType, device: Any, split: Split | None = None) -> UOp:
+    """`storage` is a tuple with a Buffer for each device, or is Unsent."""
+    return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage, split))
 
 
 def reshaped(node: UOp, shape: Shape) -> UOp:
@@ -69,34 +70,44 @@ def scalar(value: Number, dtype: DType) -> UOp:
     return UOp(Op.CONST if is_special else Op.SCALAR, dtype, (), value)
 
 
-def device_of(node: UOp) -> Device:
-    assert isinstance(node.device, Device)
-    return node.device
+def devices_of(node: UOp) -> tuple[Device, ...]:
+    return cast(tuple[Device, ...], node.device if isinstance(node.device, tuple) else (node.device,))
 
 
 def is_computed(node: UOp) -> bool:
     return storage_of(node).op is Op.BUFFER
 
 
-def buffer_of(node: UOp) -> Buffer:
-    """The buffer of a BUFFER node."""
-    if not isinstance(storage := node.arg.storage, Buffer):
-        storage = storage.send(device_of(node))
-        node.settle(Op.BUFFER, (), node.arg._replace(storage=storage), node.lineage)
-    buffer: Buffer = storage
-    return buffer
+def is_unsent(node: UOp) -> bool:
+    return node.op is Op.BUFFER and not isinstance(node.arg.storage, tuple)
 
 
-def settle(node: UOp, buffer: Buffer, keeps_past: bool) -> None:
+def buffers_of(node: UOp) -> tuple[Buffer, ...]:
+    """Those of a BUFFER node, by device."""
+    if not isinstance(node.arg.storage, tuple):
+        unsent: Unsent = node.arg.storage
+        sent = unsent.send(devices_of(node), node.shape, node.arg.split)
+        node.settle(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
+    buffers: tuple[Buffer, ...] = node.arg.storage
+    return buffers
+
+
+def split_of(node: UOp) -> tuple[Split, Shape] | None:
+    """How a computed value is split over its devices, and the shape that it was stored in."""
+    storage = storage_of(node)
+    return (storage.arg.split, storage.shape) if storage.op is Op.BUFFER and storage.arg.split else None
+
+
+def settle(node: UOp, buffers: tuple[Buffer, ...], split: Split | None, keeps_past: bool) -> None:
+    value = stored(buffers, node.shape, node.dtype, node.device, split)
     if keeps_past:
         # Once the node has left the table of interned ones, building it again gives a twin.
         op, src, arg = node.op, node.src, node.arg
-        value = stored(buffer, node.shape, node.dtype, node.device)
         node.settle(Op.MARK, (value,), DETACHED, Lineage.LIVE)
         node.settle(Op.MARK, (value,), Past(UOp(op, node.dtype, src, arg)), Lineage.LIVE)
     else:
         lineage = Lineage.NONE if node.lineage is Lineage.LIVE else node.lineage  # only seen through a detach()
-        node.settle(Op.BUFFER, (), Stored(node.shape, device_of(node), buffer), lineage)
+        node.settle(Op.BUFFER, (), value.arg, lineage)
 
 
 def is_sole_owner(holder: Any) -> bool:

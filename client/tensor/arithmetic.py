@@ -169,9 +169,8 @@ class Arithmetic(Movement):
 
     def assign(self, value: Operand) -> Self:
         """Gives this tensor a new value. Whatever was made from the old one, slices included, keeps that."""
-        if isinstance(value, TensorBase) and (value.dtype is not self.dtype or value.device is not self.device):
-            error = TypeError if value.dtype is not self.dtype else ValueError
-            raise error(f"cannot assign {value!r} to {self!r}: cast or move it first")
+        if isinstance(value, TensorBase) and value.dtype is not self.dtype:
+            raise TypeError(f"cannot assign {value!r} to {self!r}: cast it first")
         self._assign(self._tensor(value, self.dtype).expand(self.shape).uop)
         return self
 

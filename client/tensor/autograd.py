@@ -62,7 +62,7 @@ class Autograd(Networks):
                 wanted.add(node)
             elif not _parents(node):
                 _check_has_no_past(node)
-        pending = {self.uop: self.ones_like() if seed is None else seed.cast(self.dtype)}
+        pending = {self.uop: self.ones_like() if seed is None else seed.cast(self.dtype).to(self.device)}
         found = {}
         for node in reversed(order):
             if node not in wanted or (g := pending.pop(node, None)) is None:
@@ -79,7 +79,7 @@ class Autograd(Networks):
         place = Place((), self.device)
         sources = [self._wrap(s if s.device else UOp(Op.FILL, s.dtype, (s,), place)) for s in node.src]
         part = derivative(self, self._wrap(node), cast(Any, sources), which)
-        return cast(Self, part)._summed_to(node.src[which].shape)
+        return cast(Self, part)._summed_to(node.src[which].shape).to(sources[which].device)
 
     def _summed_to(self, shape: Shape) -> Self:
         """Undoes broadcasting."""

@@ -8,16 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeAlias
 
-from tgd.client.cluster import Device, default_device
+from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
 from tgd.client.lazy.tracing import RECORDER
-from tgd.client.lazy.values import DETACHED, Watch, device_of, mark
-from tgd.compiler.ir.ops import INDEX, Lineage, Op, Place, Shape, Size
+from tgd.client.lazy.values import DETACHED, Watch, devices_of, is_unsent, mark, stored
+from tgd.compiler.ir.ops import INDEX, Lineage, Op, Place, Shape, Sharding, Size, Split
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.sizes import product, tidy
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, DTypeLike, as_dtype
 
+Devices: TypeAlias = Device | Sequence[Device]
 Axes: TypeAlias = int | Sequence[int] | None
 UNREAD: Any = object()  # a stand-in's gradient, until the captured function reads or sets it
 
@@ -44,7 +46,7 @@ class TensorBase:
     def __init__(
         self,
         data: Any,
-        device: Device | None = None,
+        device: Devices | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> None:
@@ -53,7 +55,8 @@ class TensorBase:
         if isinstance(data, TensorBase):
             data = data.detach().uop
         if not isinstance(data, UOp):
-            node = upload(as_array(data, kind), kind, pick_device(device))
+            home = pick_device(device)
+            node = placed(upload(as_array(data, kind), kind, home[0] if isinstance(home, tuple) else home), home)
         elif data.dtype is INDEX:
             size = UOp(Op.SIZE, kind or dtypes.int32, (), tidy(data))
             node = UOp(Op.FILL, size.dtype, (size,), Place((), pick_device(device)))
@@ -61,8 +64,7 @@ class TensorBase:
             raise TypeError(f"{data!r} is a part of a kernel, not a tensor's value")
         else:
             node = data.cast(kind or data.dtype)
-            if device is not None and pick_device(device) is not node.device:
-                node = UOp(Op.COPY, node.dtype, (node,), device)
+            node = node if device is None else placed(node, pick_device(device))
         self._start(node)
         if requires_grad is not None:
             self.requires_grad = requires_grad
@@ -109,8 +111,9 @@ class TensorBase:
         return self._own()._uop.dtype
 
     @property
-    def device(self) -> Device:
-        return device_of(self._own()._uop)
+    def device(self) -> Any:
+        """A Device, or a tuple of them for a tensor that is sharded."""
+        return self._own()._uop.device
 
     @property
     def ndim(self) -> int:
@@ -207,10 +210,28 @@ class TensorBase:
         return size
 
 
-def pick_device(device: Device | None) -> Device:
-    if device is not None and not isinstance(device, Device):
+def pick_device(device: Devices | None) -> Device | tuple[Device, ...]:
+    if device is None or isinstance(device, Device):
+        return device or default_device()
+    if not isinstance(device, tuple | list) or not all(isinstance(each, Device) for each in device):
         raise TypeError(f"a device is one of a cluster's `devices`, not {device!r}")
-    return device or default_device()
+    if not device or len(set(device)) < len(device) or len(set(map(Cluster.of, device))) > 1:
+        raise ValueError(f"a tensor is sharded over one or more different devices of one cluster, not over {device}")
+    return tuple(device)
+
+
+def placed(node: UOp, device: Device | tuple[Device, ...], split: Split | None = None) -> UOp:
+    """The value on a device, or over several. What is still in a file will go straight there."""
+    if device is node.device and not isinstance(device, tuple):
+        return node
+    if is_unsent(storage := storage_of(node)) and node.lineage is Lineage.NONE:
+        return stored(storage.arg.storage, node.shape, node.dtype, device, split)
+    first = device[0] if isinstance(device, tuple) else device
+    if Cluster.of(first) is not Cluster.of(devices_of(node)[0]):
+        raise ValueError(f"{device} is in another cluster than {node.device}: go through .numpy()")
+    if isinstance(device, tuple):
+        return UOp(Op.SHARD, node.dtype, (node,), Sharding(device, split))
+    return UOp(Op.COPY, node.dtype, (node,), device)
 
 
 def spread_out(args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, Self, TypedDict, Unpack
 
-from tgd.client.cluster import Device
 from tgd.client.tensor.arithmetic import as_node, result_type
-from tgd.client.tensor.base import as_shape, pick_device
+from tgd.client.tensor.base import Devices, as_shape, pick_device
 from tgd.client.tensor.functions import Functions
-from tgd.compiler.ir.ops import Op, Place, Size
+from tgd.compiler.ir.ops import Home, Op, Place, Size
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.sizes import tidy, upper
 from tgd.runtime import dtypes
@@ -18,11 +17,11 @@ from tgd.runtime.dtypes import DType, DTypeLike, Number, as_dtype
 
 class Options(TypedDict, total=False):
     dtype: DTypeLike | None
-    device: Device | None
+    device: Devices | None
     requires_grad: bool | None
 
 
-def read_options(options: Options, default: DType) -> tuple[DType, Device]:
+def read_options(options: Options, default: DType) -> tuple[DType, Home]:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
     dtype = options.get("dtype")
@@ -44,7 +43,7 @@ class Creation(Functions):
     @classmethod
     def empty(cls, *shape: Any, **options: Unpack[Options]) -> Self:
         dtype, device = read_options(options, dtypes.float32)
-        return cls._wrap(UOp(Op.EMPTY, dtype, (), Place(as_shape(shape), device)))._made(dtype, options)
+        return cls._wrap(UOp(Op.EMPTY, dtype, (), Place(as_shape(shape), device, object())))._made(dtype, options)
 
     @classmethod
     def full(cls, shape: Any, fill_value: Number | UOp, **options: Unpack[Options]) -> Self:
@@ -74,7 +73,7 @@ class Creation(Functions):
         return self.full_like(1, **options)
 
     @classmethod
-    def _iota(cls, count: Size, device: Device) -> Self:
+    def _iota(cls, count: Size, device: Home) -> Self:
         dtype = dtypes.int32 if upper(count) < 1 << 31 else dtypes.int64
         return cls._wrap(UOp(Op.IOTA, dtype, (), Place((count,), device)))
 

@@ -1,7 +1,7 @@
 """The derivative of each operation of the IR, in terms of tensor operations, so that it has one in turn.
 
 A rule gets the gradient of a node, the node and its sources, and gives the gradient of one source. That may still
-have the node's broadcast shape. Where a derivative is not defined, the choice is PyTorch's.
+have the node's broadcast shape, and be on its devices. Where a derivative is not defined, the choice is PyTorch's.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
     op, arg = y.uop.op, y.uop.arg
     x = sources[which]
     match op:
-        case Op.ADD | Op.CONTIGUOUS | Op.EXPAND | Op.ASSIGN:
+        case Op.ADD | Op.CONTIGUOUS | Op.EXPAND | Op.ASSIGN | Op.COPY | Op.SHARD:
             return g
         case Op.NEG:
             return -g
@@ -68,8 +68,8 @@ def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
             return g.zeros_like()
         case Op.MATH:
             return g * (_SLOPES[arg](x, y) if len(sources) == 1 else _partial(arg, y, sources[0], sources[1], which))
-        case Op.COPY:
-            return g.to(x.device)
+        case Op.JOIN:
+            return g.narrow(0, sum(arg.split.sizes[:which]), x.shape[0])
         case Op.RESHAPE:
             return g.reshape(x.shape)
         case Op.PERMUTE:

@@ -74,20 +74,20 @@ class Indexing(Joining):
             if is_whole:
                 self._assign(part.uop)
             else:
-                self._replace(old._then(Op.UPDATE, lattice, part.uop).uop)
+                self._update(old._then(Op.UPDATE, lattice, part.uop).uop)
         elif is_whole and len(selection.arrays) == 1 and tuple(selection.shape) == self.shape:
             [(axis, array)] = selection.arrays.items()
             positions = self._flat_positions([array], [self.shape[axis]])
             before, after = self.shape[:axis], self.shape[axis + 1 :]
             rows = new._broadcast_for((*before, *positions.shape, *after)).reshape(*before, positions.numel(), *after)
-            self._replace(
+            self._update(
                 old._scatter(axis, positions.reshape(*[1] * axis, positions.numel(), *[1] * len(after)), rows, None).uop
             )
         else:
             # Counted from 1, since an index that is out of range gives 0.
             places = (self._iota(self.numel(), self.device) + 1).reshape(self.shape)[key] - 1
             flat = old.flatten()._scatter(0, places.flatten(), new._broadcast_for(places.shape).flatten(), None)
-            self._replace(flat.reshape(self.shape).uop)
+            self._update(flat.reshape(self.shape).uop)
 
     def _broadcast_for(self, shape: Shape) -> Self:
         extra = max(self.ndim - len(shape), 0)

@@ -6,13 +6,12 @@ import math
 import operator
 from typing import Any, Self, Unpack
 
-from tgd.client.cluster import Device
 from tgd.client.lazy.seeds import STATE
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.tensor.base import as_shape
 from tgd.client.tensor.creation import Options, read_options
 from tgd.client.tensor.ordering import Ordering
-from tgd.compiler.ir.ops import Op, Place, Shape
+from tgd.compiler.ir.ops import Home, Op, Place, Shape
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.sizes import product
 from tgd.runtime import dtypes
@@ -31,7 +30,7 @@ class Random(Ordering):
         STATE.reset(operator.index(seed))
 
     @classmethod
-    def _random_bits(cls, shape: Shape, device: Device) -> Self:
+    def _random_bits(cls, shape: Shape, device: Home) -> Self:
         recorder = RECORDER.get()
         key = recorder.random_key() if recorder else UOp(Op.SCALAR, dtypes.uint64, (), STATE.next_key())
         counter = UOp(Op.IOTA, dtypes.uint64, (), Place((product(shape),), device))

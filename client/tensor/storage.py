@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,11 +14,12 @@ from tgd.client.cluster import Cluster, Device
 from tgd.client.lazy import realize as lazy
 from tgd.client.lazy.arrays import download
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
-from tgd.client.lazy.values import buffer_of, is_computed, is_sole_owner, reshaped, stored
-from tgd.client.tensor.base import TensorBase, as_shape, live_values, pick_device
-from tgd.compiler.ir.ops import OVERWRITES, Lineage, Op, Shape
+from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_sole_owner, reshaped, split_of, stored
+from tgd.client.tensor.base import Devices, TensorBase, as_shape, live_values, pick_device, placed
+from tgd.compiler.ir.ops import OVERWRITES, Lineage, Op, Shape, Split
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.shard.pieces import even_sizes
 from tgd.compiler.sizes import capacity
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DTypeLike, as_dtype
@@ -45,9 +48,9 @@ class Storage(TensorBase):
         for tensor in (self, *others):
             node, tensor._assigned_at = tensor._uop, None
             if node.op is Op.BUFFER:
-                buffer_of(node)
+                buffers_of(node)
             elif node.lineage is Lineage.NONE and storage_of(node).lineage is Lineage.NONE:
-                buffer_of(storage_of(node))
+                buffers_of(storage_of(node))
                 tensor._uop = reshaped(storage_of(node), node.shape)
 
     def schedule(self, *others: Storage) -> list[ExecItem]:
@@ -70,24 +73,55 @@ class Storage(TensorBase):
         twin.requires_grad = self._own()._requires_grad
         return twin
 
-    def to(self, device: Device | None) -> Self:
-        """The same value on another device. Between hosts it goes from daemon to daemon."""
-        node, device = self.uop, pick_device(device)
-        if device is node.device:
-            return self
-        if node.op is Op.BUFFER and not isinstance(node.arg.storage, Buffer):
-            return self._wrap(stored(node.arg.storage, node.shape, node.dtype, device))
-        if Cluster.of(device) is not Cluster.of(self.device):
-            raise ValueError(f"{device} is in another cluster than {self.device}: go through .numpy()")
-        return self._then(Op.COPY, device)
+    def to(self, device: Devices | None) -> Self:
+        """The same value on another device. Between hosts it goes from daemon to daemon.
 
-    def to_(self, device: Device | None) -> Self:
+        A sharded tensor is gathered. Given several devices that it is not yet on, a tensor is replicated.
+        """
+        home = pick_device(device)
+        return self if home == self.device else self._wrap(placed(self.uop, home))
+
+    def to_(self, device: Devices | None) -> Self:
         """Moves this tensor itself, and its gradient."""
+        return self._move(lambda tensor: tensor.to(device))
+
+    def shard(self, devices: Sequence[Device], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
+        """Splits the tensor along `axis`, or with None puts all of it on each device.
+
+        `sizes` says how much each device gets. By default that is as even as can be.
+        """
+        group = pick_device(tuple(devices) if isinstance(devices, Iterable) else devices)
+        if not isinstance(group, tuple):
+            raise TypeError("shard takes a list of devices")
+        if axis is None:
+            if sizes is not None:
+                raise ValueError("sizes need an axis to split along")
+            return self._wrap(placed(self.uop, group))
+        if not self.ndim:
+            raise IndexError("a tensor with no axes cannot be split")
+        total = self._fixed(axis := self._axis(axis), "shard")
+        parts = even_sizes(total, len(group)) if sizes is None else tuple(map(operator.index, sizes))
+        if len(parts) != len(group) or sum(parts) != total or min(parts) < 0:
+            raise ValueError(f"sizes {parts} do not split an axis of {total} over {len(group)} devices")
+        return self._wrap(placed(self.uop, group, Split(axis, parts)))
+
+    def shard_(self, devices: Sequence[Device], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
+        """Shards this tensor itself, and its gradient."""
+        return self._move(lambda tensor: tensor.shard(devices, axis, sizes))
+
+    def shard_like(self, other: Storage) -> Self:
+        """This tensor, laid out as another of its shape is. That one is computed, to see how it comes out."""
+        if not isinstance(other.device, tuple):
+            return self.to(other.device)
+        if (layout := split_of(other.realize().uop)) is None:
+            return self.shard(other.device)
+        return self._wrap(reshaped(placed(reshaped(self.uop, layout[1]), other.device, layout[0]), self.shape))
+
+    def _move(self, move: Callable[[Self], Self]) -> Self:
         if self.grad is not None:
-            self.grad.to_(device)
+            self.grad._move(move)
         node = self.uop
-        value = self._wrap(node.src[0] if self._own()._requires_grad else node)
-        self._become(value.to(device).uop)
+        self._become(move(self._wrap(node.src[0] if self._own()._requires_grad else node)).uop)
         return self
 
     def _replace(self, node: UOp) -> None:
@@ -95,6 +129,10 @@ class Storage(TensorBase):
         own = self._own()
         own._become(node)
         own._assigned_at = Storage._realizations
+
+    def _update(self, node: UOp) -> None:
+        """As `_replace`, but the tensor stays where it is, also if a sharded value went into the new version."""
+        self._replace(self._wrap(node).to(self.device).uop)
 
     def _current(self) -> UOp:
         """The version that an assignment starts from."""
@@ -107,23 +145,28 @@ class Storage(TensorBase):
 
     def _assign(self, value: UOp) -> None:
         old = self._current()
-        has_memory = storage_of(old).op is Op.BUFFER or storage_of(old).op in OVERWRITES
-        self._replace(UOp(Op.ASSIGN, old.dtype, (old, value)) if has_memory else value)
+        # The old value lends its memory, and its layout over several devices.
+        has_memory = storage_of(old).op in (Op.BUFFER, Op.SHARD, *OVERWRITES)
+        assigned = UOp(Op.ASSIGN, old.dtype, (old, value))
+        self._update(assigned if has_memory else value)
 
     @property
     def buffer(self) -> Buffer:
         """The tensor's memory, row-major. No other tensor shares it, so a write to it changes this one alone."""
         forbid_in_capture("asks for a tensor's buffer")
+        if isinstance(self.device, tuple):
+            raise ValueError("a sharded tensor has no single buffer: gather it with .to(device)")
         self._realize((), is_read=False)
-        return self._private_buffer()
+        self._make_private()
+        return buffers_of(storage_of(self._uop))[0]
 
-    def _private_buffer(self) -> Buffer:
+    def _make_private(self) -> None:
+        """Sees to it that nothing else can see this computed tensor's memory."""
         if not is_sole_owner(self):
-            source = buffer_of(storage_of(self._uop))
-            copy = self.device.alloc(source.size)
-            Cluster.of(self.device).run([ExecItem.copy(copy, source)])
-            self._become(stored(copy, self.shape, self.dtype, self.device))
-        return buffer_of(storage_of(self._uop))
+            node, devices = storage_of(self._uop), devices_of(self._uop)
+            copies = tuple(device.alloc(source.size) for device, source in zip(devices, buffers_of(node)))
+            Cluster.of(devices[0]).run(map(ExecItem.copy, copies, buffers_of(node)))
+            self._become(reshaped(stored(copies, node.shape, node.dtype, node.device, node.arg.split), self.shape))
 
     @classmethod
     def from_buffer(cls, buffer: Buffer, shape: Shape, dtype: DTypeLike) -> Self:
@@ -131,7 +174,7 @@ class Storage(TensorBase):
         shape, kind = as_shape((shape,)), as_dtype(dtype)
         if (size := capacity(shape) * kind.itemsize) > buffer.size:
             raise ValueError(f"{kind}{list(shape)} takes {size} bytes, which is more than {buffer}")
-        return cls._wrap(stored(buffer if size == buffer.size else buffer.view(0, size), shape, kind, buffer.device))
+        return cls._wrap(stored((buffer if size == buffer.size else buffer.view(0, size),), shape, kind, buffer.device))
 
     def numpy(self) -> npt.NDArray[Any]:
         """The value, in a new array."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tgd.compiler.ir.ops import ARITHMETIC, Lineage, Op, Shape
-from tgd.runtime.buffer import Owner
+from tgd.compiler.ir.ops import ARITHMETIC, Home, Lineage, Op, Shape
 
 if TYPE_CHECKING:
     from tgd.compiler.ir.uop import UOp
 
 _PLACED = frozenset({Op.BUFFER, Op.EMPTY, Op.IOTA, Op.FILL})
-_LIKE_FIRST = frozenset({Op.COPY, Op.ASSIGN, Op.UPDATE, Op.SCATTER, Op.CONTIGUOUS, Op.MARK, Op.REDUCE})
+_LIKE_FIRST = frozenset({Op.COPY, Op.SHARD, Op.ASSIGN, Op.UPDATE, Op.SCATTER, Op.CONTIGUOUS, Op.MARK, Op.REDUCE})
 
 
 def broadcast(a: Shape, b: Shape) -> Shape:
@@ -46,6 +45,8 @@ def shape(op: Op, src: tuple[UOp, ...], arg: Any) -> Shape:
         if arg.block:
             sizes[arg.axes[0]] = -(-int(src[0].shape[arg.axes[0]]) // arg.block)
         result = tuple(sizes)
+    elif op is Op.JOIN:
+        result = (sum(arg.split.sizes), *src[0].shape[1:])
     elif op is Op.GATHER:
         result = broadcast((*src[0].shape[:arg], 1, *src[0].shape[arg + 1 :]), src[1].shape)
     elif op is Op.LOAD or op is Op.VECTOR or op is Op.LANES:
@@ -54,16 +55,18 @@ def shape(op: Op, src: tuple[UOp, ...], arg: Any) -> Shape:
     return result
 
 
-def device(op: Op, src: tuple[UOp, ...], arg: Any) -> Owner | None:
-    if op in _PLACED or op is Op.COPY:
-        placed: Owner = arg if op is Op.COPY else arg.device
+def device(op: Op, src: tuple[UOp, ...], arg: Any) -> Home | None:
+    """A tensor on one device joins in with those that span several. It is sent to them when that is compiled."""
+    if op in _PLACED or op is Op.COPY or op is Op.SHARD or op is Op.JOIN:
+        placed: Home = arg if op is Op.COPY else arg.device
         return placed
     found = None
     for source in src:
-        if found is None:
-            found = source.device
-        elif source.device is not None and source.device is not found:
-            raise ValueError(f"one tensor is on {found} and another on {source.device}: move one with .to()")
+        if (other := source.device) is None or other is found:
+            continue
+        if found is not None and isinstance(found, tuple) == isinstance(other, tuple) and found != other:
+            raise ValueError(f"one tensor is on {found} and another on {other}: move one with .to() or .shard()")
+        found = found if isinstance(found, tuple) else other
     return found
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Size: TypeAlias = "int | UOp"
 Shape: TypeAlias = "tuple[Size, ...]"
+Home: TypeAlias = Owner | tuple[Owner, ...]  # a tensor with a tuple of devices is split over them, or whole on each
 
 INDEX = DType("index", "int", 8)  # an integer that never overflows; a kernel picks 32 or 64 bits for it
 VOID = DType("void", "bool", 0)
@@ -67,6 +68,8 @@ class Op(IntEnum):
     GATHER = auto()  # x, indices; the axis. An index out of range gives zero
     FOLD = auto()  # x; Fold. Reduces axes to size 1
     COPY = auto()  # x; the device
+    SHARD = auto()  # x; Sharding
+    JOIN = auto()  # a tensor on each device; Sharding: they are the parts of the result
     ASSIGN = auto()  # old, new: the new value, in the old one's memory if that is free
     UPDATE = auto()  # old, new; Lattice: the old value, with the new one in that part of it
     SCATTER = auto()  # old, indices, new; Scatter. An index out of range is skipped
@@ -123,17 +126,31 @@ class Bounded(NamedTuple):
     value: int | None = None
 
 
+class Split(NamedTuple):
+    """How much of an axis each of a tensor's devices holds."""
+
+    axis: int
+    sizes: tuple[int, ...]
+
+
+class Sharding(NamedTuple):
+    device: tuple[Owner, ...]
+    split: Split | None
+
+
 class Place(NamedTuple):
     shape: Shape
-    device: Owner
+    device: Home
+    note: object = None  # keeps one EMPTY apart from another
 
 
 class Stored(NamedTuple):
     """Row-major elements. Where a size varies, the layout is that of its upper bound."""
 
     shape: Shape
-    device: Owner
+    device: Home
     storage: Any  # the compiler only tells one from another
+    split: Split | None = None
 
 
 class Lattice(NamedTuple):

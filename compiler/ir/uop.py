@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from tgd.compiler.ir import derive
-from tgd.compiler.ir.ops import CLOSERS, COMPARISONS, INDEX, VOID, Axis, AxisType, KernelInfo, Lineage, Op, Shape
+from tgd.compiler.ir.ops import CLOSERS, COMPARISONS, INDEX, VOID, Axis, AxisType, Home, KernelInfo, Lineage, Op, Shape
 from tgd.runtime import dtypes
-from tgd.runtime.buffer import Owner
 from tgd.runtime.dtypes import DType, Number
 from tgd.runtime.expr import Apply, Expr, Operator, Var, evaluate
 
@@ -61,7 +60,7 @@ class UOp:
     src: tuple[UOp, ...]
     arg: Any
     shape: Shape
-    device: Owner | None
+    device: Home | None
     lineage: Lineage
     lo: int  # the bounds of an index; other nodes have none
     hi: int

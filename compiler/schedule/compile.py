@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tgd.compiler.ir.ops import OVERWRITES, Op
+from tgd.compiler.ir.ops import OVERWRITES, Op, Shape, Split
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.kernel.pipeline import Compiled, as_plain_copy, compile_kernel
 from tgd.compiler.render.opencl import program_source
@@ -16,7 +17,9 @@ from tgd.compiler.schedule.memory import plan_memory
 from tgd.compiler.schedule.ordering import order_work, reads_elsewhere, surviving
 from tgd.compiler.schedule.stages import in_stages
 from tgd.compiler.schedule.structure import Structure, rebuild, scalar_name, storage_of
-from tgd.compiler.sizes import capacity, span, tidy
+from tgd.compiler.shard.distribute import distribute
+from tgd.compiler.shard.pieces import Spread, home, size_in_bytes
+from tgd.compiler.sizes import span, tidy
 from tgd.runtime.buffer import Buffer, Owner, Program
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.expr import Var
@@ -25,13 +28,21 @@ from tgd.runtime.items import Argument, ExecItem, Symbol
 _MAX_KERNELS = 4096
 
 
+class Slot(NamedTuple):
+    """The placeholders of one tensor, one for each of its devices."""
+
+    buffers: tuple[Buffer, ...]
+    split: Split | None
+    shape: Shape | None  # that the split is of
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Items on placeholder buffers. Inputs and results are given by their positions in the structure."""
 
     items: list[ExecItem]
-    inputs: dict[int, Buffer]
-    results: dict[int, Buffer]  # one that was computed in place has its input's buffer
+    inputs: dict[int, Slot]
+    results: dict[int, Slot]  # one that was computed in place has its input's buffers
     temporaries: list[Buffer]
 
 
@@ -50,32 +61,44 @@ class Compiler:
 
     def schedule(self, structure: Structure) -> Schedule:
         nodes: list[UOp] = []
-        for position, entry in enumerate(structure.entries):
-            nodes.append(in_stages(rebuild(entry, position, nodes)))
-        roots = [nodes[position] for position in structure.roots]
-        order = list(toposort(roots))
+        for entry in structure.entries:
+            nodes.append(rebuild(entry, nodes))
+        roots, held = ([nodes[at] for at in positions] for positions in (structure.roots, structure.held))
+        # A collective is finished on all of its devices if anything may still want it, or it would be run again.
+        wanted = dict.fromkeys([*map(storage_of, roots), *(node for node in held if node.op is Op.SHARD)])
+        spreads, order = _on_single_devices(list(toposort(roots)), wanted)
         simplified: dict[UOp, UOp] = {}
-        fusion = _fuse(order, must_store(order) | set(map(storage_of, roots)), simplified)
-        kept = surviving([*roots, *(nodes[position] for position in structure.held)], fusion.stored)
+        fusion = _fuse(order, must_store(order) | {part for node in wanted for part in spreads[node].parts}, simplified)
 
-        buffers: dict[UOp, Buffer] = {}
-        steps: list[ExecItem | _Call] = []
-        for node, is_in_place in order_work(order, fusion, kept):
-            assert node.device
-            old = buffers.get(storage_of(node.src[0])) if node.src else None
-            buffers[node] = old if old and is_in_place else Buffer(node.device, _bytes(node))
-            if old and (node.op is Op.COPY or (node.op in (Op.UPDATE, Op.SCATTER) and not is_in_place)):
-                steps.append(ExecItem.copy(buffers[node], old, tidy(span(node.shape) * node.dtype.itemsize)))
-            if (kernel := fusion.kernels.get(node)) and kernel.sources:
-                lowered = lower(kernel, buffers, simplified)
-                steps.append(_as_copy(lowered) or _Call(node.device, lowered))
+        def is_stored(node: UOp) -> bool:
+            is_whole = storage_of(node) is node and node in spreads and not spreads[node].pending
+            return node.op is Op.BUFFER or (is_whole and fusion.stored.issuperset(spreads[node].parts))
 
+        kept = surviving([*roots, *held], is_stored)
+        inputs = {at: node for at, node in enumerate(nodes) if node.op is Op.BUFFER}
+        buffers = {part: _placeholder(part) for node in inputs.values() for part in spreads[node].parts}
+        work = order_work(order, fusion, {part for node in kept for part in spreads[node].parts})
+        steps = list(_steps(work, fusion, buffers, simplified))
+        claimed = {buffers[part] for node in kept if node.op is Op.BUFFER for part in spreads[node].parts}
+
+        def own_buffer(part: UOp) -> Buffer:
+            """Parts of different tensors can be one and the same, but each tensor has to own its memory."""
+            buffer = buffers[part]
+            if buffer in claimed:
+                steps.append(ExecItem.copy(buffer := _placeholder(part), buffers[part]))
+            claimed.add(buffer)
+            return buffer
+
+        def slot(node: UOp, find: Callable[[UOp], Buffer]) -> Slot:
+            parts, split, _ = spreads[node]
+            return Slot(tuple(map(find, parts)), split, node.shape if split else None)
+
+        given = {at: slot(node, buffers.__getitem__) for at, node in inputs.items()}
+        results = {at: slot(node, own_buffer) for at, node in enumerate(nodes) if node in kept and at not in inputs}
         self._compile([step for step in steps if isinstance(step, _Call)])
-        inputs = {at: buffers[node] for at, node in enumerate(nodes) if node.op is Op.BUFFER}
-        results = {at: buffers[node] for at, node in enumerate(nodes) if node in kept and node.op is not Op.BUFFER}
         items = [self._launch(step) if isinstance(step, _Call) else step for step in steps]
-        items, temporaries = plan_memory(items, {*inputs.values(), *results.values()})
-        return Schedule(items, inputs, results, temporaries)
+        items, temporaries = plan_memory(items, claimed.union(*(slot.buffers for slot in given.values())))
+        return Schedule(items, given, results, temporaries)
 
     def _compile(self, calls: list[_Call]) -> None:
         """A driver takes several times as long over kernels one by one as over one program that holds them all."""
@@ -125,8 +148,34 @@ def _fuse(order: list[UOp], forced: set[UOp], simplified: dict[UOp, UOp]) -> Fus
     return Fusion(order, forced | clashing, simplified) if clashing - forced else fusion
 
 
-def _bytes(node: UOp) -> int:
-    return capacity(node.shape) * node.dtype.itemsize
+def _on_single_devices(order: list[UOp], wanted: Collection[UOp]) -> tuple[dict[UOp, Spread], list[UOp]]:
+    """Each tensor's parts, as the nodes that hold their bytes, and all that has to be computed, in order."""
+    spreads = distribute(order, wanted)
+    staged: dict[UOp, UOp] = {}
+    for node in toposort(part for spread in spreads.values() for part in spread.parts):
+        staged[node] = in_stages(node.with_src(tuple([staged[source] for source in node.src])))
+    for node, spread in spreads.items():
+        spreads[node] = spread._replace(parts=tuple([storage_of(staged[part]) for part in spread.parts]))
+    needed = toposort(part for node in wanted for part in spreads[node].parts)
+    return spreads, [node for node in toposort(staged.values()) if node in needed]
+
+
+def _steps(
+    work: list[tuple[UOp, bool]], fusion: Fusion, buffers: dict[UOp, Buffer], simplified: dict[UOp, UOp]
+) -> Iterator[ExecItem | _Call]:
+    """Gives each node of the work a buffer as it goes."""
+    for node, is_in_place in work:
+        old = buffers.get(storage_of(node.src[0])) if node.src else None
+        buffers.setdefault(node, old if old and is_in_place else _placeholder(node))
+        if old and (node.op is Op.COPY or (node.op in (Op.UPDATE, Op.SCATTER) and not is_in_place)):
+            yield ExecItem.copy(buffers[node], old, tidy(span(node.shape) * node.dtype.itemsize))
+        if (kernel := fusion.kernels.get(node)) and kernel.sources:
+            lowered = lower(kernel, buffers, simplified)
+            yield _as_copy(lowered) or _Call(home(node), lowered)
+
+
+def _placeholder(node: UOp) -> Buffer:
+    return Buffer(home(node), size_in_bytes(node))
 
 
 def _as_copy(lowered: Lowered) -> ExecItem | None:

@@ -19,6 +19,7 @@ from tgd.compiler.ir.uop import UOp, as_index
 from tgd.compiler.schedule.indexing import Index, broadcast_index, lattice_index, source_index
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.schedule.traits import Traits, find_traits
+from tgd.compiler.shard.pieces import home
 from tgd.compiler.simplify import FALSE, TRUE, simplify
 from tgd.compiler.sizes import capacity, upper
 
@@ -103,7 +104,7 @@ class Fusion:
         if node.device is None or node.op in IDENTITIES:
             return False
         # An argument takes 8 bytes, and a load may bring one more for its offset.
-        max_width = node.device.info.max_argument_bytes // 16 - 8
+        max_width = home(node).info.max_argument_bytes // 16 - 8
         is_full = any(len(kernel.steps) >= _MAX_NODES or kernel.width >= max_width for kernel, _ in uses)
         if is_full and not traits.is_inflated:
             return True
@@ -203,8 +204,7 @@ def _fits(kernel: Kernel, use: Use, is_heavy: bool) -> bool:
     rows, row = kernel.axes[: len(varies_with)], kernel.axes[len(varies_with) :]
     if not row:
         return True
-    assert use.node.device
-    info = use.node.device.info
+    info = home(use.node).info
     fills_device = _turns(rows) >= info.compute_units * (1 if info.kind == "cpu" else 256)
     is_row_wise = varies_with == set(rows) and kernel.reduced_over.isdisjoint(row)
     return is_row_wise and (fills_device or _turns(row) <= _SMALL)

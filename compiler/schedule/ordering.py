@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tgd.compiler.ir.ops import OVERWRITES, Op
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.fusion import Fusion, Kernel
 from tgd.compiler.schedule.indexing import offset
 from tgd.compiler.schedule.structure import storage_of
@@ -26,21 +26,19 @@ def reads_elsewhere(kernel: Kernel) -> bool:
     return any(simplify(offset(use.at, old.shape)) is not written for use in reads)
 
 
-def surviving(held: Collection[UOp], stored: Collection[UOp]) -> set[UOp]:
+def surviving(held: Collection[UOp], is_stored: Callable[[UOp], bool]) -> set[UOp]:
     """The stored values that the held ones are, or would be computed from."""
-    seen, stack = set(held), list(held)
-    while stack:
-        if (node := stack.pop()) not in stored:
-            stack += [source for source in node.src if source not in seen]
-            seen.update(node.src)
-    return seen.intersection(stored)
+    return set(filter(is_stored, toposort(held, lambda node: not is_stored(node))))
 
 
 def order_work(order: Sequence[UOp], fusion: Fusion, kept: Collection[UOp]) -> list[tuple[UOp, bool]]:
     """Each stored node, after those that it reads, and whether it takes over the buffer of its old value."""
     work = [node for node in order if node in fusion.stored]
-    rank = {node: at for at, node in enumerate(work)}
     inputs = {node: _inputs(node, fusion) for node in work}
+    # What needs no data from another device goes first, so that a device works while that data is on its way.
+    rank: dict[UOp, tuple[int, int]] = {}
+    for at, node in enumerate(work):
+        rank[node] = max((rank[source][0] + (source.op is Op.COPY) for source in inputs[node]), default=0), at
     readers: defaultdict[UOp, set[UOp]] = defaultdict(set)
     for node in work:
         for source in inputs[node]:
@@ -52,7 +50,7 @@ def order_work(order: Sequence[UOp], fusion: Fusion, kept: Collection[UOp]) -> l
     result: list[tuple[UOp, bool]] = []
     while ready or deferred:
         if ready:
-            node = work[heapq.heappop(ready)]
+            node = work[heapq.heappop(ready)[1]]
             old = storage_of(node.src[0]) if node in fusion.kernels and node.op in OVERWRITES else None
             is_in_place = old in inputs[node] and old not in taken and not reads_elsewhere(fusion.kernels[node])
             if old is not None and is_in_place and len(readers[old]) > 1:

@@ -17,7 +17,7 @@ from tgd.runtime.dtypes import DType
 
 Entry: TypeAlias = tuple[Op, DType, Any, tuple[int, ...]]  # the sources are positions of earlier entries
 
-_WITHOUT_SIZES = ARITHMETIC | {Op.CONST, Op.PERMUTE, Op.FOLD, Op.GATHER, Op.COPY, Op.SCATTER}
+_WITHOUT_SIZES = ARITHMETIC | {Op.CONST, Op.PERMUTE, Op.FOLD, Op.GATHER, Op.COPY, Op.SHARD, Op.JOIN, Op.SCATTER}
 
 
 class Structure(NamedTuple):
@@ -97,9 +97,11 @@ def flatten(roots: Sequence[UOp]) -> Flat:
         if op is Op.CONST:
             arg = node  # which tells -0.0 from 0.0, and equals itself when it is NaN
         elif op is Op.MARK:
-            arg = None
+            arg = _Note(len(entries))
         elif op is Op.BUFFER:
-            arg = Place(map_sizes(arg.shape, anonymous), arg.device)
+            arg = Stored(map_sizes(arg.shape, anonymous), arg.device, len(entries), arg.split)
+        elif op is Op.EMPTY:
+            arg = Place(map_sizes(arg.shape, anonymous), arg.device, len(entries))
         elif op not in _WITHOUT_SIZES:
             arg = map_sizes(arg, anonymous)
         sources = tuple([position(source) for source in node.src])
@@ -108,15 +110,11 @@ def flatten(roots: Sequence[UOp]) -> Flat:
     return Flat(tuple(entries), positions, arguments)
 
 
-def rebuild(entry: Entry, position: int, earlier: Sequence[UOp]) -> UOp:
+def rebuild(entry: Entry, earlier: Sequence[UOp]) -> UOp:
     op, dtype, arg, sources = entry
     if op is Op.CONST:
         constant: UOp = arg
         return constant
-    if op is Op.BUFFER:
-        arg = Stored(arg.shape, arg.device, position)
-    elif op is Op.MARK:
-        arg = _Note(position)
     return UOp(op, dtype, tuple([earlier[source] for source in sources]), arg)
 
 

@@ -96,7 +96,10 @@ class Graph:
         return None
 
     def _cut(self, steps: list[Step]) -> list[Part]:
-        """A burst ends at a step whose result leaves the device, so that it can leave while later kernels run."""
+        """A burst ends at a step whose result leaves the device, so that it can leave while later kernels run.
+
+        One also ends before a step that needs what has arrived, so that the earlier kernels don't wait for that.
+        """
         leaving: set[int] = set()
         ends_burst = [False] * len(steps)
         for position in reversed(range(len(steps))):
@@ -105,6 +108,13 @@ class Graph:
             leaving.difference_update(writes(step))
             if self._queue(step) is None:
                 leaving.update(reads(step))
+        arrived: set[int] = set()
+        for position, step in enumerate(steps):
+            if self._queue(step) is None:
+                arrived.update(writes(step))
+            elif not arrived.isdisjoint(reads(step)):
+                arrived.difference_update(reads(step))
+                ends_burst[position - 1] = True
         parts: list[Part] = []
         gathered: list[Launch | Copy] = []
         for position, step in enumerate(steps):

@@ -1,0 +1,1 @@
+"""From tensors that span devices to one tensor on each, with the copies between them."""

@@ -1,0 +1,116 @@
+"""Collectives, as plain copies and arithmetic. Daemons know none of them.
+
+Data crosses to each host once, and is combined or handed on within the host. A small message goes directly, for
+the fewest hops. A large one goes around a ring in chunks, so that each link carries its share, all at the same time.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tgd.compiler.ir.ops import Op, Split
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.shard.pieces import copy, cut, cuts, even_sizes, home, join, reshape, size_in_bytes, starts_of
+from tgd.compiler.sizes import capacity, is_static
+from tgd.runtime.buffer import Owner
+
+SMALL = 256 << 10  # bytes
+_CHUNK = 8 << 20
+_MAX_MESH = 8  # hosts that may all send to each other at once
+
+
+def broadcast(node: UOp, devices: Sequence[Owner]) -> list[UOp]:
+    hosts = list(dict.fromkeys(device.host for device in devices))
+    origin = home(node).host
+    at = hosts.index(origin) + 1 if origin in hosts else 0
+    route = [host for host in hosts[at:] + hosts[:at] if host != origin]
+    doors = {device.host: device for device in reversed(devices)}
+    arrived = {origin: node}
+    if len(route) < 2 or not _is_large(node):
+        arrived |= {host: copy(node, doors[host]) for host in route}
+    else:
+        chunks = _chunks(node, 1)
+        for host in route:
+            chunks = [copy(chunk, doors[host]) for chunk in chunks]
+            arrived[host] = reshape(join(chunks, 0), node.shape)
+    return [copy(arrived[device.host], device) for device in devices]
+
+
+def all_gather(parts: Sequence[UOp], axis: int, devices: Sequence[Owner]) -> list[UOp]:
+    doors = list({device.host: device for device in reversed(devices)}.values())[::-1]
+    wholes = {door.host: join(pieces, axis) for door, *pieces in zip(doors, *(broadcast(p, doors) for p in parts))}
+    return [copy(wholes[device.host], device) for device in devices]
+
+
+def all_to_all(parts: Sequence[UOp], old: Split, new: Split, devices: Sequence[Owner]) -> list[UOp]:
+    """From one split to another, along the same axis or a different one."""
+    results = []
+    for device, start, size in zip(devices, starts_of(new.sizes), new.sizes):
+        pieces = []
+        for part, offset, held in zip(parts, starts_of(old.sizes), old.sizes):
+            if old.axis == new.axis:
+                low, high = (min(max(edge - offset, 0), held) for edge in (start, start + size))
+                pieces.append(copy(cut(part, new.axis, low, high - low), device))
+            else:
+                pieces.append(copy(cut(part, new.axis, start, size), device))
+        results.append(join(pieces, old.axis))
+    return results
+
+
+def reduce_to(parts: Sequence[UOp], op: Op, device: Owner) -> UOp:
+    return _combine([copy(total, device) for total in _per_host(parts, op)], op)
+
+
+def reduce_scatter(parts: Sequence[UOp], op: Op, split: Split, devices: Sequence[Owner]) -> list[UOp]:
+    totals = [cuts(total, split) for total in _per_host(parts, op)]
+    return [_combine([copy(piece, device) for piece in pieces], op) for device, *pieces in zip(devices, *totals)]
+
+
+def all_reduce(parts: Sequence[UOp], op: Op) -> list[UOp]:
+    """Every device gets the same bits: each element is combined in one place, or in one order by identical devices."""
+    totals = _per_host(parts, op)
+    doors = [home(total) for total in totals]
+    is_uniform = len({(door.info.name, door.info.driver) for door in doors}) == 1
+    if len(doors) > 1 and _is_large(totals[0]):
+        results = _ring(totals, op)
+    elif is_uniform and len(doors) <= _MAX_MESH:
+        results = [_combine([copy(total, door) for total in totals], op) for door in doors]
+    else:
+        results = broadcast(reduce_to(totals, op, doors[0]), doors)
+    by_host = {home(result).host: result for result in results}
+    return [copy(by_host[home(part).host], home(part)) for part in parts]
+
+
+def _ring(totals: list[UOp], op: Op) -> list[UOp]:
+    """Each chunk starts at another host, gathers the sum on its way around, and goes around once more."""
+    count = len(totals)
+    finished: list[list[UOp]] = [[] for _ in totals]
+    for number, chunks in enumerate(zip(*(_chunks(total, count) for total in totals))):
+        route = [(number + step) % count for step in range(count)]
+        running = chunks[route[0]]
+        for stop in route[1:]:
+            running = copy(running, home(totals[stop])).apply(op, chunks[stop])
+        for stop in route[-1:] + route[:-1]:
+            finished[stop].append(running := copy(running, home(totals[stop])))
+    return [reshape(join(chunks, 0), total.shape) for chunks, total in zip(finished, totals)]
+
+
+def _chunks(node: UOp, multiple: int) -> list[UOp]:
+    count, size = -(-size_in_bytes(node) // (_CHUNK * multiple)) * multiple, capacity(node.shape)
+    return cuts(reshape(node, (size,)), Split(0, even_sizes(size, count)))
+
+
+def _per_host(parts: Sequence[UOp], op: Op) -> list[UOp]:
+    hosts: dict[str, list[UOp]] = {}
+    for part in parts:
+        hosts.setdefault(home(part).host, []).append(part)
+    return [_combine([copy(part, home(local[0])) for part in local], op) for local in hosts.values()]
+
+
+def _combine(nodes: Sequence[UOp], op: Op) -> UOp:
+    return functools.reduce(lambda total, node: total.apply(op, node), nodes)
+
+
+def _is_large(node: UOp) -> bool:
+    return is_static(node.shape) and size_in_bytes(node) > SMALL

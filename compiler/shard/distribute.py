@@ -1,0 +1,94 @@
+"""The shard pass: rewrites a graph of tensors that span devices as one of tensors that each have a single device.
+
+Sums that are left in parts, such as the gradients of data-parallel training, are not combined one by one. Their
+users wait while anything else can go on, and the sums are exchanged a bucket at a time. Nodes are taken shallowest
+first, so the last layers' buckets are on their way while the backward pass has yet to reach the first.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.shard.collectives import all_reduce
+from tgd.compiler.shard.pieces import Spread, cut, join, reshape, size_in_bytes, starts_of
+from tgd.compiler.shard.rules import distribute_node, keeps_pending
+from tgd.compiler.sizes import capacity, is_static
+
+_BUCKET = 4 << 20  # bytes
+
+
+def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Spread]:
+    """Each node's parts, in a good order to compute them in. `wanted` nodes are left with nothing pending."""
+    if not any(isinstance(node.device, tuple) for node in order):
+        return {node: Spread((node,)) for node in order}
+    return _Distribution(order, wanted).spreads
+
+
+class _Distribution:
+    def __init__(self, order: Sequence[UOp], wanted: Collection[UOp]) -> None:
+        self.spreads: dict[UOp, Spread] = {}
+        self._bucket: dict[UOp, None] = {}
+        self._deferred: list[tuple[int, int]] = []
+        self._ready: list[tuple[int, int]] = []
+        users: defaultdict[UOp, list[UOp]] = defaultdict(list)
+        ranks: dict[UOp, tuple[int, int]] = {}
+        for at, node in enumerate(order):
+            ranks[node] = 1 + max((ranks[source][0] for source in node.src), default=0), at
+            for source in set(node.src):
+                users[source].append(node)
+        waiting = {node: len(set(node.src)) for node in order}
+        self._ready += [ranks[node] for node in order if not node.src]
+        while self._ready or self._bucket:
+            if not self._ready or sum(map(size_in_bytes, self._bucket)) >= _BUCKET:
+                self._exchange()
+                continue
+            node = order[heapq.heappop(self._ready)[1]]
+            sources = [self.spreads[source] for source in node.src]
+            if pending := [source for source, spread in zip(node.src, sources) if spread.pending]:
+                is_sole_user = all(len(users[source]) == 1 and source not in wanted for source in pending)
+                if not (is_sole_user and keeps_pending(node, sources)):
+                    self._bucket |= dict.fromkeys(pending)
+                    self._deferred.append(ranks[node])
+                    continue
+            self.spreads[node] = spread = _rewrite(node, sources)
+            if spread.pending and node in wanted:
+                self._bucket[node] = None
+            for user in users[node]:
+                waiting[user] -= 1
+                if not waiting[user]:
+                    heapq.heappush(self._ready, ranks[user])
+
+    def _exchange(self) -> None:
+        groups: defaultdict[object, list[UOp]] = defaultdict(list)
+        for node in self._bucket:
+            is_alone = not is_static(node.shape) or size_in_bytes(node) >= _BUCKET
+            groups[node.device, node.dtype, self.spreads[node].pending, node if is_alone else None].append(node)
+        for nodes in groups.values():
+            spreads = [self.spreads.pop(node) for node in nodes]
+            self.spreads |= dict(zip(nodes, _all_reduce_together(spreads)))
+        for rank in self._deferred:
+            heapq.heappush(self._ready, rank)
+        self._bucket, self._deferred = {}, []
+
+
+def _rewrite(node: UOp, sources: list[Spread]) -> Spread:
+    if any(isinstance(other.device, tuple) for other in (node, *node.src)):
+        return distribute_node(node, sources)
+    return Spread((node.with_src(tuple(source.parts[0] for source in sources)),))
+
+
+def _all_reduce_together(spreads: list[Spread]) -> list[Spread]:
+    op = spreads[0].pending
+    assert isinstance(op, Op)
+    if len(spreads) == 1:
+        return [Spread(tuple(all_reduce(spreads[0].parts, op)))]
+    shapes = [spread.parts[0].shape for spread in spreads]
+    sizes = list(map(capacity, shapes))
+    on_each_device = zip(*(spread.parts for spread in spreads))
+    totals = all_reduce([join([reshape(p, (n,)) for p, n in zip(parts, sizes)], 0) for parts in on_each_device], op)
+    places = zip(starts_of(sizes), sizes, shapes)
+    return [Spread(tuple(reshape(cut(total, 0, at, size), shape) for total in totals)) for at, size, shape in places]

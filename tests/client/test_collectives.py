@@ -1,0 +1,115 @@
+import msgspec
+import numpy as np
+import pytest
+from support.reference import assert_same, floats, integers
+
+import tgd
+from tgd import Tensor
+
+GROUPS = {
+    "one device": [0],
+    "one host": [1, 0],
+    "two hosts": [0, 2],
+    "three hosts": [4, 0, 2],
+    "mixed": [0, 2, 1, 5, 4],
+}
+
+
+def check_all(devices, rows):
+    """Integers, whose sums are the same in any order."""
+    arrays = [integers(rows, 3, low=-999, high=999) for _ in devices]
+    tensors, count = [Tensor(array, device) for array, device in zip(arrays, devices)], len(devices)
+    cut = [np.array_split(array, count) for array in arrays]
+    cases = [
+        (tgd.all_reduce(tensors), [sum(arrays)] * count),
+        (tgd.all_reduce(tensors, "max"), [np.max(arrays, 0)] * count),
+        (tgd.reduce_scatter(tensors, "min"), np.array_split(np.min(arrays, 0), count)),
+        (
+            tgd.all_gather([t[n:] for n, t in enumerate(tensors)]),
+            [np.concatenate([a[n:] for n, a in enumerate(arrays)])] * count,
+        ),
+        (tgd.broadcast(tensors[-1], devices), [arrays[-1]] * count),
+        (tgd.all_to_all(tensors), [np.concatenate(parts) for parts in zip(*cut)]),
+    ]
+    Tensor.realize(*(tensor for got, _ in cases for tensor in got))
+    for got, expected in cases:
+        assert [tensor.device for tensor in got] == list(devices)
+        for ours, theirs in zip(got, expected):
+            assert ours.dtype == "int32"
+            assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("rows", [4, 100_003])
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_collective(cluster, group, rows):
+    check_all([cluster.devices[number] for number in GROUPS[group]], rows)
+
+
+def test_eight_daemons():
+    with tgd.local(hosts=8) as cluster:
+        for rows in (9, 30_000):
+            check_all(cluster.devices, rows)
+
+
+@pytest.mark.parametrize("size", [1000, 200_000])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_every_device_gets_the_same_bits(cluster, monkeypatch, size, is_mixed):
+    if is_mixed:
+        odd = cluster.devices[2]
+        monkeypatch.setattr(odd, "info", msgspec.structs.replace(odd.info, name="another make", kind="gpu"))
+        size += 1  # a structure that has no plan yet
+    arrays = [floats(size) * 10.0**number for number in range(len(cluster.devices))]
+    first, *others = (t.numpy() for t in tgd.all_reduce([Tensor(a, d) for a, d in zip(arrays, cluster.devices)]))
+    assert all(other.tobytes() == first.tobytes() for other in others)
+    np.testing.assert_allclose(first, np.sum(arrays, 0, dtype=np.float64), atol=0.05)
+
+
+@pytest.mark.parametrize("group", ["two hosts", "three hosts", "mixed"])
+def test_a_large_all_reduce_moves_the_least_that_it_can_and_none_through_the_client(cluster, group):
+    devices, size = [cluster.devices[number] for number in GROUPS[group]], 64 << 20
+    tensors = [Tensor.full(size // 4, 2.0 + number, device=device).realize() for number, device in enumerate(devices)]
+    before = cluster.stats()
+    for result in (results := tgd.all_reduce(tensors)):
+        result.realize()
+    spent = {key: value - before[key] for key, value in cluster.stats().items()}
+    assert spent["peer_bytes"] == 2 * (len({device.host for device in devices}) - 1) * size
+    assert spent["bytes_sent"] + spent["bytes_received"] < 64 << 10
+    assert (results[-1].numpy() == sum(2.0 + number for number in range(len(devices)))).all()
+
+
+def test_devices_of_one_host_use_no_socket(cluster):
+    before = cluster.stats()["peer_bytes"]
+    assert tgd.all_reduce([Tensor([1, 2], device) for device in cluster.devices[:2]])[1].tolist() == [2, 4]
+    assert cluster.stats()["peer_bytes"] == before
+
+
+def test_collectives_replay_many_at_a_time_with_one_message_to_each_host(cluster, hosts):
+    step = tgd.jit(lambda tensors: [(total + 1) % 1000 for total in tgd.all_reduce(tensors)])
+    tensors, expected = step([Tensor(np.zeros(100_000, np.int32), device) for device in hosts]), 1
+    before = cluster.stats()["messages_sent"]
+    for _ in range(50):
+        tensors, expected = step(tensors), (3 * expected + 1) % 1000
+    assert cluster.stats()["messages_sent"] - before == 150
+    assert all((tensor.numpy() == expected).all() for tensor in tensors)
+
+
+def test_a_collective_has_a_gradient(hosts):
+    tensors = [Tensor([1.0, 2.0, 3.0], device, requires_grad=True) for device in hosts]
+    sum(part.sum().to(hosts[0]) * 10**n for n, part in enumerate(tgd.reduce_scatter(tensors))).backward()
+    assert [(t.grad.device, t.grad.tolist()) for t in tensors] == [(device, [1, 10, 100]) for device in hosts]
+
+
+def test_mismatches_are_refused_before_anything_is_sent(cluster, hosts):
+    a = Tensor.ones(4, device=hosts[0])
+    before = cluster.stats()["bytes_sent"]
+    for collective in (tgd.all_reduce, tgd.reduce_scatter, tgd.all_gather, tgd.all_to_all):
+        for error, other in (
+            (ValueError, Tensor.ones(4, 1, device=hosts[1])),
+            (TypeError, Tensor.ones(4, device=hosts[1], dtype="int32")),
+            (ValueError, a),
+        ):
+            with pytest.raises(error, match=collective.__name__):
+                collective([a, other])
+    with pytest.raises(ValueError, match="mean"):
+        tgd.all_reduce([a], "mean")
+    assert cluster.stats()["bytes_sent"] == before
