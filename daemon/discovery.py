@@ -56,8 +56,9 @@ def discover(devices: Sequence[str], cpu_devices: int) -> Found:
         elif last is None:
             raise DeviceError(f"the OpenCL drivers could not be loaded: {complaint}\n{_ADVICE}")
         elif not last.offers:
+            needs_driver = not (devices or request.crashed)
             reason = "; ".join(last.problems) or "no OpenCL driver lists a device"
-            raise DeviceError(f"found no working OpenCL device: {reason}.\n{_ADVICE}")
+            raise DeviceError(f"found no working OpenCL device: {reason}.\n{_ADVICE if needs_driver else ''}".strip())
         else:
             return last
 

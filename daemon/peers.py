@@ -55,6 +55,8 @@ class Peers:
             if len(self._early) < 4096:
                 self._early[route] = greeting
             return
+        if link.route is None and greeting.key not in self._unmet:
+            return  # it has been given up. With no answer, the other side gives up too
         self._by_route[route] = link.meet.peer
         if route[1] is not None:
             sockets.send(*route, encode(greeting))

@@ -35,7 +35,7 @@ def find(request: Request, announce: Callable[[Trying], None]) -> Found:
         for platform, index, info in candidates:
             label = f"{info.name} ({info.driver})"
             if (platform, index) in request.crashed:
-                problems.append(f"{label} crashed at its first kernel, as PoCL does without a linker (ld)")
+                problems.append(f"{label} crashed at its first kernel, as PoCL does with no `ld`: install binutils")
                 continue
             announce(Trying(platform, index))
             try:

@@ -43,8 +43,9 @@ def serve(options: Options) -> None:
             "Pass --insecure if the network is trusted."
         )
     stop = threading.Event()
-    for request in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(request, lambda *_: stop.set())
+    for request in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if request != signal.SIGHUP or signal.getsignal(request) != signal.SIG_IGN:  # as under nohup
+            signal.signal(request, lambda *_: stop.set())
 
     def should_stop() -> bool:
         return stop.is_set() or options.owner not in (None, os.getppid())

@@ -22,7 +22,7 @@ class Address:
         if text.startswith(("ipc://", "/")) and (path := text.removeprefix("ipc://")):
             return Address(os.path.abspath(path), None)
         match = _TCP.fullmatch(f"[{text}]" if _is_ipv6(text) else text)
-        if not match or int(match["port"] or 0) > 65535:
+        if not match or int(match["port"] or 0) > 65535 or (match["name"] or "").isdecimal():
             raise ValueError(f"{text!r} is not an address: write HOST, HOST:PORT, [IPV6]:PORT or ipc:///PATH")
         return Address(match["v6"] or match["name"], int(match["port"] or DEFAULT_PORT))
 

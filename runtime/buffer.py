@@ -104,6 +104,7 @@ class Program:
         self.handle: int | None = None  # set when the source is sent
         if not isinstance(source, str):
             raise TypeError(f"a program's source is a str, not {type(source).__name__}")
+        source.encode()  # raises ValueError for what is not text
         if format not in device.info.formats:
             raise ValueError(f"{device} takes programs in {', '.join(device.info.formats)}, not {format}")
         self.device = device

@@ -56,7 +56,16 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 def as_expr(size: Expr | Symbolic) -> Expr:
     if isinstance(size, Var | Apply):
         return size
-    return size.to_expr() if isinstance(size, Symbolic) else operator.index(size)
+    expr = size if type(size) is int else size.to_expr() if isinstance(size, Symbolic) else operator.index(size)
+    if any(number.bit_length() > 62 for number in _constants(expr)):
+        raise ValueError(f"{size} is too large for a size")
+    return expr
+
+
+def _constants(expr: Expr) -> list[int]:
+    if isinstance(expr, Apply):
+        return _constants(expr.left) + _constants(expr.right)
+    return [expr] if isinstance(expr, int) else []
 
 
 def evaluate(expr: Expr, values: Values) -> int:

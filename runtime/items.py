@@ -74,6 +74,10 @@ class ExecItem:
         `args` are buffers, NumPy scalars, and variables, which arrive as `int`. `global_size` counts work-items.
         `writes` and `reads` order the launch against other work; each is all the buffers unless given.
         """
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise ValueError(f"{name!r} is not a kernel's name")
+        if not isinstance(global_size, Sequence) or not isinstance(local_size, Sequence | None):
+            raise TypeError(f"the sizes of kernel {name!r} are tuples, with a number for each dimension")
         arguments = tuple(_argument(name, position, arg) for position, arg in enumerate(args))
         buffers = tuple(arg for arg in arguments if isinstance(arg, Buffer))
         written, read = (buffers if given is None else tuple(given) for given in (writes, reads))

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import zmq
 
+from tgd.client.cluster import interrupts
 from tgd.client.cluster.lease import Lease
 from tgd.client.cluster.link import Link, Request, Traffic
 from tgd.runtime.address import Address
@@ -28,7 +29,7 @@ _ENGINE_PATIENCE = 30.0
 
 class Network:
     def __init__(self, addresses: Sequence[Address], timeout: float, lease: float) -> None:
-        self.lock = threading.RLock()
+        self.lock = interrupts.Lock()
         self.traffic = Traffic()
         self.handles = itertools.count(1)
         self.links: list[Link] = []
@@ -68,6 +69,7 @@ class Network:
                 if is_done():
                     return
                 self._check(link)
+                interrupts.uninterrupted.let_through()
                 if link.pump(wait=True):
                     continue
                 self._tend_links()
@@ -112,6 +114,7 @@ class Network:
                 for link, peer in ((first, second), (second, first)):
                     link.peers.add(peer)
                     link.add(Meet(peer.number, peer.name, str(peer.address), key, self._timeout))
+                    link.flush()  # each starts to wait for the other now
 
     def close(self) -> None:
         if self.is_closed or self.is_inherited:
@@ -125,6 +128,7 @@ class Network:
                 lease.close()
             for link in self.links:
                 link.close()
+        interrupts.restore_default_handler()
 
     def _check(self, link: Link) -> None:
         if self.is_closed:
@@ -161,6 +165,7 @@ class Network:
             for link in self.links:
                 while not (link.reports or link.pump(wait=True)):
                     self._check(link)
+                    interrupts.uninterrupted.let_through()
                     if time.monotonic() > deadline:
                         raise HostLost(f"{link.name} answers, but its engine at {link.address} is out of reach")
 
@@ -172,11 +177,11 @@ class Network:
                 link.lease.tend(elapsed)
                 link.silence += elapsed
                 link.idleness += elapsed
-            if self.lock.acquire(blocking=False):
+            if self.lock.inner.acquire(blocking=False):
                 try:
                     self._tend_links()
                 finally:
-                    self.lock.release()
+                    self.lock.inner.release()
 
     def _tend_links(self) -> None:
         for link in self.links:

@@ -154,6 +154,7 @@ def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captu
     everything = schedule.inputs | schedule.results
     slots = {node: everything[at] for node, at in flat.positions.items() if at in everything}
     written = {buffer for slot in schedule.results.values() for buffer in slot.buffers}
+    written |= {buffer.base or buffer for item in schedule.items for buffer in item.writes}
     given = {buffer for slot in schedule.inputs.values() for buffer in slot.buffers}
     placeholders = {source.placeholder for source in sources}
     returned: list[Any] = []
@@ -163,7 +164,7 @@ def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captu
         Plan(planner, schedule) if planner else None,
         inputs=[_input(source, slots.get(source.placeholder), written) for source in sources],
         constants={slot: node for node, slot in slots.items() if node.op is Op.BUFFER and node not in placeholders},
-        fresh=[*written.difference(given), *schedule.temporaries],
+        fresh=list(written.union(schedule.temporaries) - given),
         arguments=arguments,
         guards=[(_with_values(size).to_expr(), complaint) for size, complaint in recording.guards.items()],
         draws=recording.draws,

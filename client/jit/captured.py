@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tgd.client.cluster.interrupts import uninterrupted
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.jit.trees import Leaf, rebuild
 from tgd.client.lazy.plans import Plan, bound_to, value_of
@@ -107,8 +108,9 @@ class Captured:
             return self._finish(tensors, {}, {}, bound, survivors or {})
         with self.plan.planner.lock:
             bindings, nodes = self._bind(tensors)
-            self.plan.replay(bindings, values, [bindings[slot] for slot in self.prefetched[:_MAX_PREFETCHED]])
-            return self._finish(tensors, bindings, nodes, bound, survivors or {})
+            with uninterrupted:  # a call has all of its effects, or none
+                self.plan.replay(bindings, values, [bindings[slot] for slot in self.prefetched[:_MAX_PREFETCHED]])
+                return self._finish(tensors, bindings, nodes, bound, survivors or {})
 
     def _bind(self, tensors: list[Tensor]) -> tuple[dict[Buffer, Buffer], dict[Slot, UOp]]:
         used = [(tensor, source) for tensor, source in zip(tensors, self.inputs) if source.slot is not None]
@@ -138,7 +140,12 @@ class Captured:
             stored_shape, shape = shapes if is_static(value.shape) else map_sizes(shapes, sized)
             if slot not in nodes:
                 nodes[slot] = stored(
-                    bound_to(slot.buffers, bindings), stored_shape, value.dtype, value.device, slot.split
+                    bound_to(slot.buffers, bindings),
+                    stored_shape,
+                    value.dtype,
+                    value.device,
+                    slot.split,
+                    is_result=True,
                 )
             node = reshaped(nodes[slot], shape)
             return mark(node, _ACROSS) if value.had_gradient else node

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
-
 from tgd.client.cluster.core import OPEN
 from tgd.client.jit.capture import capture
 from tgd.client.jit.captured import Captured
@@ -64,7 +62,7 @@ class _Jitted:
         leaves: list[Leaf] = []
         others: list[Any] = []
         form, sizes = describe((args, kwargs), leaves, others), Variables()
-        if any(isinstance(other, np.ndarray | bytearray) for other in others):
+        if any(hasattr(other, "__dlpack__") or isinstance(other, bytearray | memoryview) for other in others):
             raise CaptureError(f"{self._name} is passed an array, whose values a replay would not see: pass a Tensor")
         if lazy := [leaf for leaf in leaves if isinstance(leaf, Tensor) and not is_computed(leaf._uop)]:
             Tensor.realize(*lazy)

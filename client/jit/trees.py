@@ -6,10 +6,10 @@ import copy
 import dataclasses
 import enum
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import UserDict, deque
 from collections.abc import Callable
 from pathlib import PurePath
-from types import EllipsisType, MethodType, NoneType
+from types import EllipsisType, MethodType, NoneType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +21,6 @@ from tgd.runtime.dtypes import DType
 Leaf: TypeAlias = Tensor | UOp
 
 _VALUES = (NoneType, int, str, bytes, range, frozenset, enum.Enum, np.dtype, PurePath, EllipsisType, DType)
-_DICTS = (dict, OrderedDict, defaultdict)
 
 
 class Identity:
@@ -45,15 +44,17 @@ class Identity:
 
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
     """The keys and the parts of a container, or None for anything else."""
-    kind = type(value)
-    if kind is list or isinstance(value, tuple):
+    if isinstance(value, list | tuple | deque):
         return list(enumerate(value))
-    if kind in _DICTS:
+    if isinstance(value, dict | UserDict):
         return list(value.items())
-    if kind is slice:
+    if isinstance(value, slice):
         return list(enumerate((value.start, value.stop, value.step)))
-    if dataclasses.is_dataclass(kind) and not callable(value) and kind is not DType:
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value).items())
+    if dataclasses.is_dataclass(value) and not callable(value) and not isinstance(value, DType):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        return list((fields | getattr(value, "__dict__", {})).items())
     return None
 
 
@@ -87,7 +88,7 @@ def rebuild(value: Any, change: Callable[[Any], Any]) -> Any:
         return slice(*parts)
     twin = copy.copy(value)
     for (key, _), part in zip(children, parts):
-        if isinstance(twin, list | dict):
+        if isinstance(twin, list | deque | dict | UserDict):
             twin[key] = part
         else:
             object.__setattr__(twin, key, part)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from tgd.client.cluster.interrupts import uninterrupted
 from tgd.client.lazy.plans import Plan, Planner, bound_to, to_read, value_of
 from tgd.client.lazy.values import buffers_of, devices_of, is_computed, settle
 from tgd.compiler.ir.ops import Lineage, Op, Split
@@ -48,10 +49,11 @@ def realize(roots: Sequence[UOp], live: Live, is_read: bool = False) -> None:
             if bound := _bind(planner, group, live):
                 found = (bound.results.get(storage_of(root)) for root in group if is_read)
                 prefetch = [buffer for result in found if result for buffer in to_read(result.buffers, result.split)]
-                bound.plan.replay(bound.bindings, bound.values, prefetch)
-                for node, result in bound.results.items():
-                    settle(node, result.buffers, result.split, result.keeps_past)
-                    _promised.pop(node, None)
+                with uninterrupted:  # or an update in place could be run, and then be run again
+                    bound.plan.replay(bound.bindings, bound.values, prefetch)
+                    for node, result in bound.results.items():
+                        settle(node, result.buffers, result.split, result.keeps_past)
+                        _promised.pop(node, None)
 
 
 def schedule(roots: Sequence[UOp], live: Live) -> list[ExecItem]:

@@ -52,9 +52,11 @@ def mark(node: UOp, note: Cut | Watch) -> UOp:
     return UOp(Op.MARK, node.dtype, (node,), note)
 
 
-def stored(storage: object, shape: Shape, dtype: DType, device: Any, split: Split | None = None) -> UOp:
+def stored(
+    storage: object, shape: Shape, dtype: DType, device: Any, split: Split | None = None, is_result: bool = False
+) -> UOp:
     """`storage` is a tuple with a Buffer for each device, or is Unsent."""
-    return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage, split))
+    return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage, split, is_result))
 
 
 def reshaped(node: UOp, shape: Shape) -> UOp:
@@ -99,7 +101,7 @@ def split_of(node: UOp) -> tuple[Split, Shape] | None:
 
 
 def settle(node: UOp, buffers: tuple[Buffer, ...], split: Split | None, keeps_past: bool) -> None:
-    value = stored(buffers, node.shape, node.dtype, node.device, split)
+    value = stored(buffers, node.shape, node.dtype, node.device, split, is_result=True)
     if keeps_past:
         # Once the node has left the table of interned ones, building it again gives a twin.
         op, src, arg = node.op, node.src, node.arg

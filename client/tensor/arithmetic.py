@@ -52,7 +52,7 @@ class Arithmetic(Movement):
     __slots__ = ()
     __hash__ = object.__hash__
 
-    def _operand(self, value: Operand) -> UOp | Number:
+    def _operand(self, value: Operand, dtype: DType | None = None) -> UOp | Number:
         """A tensor's node, a size that varies, or a Python number."""
         if isinstance(value, TensorBase):
             return value.uop
@@ -63,12 +63,12 @@ class Arithmetic(Movement):
         if isinstance(value, UOp):
             return tidy(value) if value.dtype is INDEX else value
         if isinstance(value, list | tuple | np.ndarray):
-            return type(self)(value, self.device).uop
+            return type(self)(value, self.device, dtype).uop
         raise TypeError(f"a tensor cannot be combined with {type(value).__name__}")
 
     def _tensor(self, value: Operand, dtype: DType) -> Self:
         """An operand as a tensor of that type."""
-        node = as_node(self._operand(value), dtype)
+        node = as_node(self._operand(value, dtype), dtype)
         return self._wrap(node if node.device else UOp(Op.FILL, dtype, (node,), Place((), self.device)))
 
     def _binary(self, op: Op, other: Operand, is_reflected: builtins.bool = False) -> Self:
@@ -81,10 +81,14 @@ class Arithmetic(Movement):
             raise TypeError(f"{op.name.lower()} is not defined on {dtype}")
         if op in COMPARISONS:
             result = dtypes.bool
-            if dtype.is_integer and not isinstance(theirs, UOp) and not dtype.min <= theirs <= dtype.max:
-                dtype = dtypes.int64
         elif is_number and dtype.is_half:
             dtype = dtypes.float32  # so that the number is not rounded first
+        # Sums and bits wrap. To the others, a number outside the type has to keep its value.
+        if dtype.is_integer and not isinstance(theirs, UOp) and not dtype.min <= theirs <= dtype.max:
+            if op in COMPARISONS:
+                mine, theirs, dtype = (mine.cast(dtype) & 0), 1 if theirs > 0 else -1, dtypes.int32
+            elif op in (Op.MAX, Op.MIN, Op.IDIV, Op.MOD):
+                dtype = dtypes.int64
         if is_number and theirs == _NEUTRAL.get(op) and (op in (Op.ADD, Op.MUL) or not is_reflected):
             return self._wrap(mine.cast(result))
         # A driver turns division and shifts by a constant into something far cheaper.
@@ -245,9 +249,9 @@ def result_type(a: UOp | Number, b: UOp | Number) -> DType:
 def _standing(operand: UOp | Number) -> tuple[DType, int]:
     if isinstance(operand, UOp):
         return (dtypes.int32, 0) if operand.dtype is INDEX else (operand.dtype, 2 if operand.shape else 1)
-    return (
-        dtypes.float32 if isinstance(operand, float) else dtypes.bool if isinstance(operand, bool) else dtypes.int32
-    ), 0
+    if isinstance(operand, float | bool):
+        return dtypes.float32 if isinstance(operand, float) else dtypes.bool, 0
+    return dtypes.int32 if -(1 << 31) <= operand < 1 << 31 else dtypes.int64, 0
 
 
 def as_node(operand: UOp | Number, dtype: DType, is_constant: bool = False) -> UOp:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self, cast
 
-from tgd.client.lazy.values import Cut, Past, Watch
+from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
+from tgd.client.lazy.values import Cut, Past, Watch, buffers_of, is_computed, is_unsent
+from tgd.client.tensor.base import live_values
 from tgd.client.tensor.derivatives import derivative
 from tgd.client.tensor.networks import Networks
 from tgd.compiler.ir.ops import Lineage, Op, Place, Shape
 from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.schedule.structure import storage_of
 from tgd.runtime.errors import CaptureError
 
 
@@ -19,16 +22,30 @@ class Autograd(Networks):
     def gradient(self, *targets: Self, gradient: Self | None = None, materialize_grads: bool = False) -> list[Self]:
         """The gradient of this tensor with respect to each target. It can be differentiated again.
 
-        A target without `requires_grad` works too, as long as nothing between the two has been computed yet.
+        A target has `requires_grad`, or was made directly, from data or by a function such as `Tensor.ones`.
         """
-        nodes = [target.uop for target in targets]
-        found = self._differentiate(_ancestry(self.uop), set(nodes).__contains__, gradient)
+        order, nodes = _ancestry(self.uop), [target.uop for target in targets]
+        for target in targets:
+            target._check_can_be_target(order)
+        found = self._differentiate(order, set(nodes).__contains__, gradient)
         for target, node in zip(targets, nodes):
             if node not in found and not materialize_grads:
                 raise ValueError(
                     f"no gradient reaches {target!r}: is it a float, was it used, and did it have requires_grad?"
                 )
         return [found[node] if node in found else target.zeros_like() for target, node in zip(targets, nodes)]
+
+    def _check_can_be_target(self, order: list[UOp]) -> None:
+        """Equal expressions are one node, and a computed one forgets its past, so only a leaf's uses are all known."""
+        node = self.uop
+        if self._own()._requires_grad:
+            return
+        if _parents(node) or node.lineage is not Lineage.NONE:
+            raise ValueError(f"{self!r} is computed from others: go on from its .detach().requires_grad_() instead")
+        forbid_in_capture("asks for the gradient of a tensor without requires_grad")
+        later = (other for other in order if other.op is Op.BUFFER and other.arg.is_result and other is not node)
+        if any(not is_computed(node) or is_unsent(storage_of(node)) or _age(other) > _age(node) for other in later):
+            raise ValueError(f"a value that may depend on {self!r} has been computed: give it requires_grad=True first")
 
     def backward(self, gradient: Self | None = None, retain_graph: bool = False) -> Self:
         """Adds to the `grad` of each tensor with `requires_grad` that this one was computed from.
@@ -40,11 +57,21 @@ class Autograd(Networks):
             raise ValueError("backward() found no tensor with requires_grad=True behind this one")
         found = self._differentiate(order, _is_watched, gradient)
         if not retain_graph:
-            for node in toposort([*order, *(grad.uop for grad in found.values())], _is_unspent):
+            ours = toposort([*order, *(grad.uop for grad in found.values())], _is_unspent)
+            # Another forward pass shares the nodes that it has in common with this one.
+            theirs = toposort((node for node in live_values() if _is_unspent(node) and node not in ours), _is_unspent)
+            for node in ours.keys() - theirs.keys():
                 _spend(node)
-        for node, grad in found.items():
-            if (leaf := node.arg.tensor()) is not None and leaf.requires_grad:
-                leaf.grad = grad.detach() if leaf.grad is None else leaf.grad + grad.detach()
+        leaves = [
+            (leaf, grad)
+            for node, grad in found.items()
+            if (leaf := node.arg.tensor()) is not None and leaf.requires_grad
+        ]
+        # Gradients that pile up unread would keep all of their batches alive.
+        if not RECORDER.get() and (earlier := [leaf.grad for leaf, _ in leaves if leaf.grad is not None]):
+            Autograd.realize(*earlier)
+        for leaf, grad in leaves:
+            leaf.grad = grad.detach() if leaf.grad is None else leaf.grad + grad.detach()
         return self
 
     def _differentiate(self, order: list[UOp], is_target: Callable[[UOp], bool], seed: Self | None) -> dict[UOp, Self]:
@@ -107,6 +134,11 @@ def _ancestry(root: UOp) -> list[UOp]:
         elif node not in order:
             stack += [(node, True), *((parent, False) for parent in _parents(node))]
     return list(order)
+
+
+def _age(node: UOp) -> int:
+    """Grows with the time at which a value got its buffer."""
+    return buffers_of(storage_of(node))[0].handle
 
 
 def _is_watched(node: UOp) -> bool:

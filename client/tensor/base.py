@@ -177,7 +177,7 @@ class TensorBase:
     def detach(self) -> Self:
         """The same value, which no gradient passes through."""
         node = self.uop
-        return self._wrap(mark(node, DETACHED) if node.dtype.is_float else node)
+        return self._wrap(mark(node, DETACHED) if node.dtype.is_float and node.arg is not DETACHED else node)
 
     @classmethod
     @contextmanager

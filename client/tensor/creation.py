@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, Self, TypedDict, Unpack
 
+from tgd.client.lazy.values import Cut, mark
 from tgd.client.tensor.arithmetic import as_node, result_type
 from tgd.client.tensor.base import Devices, as_shape, pick_device
 from tgd.client.tensor.functions import Functions
-from tgd.compiler.ir.ops import Home, Op, Place, Size
+from tgd.compiler.ir.ops import Home, Lineage, Op, Place, Size
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.sizes import tidy, upper
 from tgd.runtime import dtypes
@@ -33,6 +34,8 @@ class Creation(Functions):
 
     def _made(self, dtype: DType, options: Options) -> Self:
         tensor = self.cast(dtype)
+        if dtype.is_float:  # it is its own tensor to a gradient, whatever others have the same value
+            tensor = self._wrap(mark(tensor.uop, Cut(Lineage.NONE)))
         if (wanted := options.get("requires_grad")) is not None:
             tensor.requires_grad = wanted
         return tensor

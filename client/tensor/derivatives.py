@@ -102,7 +102,7 @@ def _partial(name: str, y: Value, a: Value, b: Value, which: int) -> Value:
     if name == "pow":
         return (a.eq(0) & (b >= 0)).where(0, y * a.log()) if which else b.eq(0).where(0, b * a ** (b - 1))
     if name == "atan2":
-        return (-a if which else b) / (a * a + b * b)
+        return (a.eq(0) & b.eq(0)).where(0, (-a if which else b) / (a * a + b * b))
     if name == "fmod":
         return -(a / b).trunc() if which else y.ones_like()
     return y.zeros_like() if which else a.sign() * y.sign()

@@ -155,7 +155,9 @@ class Functions(Arithmetic):
     clip = clamp
 
     def lerp(self, end: Operand, weight: Operand) -> Self:
-        return self + self._binary(Op.SUB, end, is_reflected=True)._binary(Op.MUL, weight)
+        start, stop = self._as_float()._pair(end)
+        share = self._tensor(weight, start.dtype)
+        return (share < 0.5).where(start + (stop - start) * share, stop - (stop - start) * (1 - share))
 
     def logaddexp(self, x: Operand) -> Self:
         a, b = self._as_float()._pair(x)
@@ -202,7 +204,7 @@ class Functions(Arithmetic):
         return self._precisely(lambda x: (x > 0).where(x, x.clamp(max_=0).expm1() * alpha))
 
     def celu(self, alpha: float = 1.0) -> Self:
-        return self._precisely(lambda x: (x / alpha).elu() * alpha)
+        return self._precisely(lambda x: (x > 0).where(x, (x.clamp(max_=0) / alpha).expm1() * alpha))
 
     def selu(self, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Self:
         return self._precisely(lambda x: x.elu(alpha) * gamma)

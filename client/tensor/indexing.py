@@ -47,6 +47,9 @@ class Indexing(Joining):
     def __iter__(self) -> Iterator[Self]:
         return (self[row] for row in range(len(self)))
 
+    def __contains__(self, value: Operand) -> bool:
+        return bool(self.eq(value).any())
+
     def __getitem__(self, key: Any) -> Self:
         selection = self._select(key)
         x = self._slice(selection.lattice).reshape(selection.shape)

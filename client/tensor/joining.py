@@ -52,6 +52,9 @@ class Joining(Reductions):
 
     def _extend(self, axis: int, before: int, after: int, mode: str) -> Self:
         size = self._fixed(axis, f"{mode} padding")
+        if mode == "circular" and min(before, after) < 0:  # it wraps what is left after cropping
+            cropped = self.narrow(axis, -min(before, 0), size + min(before, 0) + min(after, 0))
+            return cropped._extend(axis, max(before, 0), max(after, 0), mode)
         if max(before, after) > {"reflect": size - 1, "circular": size}.get(mode, max(before, after) if size else 0):
             raise ValueError(f"{mode} padding of {before} and {after} is too much for an axis of {size}")
         at = self._iota(size + before + after, self.device) - before

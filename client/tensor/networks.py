@@ -71,29 +71,30 @@ class Networks(Spatial):
             return self.mean() if total_weight is None else self.sum() / total_weight
         return self.sum() if reduction == "sum" else self
 
-    def _error(self, target: Self) -> Self:
+    def _matching(self, target: Self) -> Self:
+        """Broadcasting here is nearly always a mistake."""
         if target.shape != self.shape:
             raise ValueError(f"a target of shape {target.shape} does not fit predictions of shape {self.shape}")
-        return self - target
+        return target
 
     def mse_loss(self, Y: Self, reduction: str = "mean") -> Self:
-        return self._error(Y).square()._reduced(reduction)
+        return (self - self._matching(Y)).square()._reduced(reduction)
 
     def l1_loss(self, Y: Self, reduction: str = "mean") -> Self:
-        return self._error(Y).abs()._reduced(reduction)
+        return (self - self._matching(Y)).abs()._reduced(reduction)
 
     def huber_loss(self, Y: Self, reduction: str = "mean", delta: float = 1.0) -> Self:
-        size = self._error(Y).abs()
+        size = (self - self._matching(Y)).abs()
         return (size < delta).where(0.5 * size * size, delta * (size - 0.5 * delta))._reduced(reduction)
 
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
         def bounded_log(p: Self) -> Self:
             return p.eq(0).where(-100, p.eq(0).where(1, p).log().maximum(-100))
 
-        return (-(Y * bounded_log(self) + (1 - Y) * bounded_log(1 - self)))._reduced(reduction)
+        return (-(self._matching(Y) * bounded_log(self) + (1 - Y) * bounded_log(1 - self)))._reduced(reduction)
 
     def binary_crossentropy_logits(self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None) -> Self:
-        positive = Y if pos_weight is None else Y * pos_weight
+        positive = self._matching(Y) * (1 if pos_weight is None else pos_weight)
         return (positive * (-self).softplus() + (1 - Y) * self.softplus())._reduced(reduction)
 
     def _label_loss(

@@ -80,11 +80,16 @@ class Reductions(Creation):
         return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
 
     def norm(self, p: float = 2.0, axis: Axes = None, keepdim: bool = False) -> Self:
-        if p == math.inf:
-            return self.abs().max(axis, keepdim)
-        if p == 2:
-            return self._precisely(lambda x: x.square().sum(axis, keepdim)._root())
-        return self._precisely(lambda x: (x.abs() ** p).sum(axis, keepdim) ** (1 / p))
+        def general(x: Self) -> Self:
+            # Zeros are kept out of the powers, whose slope there is not finite.
+            total = x.eq(0).where(0 if p > 0 else math.inf, x.eq(0).where(1, x).abs() ** p).sum(axis, keepdim)
+            return total.eq(0).where(0, total.eq(0).where(1, total) ** (1 / p))
+
+        if math.isinf(p):
+            return self.abs()._fold(Op.MAX if p > 0 else Op.MIN, axis, keepdim)
+        if p == 0:
+            return self.ne(0).sum(axis, keepdim).cast(self._as_float().dtype)
+        return self._precisely((lambda x: x.square().sum(axis, keepdim)._root()) if p == 2 else general)
 
     def _first_extreme(self, op: Op, axis: int | None, keepdim: bool) -> Self:
         if axis is None or not self.ndim:

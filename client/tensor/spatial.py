@@ -1,4 +1,6 @@
-"""Convolution, pooling and resizing. The names say 2d, and each works over any number of trailing axes."""
+"""Convolution, pooling and resizing. The names say 2d, and each works over any number of trailing axes.
+
+A convolution takes that number from its weights, and a pool from its kernel: a single size means two axes."""
 
 from __future__ import annotations
 
@@ -88,7 +90,7 @@ class Spatial(Products):
         self, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes, padding: Sizes, ceil_mode: bool
     ) -> tuple[tuple[list[int], list[int], list[int]], Pairs, Pairs]:
         """The arguments of `_windows`, the padding, and what `ceil_mode` adds to it."""
-        rank = len(kernel_size) if isinstance(kernel_size, Sequence) else self.ndim - 2
+        rank = len(kernel_size) if isinstance(kernel_size, Sequence) else 2
         if not 0 < rank <= self.ndim:
             raise ValueError(f"cannot pool shape {self.shape} with a kernel of {kernel_size}")
         kernel = per_axis(kernel_size, rank)

@@ -16,7 +16,7 @@ from tgd.client.lazy.arrays import download
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_sole_owner, reshaped, split_of, stored
 from tgd.client.tensor.base import Devices, TensorBase, as_shape, live_values, pick_device, placed
-from tgd.compiler.ir.ops import OVERWRITES, Lineage, Op, Shape, Split
+from tgd.compiler.ir.ops import OVERWRITES, Op, Shape, Split
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.pieces import even_sizes
@@ -46,12 +46,8 @@ class Storage(TensorBase):
         Storage._realizations += 1
         lazy.realize([tensor._uop for tensor in (self, *others)], live_values, is_read)
         for tensor in (self, *others):
-            node, tensor._assigned_at = tensor._uop, None
-            if node.op is Op.BUFFER:
-                buffers_of(node)
-            elif node.lineage is Lineage.NONE and storage_of(node).lineage is Lineage.NONE:
-                buffers_of(storage_of(node))
-                tensor._uop = reshaped(storage_of(node), node.shape)
+            tensor._assigned_at = None
+            buffers_of(storage_of(tensor._uop))
 
     def schedule(self, *others: Storage) -> list[ExecItem]:
         """The items that `realize` would run. If `Cluster.run` is given them, the tensors take their results."""
@@ -145,6 +141,8 @@ class Storage(TensorBase):
 
     def _assign(self, value: UOp) -> None:
         old = self._current()
+        if self._own()._requires_grad is False:
+            value = self._wrap(value).detach().uop
         # The old value lends its memory, and its layout over several devices.
         has_memory = storage_of(old).op in (Op.BUFFER, Op.SHARD, *OVERWRITES)
         assigned = UOp(Op.ASSIGN, old.dtype, (old, value))
@@ -199,6 +197,9 @@ class Storage(TensorBase):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         if copy is False:

@@ -43,7 +43,8 @@ def shape(op: Op, src: tuple[UOp, ...], arg: Any) -> Shape:
     elif op is Op.FOLD:
         sizes = [1 if axis in arg.axes else size for axis, size in enumerate(src[0].shape)]
         if arg.block:
-            sizes[arg.axes[0]] = -(-int(src[0].shape[arg.axes[0]]) // arg.block)
+            size = src[0].shape[arg.axes[0]]
+            sizes[arg.axes[0]] = -(-(size if isinstance(size, int) else size.hi) // arg.block)
         result = tuple(sizes)
     elif op is Op.JOIN:
         result = (sum(arg.split.sizes), *src[0].shape[1:])

@@ -151,6 +151,7 @@ class Stored(NamedTuple):
     device: Home
     storage: Any  # the compiler only tells one from another
     split: Split | None = None
+    is_result: bool = False  # computed, rather than given
 
 
 class Lattice(NamedTuple):

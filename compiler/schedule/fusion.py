@@ -172,7 +172,7 @@ class Fusion:
             start, extent = as_index(0), sizes[axis]
             if fold.block and axis == fold.axes[0]:
                 start = use.at[axis] * fold.block
-                extent = simplify((extent - start).minimum(fold.block), self._simplified)
+                extent = simplify((extent - start).minimum(fold.block).maximum(0), self._simplified)
             ranges.append(kernel.new_range(extent, AxisType.REDUCE))
             inner[axis] = start + ranges[-1]
         own = tuple(axis for axis in ranges if axis.op is Op.RANGE)

@@ -6,18 +6,21 @@ import math
 
 from tgd.compiler.ir.ops import Fold, Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.sizes import capacity, is_static
+from tgd.compiler.sizes import capacity, is_static, upper
 
 _LONG = 1 << 14
+_LONG_BOUND = 1 << 18  # a size that varies is mostly far below its bound, and the parts are sized for that
 _PART = 1 << 9
 _MAX_PARTIALS = 1 << 22
 
 
 def in_stages(node: UOp, longest: int = _LONG) -> UOp:
-    if node.op is not Op.FOLD or not is_static(source_shape := node.src[0].shape):
+    if node.op is not Op.FOLD:
         return node
-    op, axes, _ = node.arg
-    sizes = [int(source_shape[axis]) for axis in axes]
+    (op, axes, _), source_shape = node.arg, node.src[0].shape
+    sizes = [upper(source_shape[axis]) for axis in axes]
+    if not is_static(tuple(source_shape[axis] for axis in axes)):
+        longest = _LONG_BOUND
     part = max(_PART, capacity(source_shape) // _MAX_PARTIALS)
     if math.prod(sizes) <= max(longest, 4 * part):
         return node

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tgd.compiler.ir.ops import Op, Split
 from tgd.compiler.ir.uop import UOp, substitute, toposort
+from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard import collectives
 from tgd.compiler.shard.pieces import Spread, copy, cuts, empty, home, part_shapes
 from tgd.runtime.buffer import Owner
@@ -35,7 +36,7 @@ def conform(value: Spread, devices: Sequence[Owner], split: Split | None) -> Spr
 
 def _from_whole(replicas: Sequence[UOp], devices: Sequence[Owner], split: Split | None) -> list[UOp]:
     first = replicas[0]
-    if first.op is Op.EMPTY:
+    if storage_of(first).op is Op.EMPTY:
         return [empty(first, shape, d) for shape, d in zip(part_shapes(first.shape, split, len(devices)), devices)]
     nearest: dict[object, UOp] = {home(replica).host: replica for replica in replicas}
     nearest |= {home(replica): replica for replica in replicas}

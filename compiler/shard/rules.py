@@ -10,6 +10,7 @@ from typing import Any
 
 from tgd.compiler.ir.ops import ARITHMETIC, Lattice, Op, Place, Split, Stored
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.layouts import conform
 from tgd.compiler.shard.pieces import Spread, home, part_shapes, put, starts_of
 from tgd.compiler.sizes import capacity, exact_quotient, product
@@ -131,7 +132,7 @@ class _Rules:
         node, (old, _, new), (axis, op) = self.node, self.sources, self.node.arg
         if old.split and old.split.axis == axis:
             return self._each(old.split, [old.parts, self._local_indices(old.split), self._laid_out(2, None)])
-        is_fresh = node.src[0].op is Op.FILL
+        is_fresh = storage_of(node.src[0]).op is Op.FILL
         if not (is_fresh and new.split and new.split.axis == axis):
             split = old.split or (new.split if is_fresh else None)
             return self._each(split, [self._operand(which, split) for which in range(3)])

@@ -31,7 +31,7 @@ def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
         except Error as error:
             failure = ledger.fail(error, burst.device)
             for slot in burst.writes:
-                allocations[slot].overwrite(0, failure)
+                run.covered(slot).overwrite(failure)
     else:
         is_clean = True
         for step in burst.steps:
@@ -54,8 +54,8 @@ def _run_step(ledger: Ledger, burst: Burst, run: Run, step: Launch | Copy) -> Ge
             ledger.kernels += isinstance(step, Launch)
         except Error as error:
             failure = ledger.fail(error, burst.device)
-    for slot, output in zip(writes(step), outputs):
-        output.overwrite(run.sizes[slot], failure)
+    for slot in writes(step):
+        run.covered(slot, step.size if isinstance(step, Copy) else None).overwrite(failure)
     return failure is None
 
 
@@ -70,7 +70,7 @@ def store(ledger: Ledger, target: Region, data: memoryview) -> Generator[Any, An
 
 
 def write(ledger: Ledger, target: Region, data: memoryview) -> Work:
-    target.allocation.overwrite(target.size, (yield from store(ledger, target, data)))
+    target.overwrite((yield from store(ledger, target, data)))
 
 
 def load(ledger: Ledger, source: Region) -> Generator[Any, Any, memoryview | Failure]:
@@ -83,11 +83,11 @@ def load(ledger: Ledger, source: Region) -> Generator[Any, Any, memoryview | Fai
     return data
 
 
-def move(ledger: Ledger, target: Region, source: Region, slot_size: int) -> Work:
+def move(ledger: Ledger, target: Region, source: Region, covered: Region) -> Work:
     failure = source.allocation.failure
     if not failure and target.allocation.block.memory is not None:
         try:
             yield Move(target, source)
         except Error as error:
             failure = ledger.fail(error, target.allocation.device)
-    target.allocation.overwrite(slot_size, failure)
+    covered.overwrite(failure)

@@ -41,6 +41,10 @@ class Run:
     sizes: Sequence[int]
     values: Values
 
+    def covered(self, slot: int, size: Expr | None = None) -> Region:
+        """What a write leaves valid. Past a length that varies there is nothing to be valid, so that is all of it."""
+        return Region(self.allocations[slot], self.offsets[slot], size if isinstance(size, int) else self.sizes[slot])
+
     def region(self, slot: int, size: Expr) -> Region:
         try:
             return Region(self.allocations[slot], self.offsets[slot], length(size, self.values, self.sizes[slot]))

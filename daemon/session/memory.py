@@ -25,11 +25,7 @@ class Allocation:
     size: int
     block: Block
     failure: Failure | None = None  # why the contents are worthless, if they are
-
-    def overwrite(self, size: int, failure: Failure | None) -> None:
-        """Notes a write of `size` bytes. A bad one spoils the buffer, and a good one of all of it mends it."""
-        if self.block.memory is not None and (failure or size == self.size):
-            self.failure = failure
+    mended: int = 0  # how much of it, from the start, has been written anew since
 
 
 class Region(NamedTuple):
@@ -39,6 +35,17 @@ class Region(NamedTuple):
 
     def part(self, offset: int, size: int) -> Region:
         return Region(self.allocation, self.offset + offset, min(size, self.size - offset))
+
+    def overwrite(self, failure: Failure | None) -> None:
+        """Notes a write of this region. A bad one spoils the buffer, and good ones of all of it mend it."""
+        buffer = self.allocation
+        if buffer.block.memory is None:
+            return
+        if failure:
+            buffer.failure, buffer.mended = failure, 0
+        elif buffer.failure and self.offset <= buffer.mended:
+            buffer.mended = max(buffer.mended, self.offset + self.size)
+            buffer.failure = None if buffer.mended == buffer.size else buffer.failure
 
 
 class Code(Resource):

@@ -156,14 +156,14 @@ class Session:
             return Task(compute.run_burst(self._ledger, part, run), reads, writes, part.device)
         if isinstance(part, wire.Copy):
             target, source = run.region(part.dst, part.size), run.region(part.src, part.size)
-            work = compute.move(self._ledger, target, source, run.sizes[part.dst])
+            work = compute.move(self._ledger, target, source, run.covered(part.dst, part.size))
             return Task(work, [source.allocation.block], [target.allocation.block])
         peer, transfer = _find(self._peers, part.peer, "peer"), (replay.handle, replay.number, part.index)
         if isinstance(part, wire.Send):
             source = run.region(part.src, part.size)
             return Task(peer.send(transfer, source), reads=[source.allocation.block])
         target = run.region(part.dst, part.size)
-        return Task(peer.receive(transfer, target, run.sizes[part.dst]), writes=[target.allocation.block])
+        return Task(peer.receive(transfer, target, run.covered(part.dst, part.size)), writes=[target.allocation.block])
 
     def _allocate(self, device: int, size: int) -> Allocation:
         _find(self._devices, device, "device")

@@ -70,7 +70,7 @@ class Peer:
                 self._post_data(transfer, sent, data)
                 sent = source.size if isinstance(data, Failure) else sent + len(data)
 
-    def receive(self, transfer: TransferId, target: Region, slot_size: int) -> Work:
+    def receive(self, transfer: TransferId, target: Region, covered: Region) -> Work:
         stored, failure = 0, None
         is_large = target.size > INLINE
         if is_large:
@@ -86,7 +86,7 @@ class Peer:
                 self._post(Grant(transfer, stored))
             if stored == target.size:
                 break
-        target.allocation.overwrite(slot_size, failure)
+        covered.overwrite(failure)
 
     def _next_grant(self, transfer: TransferId, size: int) -> Generator[Any, Any, int]:
         message, _ = yield from self._next(transfer)

@@ -66,6 +66,34 @@ def test_gradient_needs_no_flag_on_a_lazy_graph(cluster):
     assert_same((x * x).gradient(x, gradient=Tensor(V))[0], 2 * V * V)
 
 
+def test_a_target_whose_uses_are_not_all_known_is_refused(cluster):
+    a, b = Tensor.ones(2), Tensor.ones(2).realize()
+    assert [grad.tolist() for grad in (a * 2 + b * 3).sum().gradient(a, b)] == [[2, 2], [3, 3]]
+    x, w = Tensor(V), Tensor(V, requires_grad=True)
+    for used, target in (((x * 2).realize() + x, x), (w.exp(), w.exp()), (w, w.clone())):
+        with pytest.raises(ValueError, match="requires_grad"):
+            used.sum().gradient(target)
+
+
+def test_two_forward_passes_that_share_nodes_each_have_their_backward(cluster):
+    for w in (pair := both(M)):
+        losses = (w @ w).square().sum(), (w @ w).sum()
+        losses[0].backward()
+        assert all(loss.item() for loss in losses)
+        losses[1].backward()
+    assert_same(pair[0].grad, pair[1].grad, atol=1e-4)
+
+
+def test_accumulated_gradients_and_averages_keep_no_history(cluster):
+    w, average, used = Tensor(M, requires_grad=True), Tensor.zeros(4, 4, requires_grad=False), []
+    for _ in range(12):
+        (Tensor(floats(64, 4)) @ w).tanh().sum().backward()
+        w.assign(w * 0.9).realize()
+        average.assign(average * 0.9 + w).realize()
+        used.append(cluster.stats()["memory_used"])
+    assert used[-1] <= used[4]
+
+
 def test_a_freed_graph_is_an_error_and_not_a_wrong_gradient(cluster):
     for retain in (True, False):
         w = Tensor(V, requires_grad=True)

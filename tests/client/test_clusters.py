@@ -121,6 +121,45 @@ def test_a_long_kernel_is_no_fault_and_a_crash_costs_only_its_client():
         assert daemon.poll() is None
 
 
+INTERRUPTED = """
+import os, random, signal, threading, numpy as np, tgd
+from tgd import Tensor
+a, b = tgd.local(hosts=2).devices
+count, large, pick = Tensor([0, 0]), np.zeros(1 << 20), random.Random(0)
+
+def work():
+    count[1:] = (count[1:].to(b) + 2).to(a)
+    count.assign(count.flip(0)).tolist(), Tensor(large).numpy()
+
+work()
+for _ in range(60):
+    try:
+        threading.Timer(pick.uniform(0.005, 0.03), os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            work()
+    except KeyboardInterrupt:
+        pass
+before = sum(count.tolist())
+work()
+print(sum(count.tolist()) - before, before % 2)
+"""
+
+
+def test_ctrl_c_leaves_a_cluster_usable():
+    assert python(INTERRUPTED).communicate()[0] == "2 0\n"
+
+
+def test_hosts_that_are_introduced_long_before_their_first_transfer():
+    with tgd.local(hosts=2, timeout=0.5) as cluster:
+        x, y = (device.alloc(4) for device in cluster.devices)
+        graph = cluster.capture([ExecItem.copy(y, x)])
+        x.write(b"data")
+        x.read()
+        time.sleep(0.8)
+        graph.replay()
+        assert y.read() == b"data"
+
+
 def test_a_silent_clients_engine_ends_with_its_lease():
     with serving() as (daemon, address):
         with python(

@@ -1,11 +1,14 @@
 """A jitted function gives what the plain one gives, or raises CaptureError."""
 
+import collections
 import dataclasses
 import gc
+import types
 import warnings
 
 import numpy as np
 import pytest
+import torch
 
 import tgd
 from tgd import CaptureError, Tensor, Variable
@@ -178,6 +181,30 @@ def test_updates_in_place_read_the_old_values():
         assert np.array_equal(a.numpy(), expected_a) and np.array_equal(b.numpy(), expected_b)
 
 
+def test_an_update_on_the_way_to_the_result_spares_what_shares_the_input():
+    @tgd.jit
+    def turn(x):
+        x[0] = 9.0
+        return x.assign(x.flip(0)).clone()
+
+    x = Tensor([1.0, 2.0, 3.0])
+    old, lazy = x.clone(), x * 2
+    assert [t.tolist() for t in (turn(x), turn(x), old, lazy)] == [[3, 2, 9], [9, 2, 9], [1, 2, 3], [2, 4, 6]]
+
+
+def test_tensors_in_other_containers_are_inputs_too():
+    class Table(dict):
+        pass
+
+    total = tgd.jit(lambda table, queue, space, batch: table["x"] + queue[0] + space.x + batch.extra)
+    table, queue, space, kept = Table(), collections.deque([None]), types.SimpleNamespace(), []
+    for n in (1, 2):
+        batch = Batch(vector(0), 1.0)
+        kept += [vector(n) for _ in range(4)]
+        table["x"], queue[0], space.x, batch.extra = kept[-4:]
+        assert first(total(table, queue, space, batch)) == [4 * n]
+
+
 def test_a_cache_is_written_in_place_unless_it_is_shared():
     cache, at = Tensor.zeros(8, 4).contiguous().realize(), Variable("at", 0, 7)
     write = tgd.jit(lambda row, position: cache.__setitem__(position, row))
@@ -265,8 +292,9 @@ def test_what_cannot_be_replayed_is_refused_with_its_line(function, reason):
 
 
 def test_an_array_argument_is_refused():
-    with pytest.raises(CaptureError, match="pass a Tensor"):
-        tgd.jit(Tensor)(np.ones(2))
+    for array in (np.ones(2), torch.ones(2)):
+        with pytest.raises(CaptureError, match="pass a Tensor"):
+            tgd.jit(Tensor)(array)
 
 
 def test_a_capture_that_fails_changes_nothing():

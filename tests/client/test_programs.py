@@ -37,7 +37,7 @@ def make_program(seed):
 
 
 def run(program, state, other_device=None):
-    """Changes the tensors or the arrays in `state`, and returns the last two values that it made."""
+    """Changes the tensors or the arrays in `state`, and returns the last value that it made, and the first of those."""
     values = list(state)
     for kind, expression, key, numbers in program:
         target, a, b = (values[number % len(values)] for number in numbers)
@@ -52,7 +52,7 @@ def run(program, state, other_device=None):
             values.append(new)
         else:
             values.append(new.realize() if kind == "realize" else new.to(other_device).to(new.device))
-    return [value * 1 for value in values[-2:]]
+    return [value * 1 for value in (values[-1], state[0])]
 
 
 def check(seed, hosts):
@@ -62,7 +62,8 @@ def check(seed, hosts):
     jitted = tgd.jit(lambda first: run(program, [first, *captured[1:]], hosts[1]))
     got, expected = [], []
     for _ in range(3):
-        expected += 2 * run(program, arrays)
+        expected += [array.copy() for array in arrays] + 2 * run(program, arrays)
+        got += [tensor.clone() for tensor in captured]
         got += [*run(program, eager, hosts[1]), *jitted(captured[0])]
         Tensor.realize(*eager[seed % 3 :], got[-3])
     for ours, theirs in zip([*got, *eager, *captured], [*expected, *arrays, *arrays]):

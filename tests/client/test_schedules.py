@@ -177,6 +177,18 @@ def test_a_wrong_launch_shows_at_synchronize(cluster, launch, name, args, error,
     cluster.synchronize()
 
 
+def test_only_writes_of_all_of_a_spoiled_buffer_mend_it(cluster, hosts, launch):
+    size = (2 << 20) + 4
+    spoiled = hosts[0].alloc(size)
+    cluster.run(
+        [launch("nothing", spoiled), *(ExecItem.copy(spoiled, device.alloc(4), 4) for device in cluster.devices)]
+    )
+    with pytest.raises(tgd.CompileError):
+        spoiled.read()
+    spoiled.write(bytes(size))
+    assert spoiled.read() == bytes(size)
+
+
 def test_running_out_of_memory_leaves_the_session_usable(cluster):
     device = cluster.devices[0]
     with pytest.raises(tgd.OutOfMemory, match="cannot hold"):
@@ -195,6 +207,9 @@ def test_mistakes_are_refused_before_anything_is_sent(cluster, hosts, launch):
         lambda: ExecItem.copy(x.view(0, 8), x.view(4, 8)),
         lambda: launch("add", x, other),
         lambda: launch("scale", x, np.float32(2), local_size=(7,)),
+        lambda: launch("scale", x, np.float32(2), count=1 << 64),
+        lambda: launch("\udc80", x),
+        lambda: hosts[0].compile("// \udc80"),
         lambda: graph.replay({x: other}),
         lambda: graph.replay({other: other}),
         lambda: cluster.run([launch("scale", hosts[0].placeholder(1024), np.float32(2))]),

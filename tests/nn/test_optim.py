@@ -69,6 +69,14 @@ def test_a_whole_step_is_one_replay_in_place(cluster, hosts):
     assert weights[0].buffer is buffer
 
 
+def test_a_parameter_that_was_moved_is_trained(hosts):
+    w = Tensor([1.0], requires_grad=True).to(hosts[1])
+    optimizer = nn.optim.SGD([w], lr=0.25)
+    (w * 2).sum().backward()
+    optimizer.step()
+    assert w.item() == 0.5
+
+
 def test_a_checkpoint_resumes_the_same_run(hosts, tmp_path):
     weights, optimizer, step = trainer(tgd, "AdamW", {}, hosts)
     step(Tensor(BATCHES[0]))

@@ -1,6 +1,6 @@
 """The `tgd` command. Each subcommand imports what it needs when it runs, so that the others don't pay for it."""
 
-import os
+import io
 import sys
 from typing import Annotated
 
@@ -30,15 +30,16 @@ def _root(
 
 def main() -> None:
     """A user's mistake ends in a plain line or two, not in a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(app(prog_name="tgd", standalone_mode=False))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
     except typer.TyperException as error:
-        print(error.format_message() if len(sys.argv) == 1 else f"tgd: {error.format_message()}", file=sys.stderr)
+        message = error.format_message()
+        hint = "\nAn argument that starts with a dash goes last, after `--`." * message.startswith("No such option")
+        print(message if len(sys.argv) == 1 else f"tgd: {message}{hint}", file=sys.stderr)
         sys.exit(2)
     except (tgd.Error, ValueError, OSError) as error:
         sys.exit(f"tgd: {error}")

@@ -25,6 +25,8 @@ class Sampling(NamedTuple):
     def check(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"the temperature has to be 0 or more, not {self.temperature}")
+        if not self.temperature and (self.top_k, self.top_p) != (None, None):
+            raise ValueError("top-k and top-p apply to sampling, which needs a temperature above 0")
         if self.top_k is not None and self.top_k < 1:
             raise ValueError(f"top-k has to be 1 or more, not {self.top_k}")
         if self.top_p is not None and not 0 < self.top_p <= 1:
@@ -34,7 +36,7 @@ class Sampling(NamedTuple):
         """A token for each row of logits, as (rows, 1), worked out on the device."""
         if not self.temperature:
             return logits.argmax(-1, keepdim=True)
-        scaled = logits / self.temperature
+        scaled = (logits - logits.max(-1, keepdim=True)) / max(self.temperature, 1e-30)
         if self.top_k is None and self.top_p is None:
             return scaled.softmax(-1).multinomial()
         count = int(logits.shape[-1])

@@ -17,7 +17,10 @@ _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 class ModelFiles:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
+        self._unreachable: str | None = None  # why the Hub could not be asked
         folder = Path(self.name).expanduser()
+        if folder.is_file():
+            raise FormatError(f"{self.name} is a file: give the folder that holds the model's config.json")
         self._folder = folder if self.name and folder.is_dir() else None
         if self._folder is None and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
             raise FormatError(f"{self.name!r} is neither a folder nor the name of a model on the Hugging Face Hub")
@@ -38,7 +41,7 @@ class ModelFiles:
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
-            raise FormatError(f"{self.name} has no {filename}")
+            raise self._lacks(filename)
         return path
 
     def settings(self, filename: str, is_required: bool = False) -> dict[str, Any]:
@@ -58,7 +61,7 @@ class ModelFiles:
         if path := self.find(_WEIGHTS):
             return path
         if (index := self.find(_INDEX)) is None:
-            raise FormatError(f"{self.name} has no {_WEIGHTS} or {_INDEX}, and tgd reads no other kind of weights")
+            raise self._lacks(f"{_WEIGHTS} (whole or in shards)")
         shards = self.settings(_INDEX).get("weight_map")
         for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ():
             self.require(shard)
@@ -71,12 +74,19 @@ class ModelFiles:
         try:
             return list_repo_files(self.name)
         except Exception as error:  # which of many depends on the HTTP library that it is built on
+            self._unreachable = reason = _first_line(error)
             if isinstance(try_to_load_from_cache(self.name, "config.json"), str):
                 return []  # offline, with what was downloaded before
-            reason = _first_line(error)
             raise FormatError(
                 f"{self.name} is not a folder, and the Hugging Face Hub gave no such model: {reason}"
             ) from None
+
+    def _lacks(self, what: str) -> FormatError:
+        if self._unreachable:
+            return FormatError(
+                f"{what} of {self.name} is not downloaded, and the Hub is out of reach: {self._unreachable}"
+            )
+        return FormatError(f"{self.name} has no {what}")
 
 
 def _first_line(error: Exception) -> str:

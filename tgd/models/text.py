@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -11,6 +12,9 @@ import tokenizers
 
 from tgd.models.hub import ModelFiles
 from tgd.runtime.errors import FormatError
+
+# Marks what the model wrote, for training. It prints nothing.
+_GENERATION_TAG = re.compile(r"{%(-?)\s*(?:end)?generation\s*(-?)%}")
 
 
 class Tokenizer:
@@ -38,21 +42,23 @@ class Tokenizer:
     def stop_tokens(self) -> set[int]:
         for filename in ("generation_config.json", "config.json"):
             if (ids := self._model.settings(filename).get("eos_token_id")) is not None:
+                if not all(isinstance(token, int) for token in (ids if isinstance(ids, list) else [ids])):
+                    raise FormatError(f"{filename} of {self._model.name} is damaged: eos_token_id is {ids}")
                 return set(ids) if isinstance(ids, list) else {ids}
         return set()
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of the tokens, in pieces as they come. A character that spans tokens waits for the last of them."""
-        # How a token is spelled can depend on those just before it, so a few are decoded along with it.
-        window = prompt[-4:]
-        shown, text = self._decode(window), ""
+        # How a token is spelled can depend on those before it, so the last piece is decoded again along with it.
+        before, unshown = list(prompt), []
+        shown = text = self._decode(before)
         for token in tokens:
-            window.append(token)
-            text = self._decode(window)
+            unshown.append(token)
+            text = self._decode(before + unshown)
             if len(text) > len(shown) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield text[len(shown) :]
-                window = window[-4:]
-                shown = text = self._decode(window)
+                before, unshown = unshown, []
+                shown = text = self._decode(before)
         if len(text) > len(shown):
             yield text[len(shown) :]
 
@@ -86,12 +92,12 @@ class Tokenizer:
             if name.endswith("_token") and token
         }
         try:
-            return environment.from_string(template).render(
+            return environment.from_string(_GENERATION_TAG.sub(r"{%\1 if true \2%}{%\1 endif \2%}", template)).render(
                 specials,
                 messages=[{"role": "user", "content": message}],
                 add_generation_prompt=True,
                 raise_exception=refuse,
                 strftime_now=datetime.datetime.now().strftime,
             )
-        except TemplateError as error:
+        except Exception as error:  # a template can raise any of Python's own
             raise FormatError(f"the chat template of {self._model.name} failed: {error}") from None

@@ -20,8 +20,8 @@ class Optimizer(ABC):
     def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
         tensors = list({id(tensor): tensor for tensor in params}.values())
         for tensor in tensors:
-            if tensor.requires_grad is None and tensor.dtype.is_float:
-                tensor.requires_grad = True
+            if tensor.requires_grad is not False and tensor.dtype.is_float and not tensor._own()._requires_grad:
+                tensor.requires_grad_(False).requires_grad_()  # one made from another, as by `to`, becomes a leaf
         self.params = [tensor for tensor in tensors if tensor.requires_grad]
         self.buffers = [tensor for tensor in tensors if not tensor.requires_grad]
         if not self.params:

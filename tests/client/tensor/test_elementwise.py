@@ -159,6 +159,20 @@ def test_comparison_with_a_number_outside_the_type(cluster):
     assert (Tensor(np.uint8([0, 255])) == -1).tolist() == [False, False]
 
 
+def test_python_numbers_are_not_narrowed_unnoticed(cluster):
+    small, wide = Tensor(np.uint8([200])), Tensor(np.zeros(2))
+    wide[:] = [0.1, 0.2]
+    got = [
+        Tensor.full(1, 2**40),
+        small.bool().where(2**40, 0),
+        small.minimum(300),
+        small % 256,
+        Tensor(np.uint64([2**63])) > -1,
+    ]
+    assert [*(tensor.item() for tensor in got), *wide.tolist()] == [2**40, 2**40, 200, 200, True, 0.1, 0.2]
+    assert f"{Tensor(1.0):.2f} {Tensor([1e8]).lerp(1, 1.0):.0f} {0.2 in wide}" == "1.00 1 True"
+
+
 def test_arrays_and_numpy_scalars_are_operands(cluster):
     array = floats(3)
     assert_same(array + Tensor(array) * np.float64(2), array * 3)

@@ -69,7 +69,8 @@ test_spatial = agrees_with_torch(
         "transposed in 1d": conv((1, 2, 5), (2, 3, 2), "conv_transpose", stride=3, dilation=2, padding=3),
         "max pool with ties": pool("max_pool", IMAGE.round(), 3, 2, padding=1),
         "max pool, ceil mode": pool("max_pool", IMAGE, (2, 2), dilation=2, ceil_mode=True),
-        "max pool in 1d": pool("max_pool", floats(2, 3, 9), 2),
+        "max pool in 1d": pool("max_pool", floats(2, 3, 9), (2,)),
+        "max pool with no batch": Case([IMAGE[0]], lambda x: x.max_pool2d(2), lambda x: F.max_pool2d(x, 2)),
         "average pool": pool("avg_pool", IMAGE, 2),
         "average pool, ceil mode": pool("avg_pool", IMAGE, 3, 2, padding=1, ceil_mode=True),
         "average of the inside": pool("avg_pool", IMAGE, 3, 2, padding=1, count_include_pad=False),
@@ -151,6 +152,8 @@ def test_a_large_matmul_in_every_layout(cluster):
         lambda x: x[None, None].conv2d(Tensor.ones(1, 1, 3, 3)),
         lambda x: x.cross_entropy(Tensor([0, 1, 2])),
         lambda x: x.mse_loss(x[0]),
+        lambda x: x.binary_crossentropy(x[0]),
+        lambda x: x.binary_crossentropy_logits(x[0]),
         lambda x: x.interpolate((4,), "cubic"),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.reference import Case, agrees_with_torch, assert_same, floats, integers
 
-from tgd import Tensor
+from tgd import Tensor, Variable
 
 X = floats(3, 5, 19)
 TIES = integers(6, 21, low=0, high=3).astype(np.float32)
@@ -17,7 +17,7 @@ def values_only(inputs, ours, theirs=None):
     return Case(inputs, ours, theirs, has_gradient=False)
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:var..: degrees of freedom")
+pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
 
 test_reductions = agrees_with_torch(
     {
@@ -35,6 +35,9 @@ test_reductions = agrees_with_torch(
         "std": Case([np.stack([X[0, 0], np.ones(19, np.float32)])], lambda x: x.std(1)),
         "var of one": values_only([floats(3, 1)], lambda x: x.var(1)),
         "norm": Case([X], lambda x: (x.norm(2, 1), x.norm(1), x.norm(math.inf, 0))),
+        "norms of zeros": Case(
+            [TIES[:, :2].copy()], lambda x: (x.norm(3, 1), x.norm(0, 1), x.norm(-math.inf, 1), x.norm(-1, 1))
+        ),
         "argmax takes the first": values_only([TIES], lambda x: (x.argmax(1), x.argmin(0, keepdim=True), x.argmax())),
         "argmax finds nan": values_only([ODD], lambda x: (x.argmax(1), x.argmin(1))),
         "any and all": values_only([TIES], lambda x: (x.any(0), x.all(0), (x < 5).all())),
@@ -75,6 +78,12 @@ def test_long_sums_stay_accurate(cluster):
     np.testing.assert_allclose(Tensor(array).sum(0).numpy(), exact, rtol=1e-5)
     np.testing.assert_allclose(Tensor(array).sum().numpy(), exact.sum(), rtol=1e-5)
     np.testing.assert_allclose(Tensor(array[:, 0]).cumsum().numpy(), array[:, 0].cumsum(dtype=np.float64), rtol=1e-5)
+
+
+def test_a_long_sum_of_a_size_that_varies_stays_accurate(cluster):
+    x, n = Tensor(np.full(1 << 22, 0.1, np.float32)), Variable("n", 1, 1 << 22)
+    for count in (1 << 22, 1001):
+        assert x[: n.bind(count)].mean().item() == pytest.approx(0.1, rel=2e-5)
 
 
 def test_a_long_sort(cluster):
