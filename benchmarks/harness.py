@@ -1,6 +1,7 @@
 """Timing by turns, and daemons on loopback TCP."""
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -35,12 +36,13 @@ def by_turns(*contenders: Callable[[], object], rounds: int, repeats: int = 1) -
 
 
 @contextlib.contextmanager
-def tcp_cluster(hosts: int) -> Iterator[tgd.Cluster]:
+def tcp_cluster(hosts: int, is_pinned: bool = False) -> Iterator[tgd.Cluster]:
     command = [sys.executable, "-m", "tgd", "serve", "--listen", "127.0.0.1:0", "--insecure", "--cpu-devices", "1"]
     with contextlib.ExitStack() as stack:
         addresses = []
-        for _ in range(hosts):
-            daemon = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        for number in range(hosts):
+            pin = ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[number])] if is_pinned else []
+            daemon = subprocess.Popen(pin + command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
             stack.enter_context(daemon)
             stack.callback(daemon.terminate)
             assert daemon.stdout

@@ -114,6 +114,12 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str
     return tensors
 
 
+def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """Of a file that `load` has accepted."""
+    with safetensors.safe_open(path, "numpy") as file:
+        return dict(file.metadata() or {})
+
+
 def _load_shards(index: Path, device: Device | None) -> dict[str, Tensor]:
     try:
         homes: dict[str, str] = dict(json.loads(index.read_bytes())["weight_map"])

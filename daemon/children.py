@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import select
 import signal
 import subprocess
 from collections.abc import Mapping
 
 import msgspec
 
-from tgd.daemon.control import Offer, Ready, Setup, python_command
+from tgd.daemon.control import Claim, Granted, Offer, Ready, Setup, Trim, line, python_command
 from tgd.runtime.address import Address
+
+_decode = msgspec.json.Decoder(Ready | Claim).decode
 
 
 class EngineProcess:
@@ -37,14 +40,22 @@ class EngineProcess:
 
     def set_up(self, address: Address, offers: list[Offer]) -> None:
         self._address = address
-        with contextlib.suppress(BrokenPipeError):  # `listen` will find it dead
-            self._input.write(msgspec.json.encode(Setup(str(address), self.key, offers)) + b"\n")
+        self.tell(Setup(str(address), self.key, offers))
 
-    def listen(self) -> bool:
-        """Reads what makes `descriptor` readable. Returns whether the engine is still alive."""
-        if line := self._output.readline():
-            self.offset = msgspec.json.decode(line, type=Ready).offset
-        return bool(line)
+    def tell(self, message: Setup | Granted | Trim) -> None:
+        """A frozen engine is not waited for, and `listen` will find a dead one."""
+        with contextlib.suppress(BrokenPipeError):
+            if select.select([], [self._input], [], 0)[1]:
+                self._input.write(line(message))
+
+    def listen(self) -> Ready | Claim | None:
+        """Reads what makes `descriptor` readable: a message, or the end of the engine."""
+        if not (text := self._output.readline()).endswith(b"\n"):
+            return None
+        message: Ready | Claim = _decode(text)
+        if isinstance(message, Ready):
+            self.offset = message.offset
+        return message
 
     def stop(self) -> str:
         """Ends the process if it has not ended, and says how it went."""

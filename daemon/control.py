@@ -3,9 +3,11 @@
 import os
 import sys
 
+import msgspec
 from msgspec import Struct
 
 from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.pool import Allowance
 
 
 class Offer(Struct, frozen=True):
@@ -16,8 +18,12 @@ class Offer(Struct, frozen=True):
     info: DeviceInfo
     shares_memory: bool
 
+    def limited_to(self, size: int) -> "Offer":
+        info = msgspec.structs.replace(self.info, memory_total=min(size, self.info.memory_total))
+        return msgspec.structs.replace(self, info=info)
 
-class Setup(Struct, frozen=True):
+
+class Setup(Struct, frozen=True, tag=True):
     """To a new engine."""
 
     address: str  # the daemon's
@@ -25,10 +31,29 @@ class Setup(Struct, frozen=True):
     offers: list[Offer]
 
 
-class Ready(Struct, frozen=True):
+class Ready(Struct, frozen=True, tag=True):
     """From an engine that is listening."""
 
     offset: int
+
+
+class Claim(Struct, frozen=True, tag=True):
+    """From an engine that wants to hold this much of a device in all."""
+
+    device: int
+    total: int
+
+
+class Granted(Struct, frozen=True, tag=True):
+    allowance: Allowance
+
+
+class Trim(Struct, frozen=True, tag=True):
+    """To an engine, when another is short of memory."""
+
+
+def line(message: Struct) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
 
 
 def python_command(module: str) -> list[str]:

@@ -6,16 +6,14 @@ import errno
 import gc
 import hmac
 import os
-import sys
-import threading
 import traceback
 from typing import assert_never
 
-import msgspec
 import zmq
 
-from tgd.daemon.control import Ready, Setup, claim_stdout
+from tgd.daemon.control import Ready
 from tgd.daemon.executor import Executor
+from tgd.daemon.parent import Parent
 from tgd.daemon.peers import Peers, Route
 from tgd.daemon.session.actions import TellClient, TellPeer
 from tgd.daemon.session.state import Session
@@ -33,8 +31,9 @@ _decode: Decoder[Attach | Batch | Ping | Greeting | Envelope] = Decoder(Attach |
 
 
 class Engine:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
+        self._setup = setup = parent.setup
         self._executor = Executor(open_devices([(o.platform, o.index, o.shares_memory) for o in setup.offers]))
         self._socket, self.offset = _listen_near(Address.parse(setup.address))
         self._poller = zmq.Poller()
@@ -43,6 +42,12 @@ class Engine:
         self._peers = Peers(self._poller)
         self._client: bytes | None = None
         self._session: Session | None = None
+        self._should_trim = False
+        parent.on_trim = self._ask_to_trim
+
+    def _ask_to_trim(self) -> None:
+        self._should_trim = True
+        self._executor.wake()
 
     def run(self) -> None:
         while True:
@@ -52,7 +57,12 @@ class Engine:
                     self._receive(source)
                 elif self._session:
                     self._executor.collect(self._session.complete)
+                else:
+                    os.read(source, 4096)
             if session := self._session:
+                if self._should_trim:
+                    self._should_trim = False
+                    session.trim()
                 if patience is not None:
                     for peer, error in self._peers.overdue():
                         session.on_unreachable(peer, error)
@@ -87,7 +97,9 @@ class Engine:
             self._peers.on_greeting(route, message)
         elif session is None and hmac.compare_digest(message.key, self._setup.key):
             self._client = route[1]
-            self._session = Session(message.name, [offer.info for offer in self._setup.offers], self._executor.allocate)
+            self._session = Session(
+                message.name, [offer.info for offer in self._setup.offers], self._executor.allocate, self._parent.claim
+            )
 
     def _act(self, session: Session) -> None:
         for action in session.actions():
@@ -120,20 +132,10 @@ def _listen_near(daemon: Address) -> tuple[sockets.Socket, int]:
     raise OSError(errno.EADDRINUSE, f"none of the {MAX_OFFSET} ports above {daemon.port} is free")
 
 
-def _exit_with_supervisor() -> None:
-    """The supervisor holds the other end of standard input for as long as it lives."""
-    os.read(0, 1)
-    os._exit(0)
-
-
 def main() -> None:
-    channel = claim_stdout()
-    if not (line := sys.stdin.buffer.readline()):
-        return
-    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     try:
-        engine = Engine(msgspec.json.decode(line, type=Setup))
-        os.write(channel, msgspec.json.encode(Ready(engine.offset)) + b"\n")
+        engine = Engine(parent := Parent())
+        parent.tell(Ready(engine.offset))
         gc.freeze()
         engine.run()
     except BaseException:

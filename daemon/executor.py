@@ -81,9 +81,12 @@ class Executor:
             task, future = self._finished.popleft()
             complete(task, _attempt(future.result))
 
+    def wake(self) -> None:
+        os.write(self._signal, b"!")
+
     def _announce(self, task: Task, future: Future[Any]) -> None:
         self._finished.append((task, future))
-        os.write(self._signal, b"!")
+        self.wake()
 
     def _start(self, task: Task, action: DeviceAction) -> object:
         """The action's result, a Future of it, or _DRAINING if `settle` will see to it."""

@@ -85,5 +85,8 @@ class Peers:
             meet = link.meet
             del self._unmet[meet.key]
             link.held.clear()
-            text = f"and {meet.name} did not reach each other in {meet.timeout:g} s (dialled {meet.address})"
+            text = (
+                f"and {meet.name} cannot reach each other: they dialled {meet.address} and {meet.own_address} for "
+                f"{meet.timeout:g} s. If they know each other by other addresses, give those to `tgd serve --advertise`"
+            )
             yield meet.peer, HostLost(text)

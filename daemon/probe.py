@@ -13,7 +13,7 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
-from tgd.daemon.control import Offer, claim_stdout
+from tgd.daemon.control import Offer, claim_stdout, line
 from tgd.daemon.discovery import Found, Request, Trying
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import DeviceError, Error
@@ -49,7 +49,8 @@ def find(request: Request, announce: Callable[[Trying], None]) -> Found:
         for platform in sorted({platform for platform, _, _ in listed}):
             offers = working([device for device in listed if device[0] == platform and device[2].kind == "cpu"])
             if len(offers) >= (request.cpu_devices or 1):
-                return [_share(offer, len(offers)) for offer in offers]
+                # Each of them claims all of the machine's memory.
+                return [offer.limited_to(offer.info.memory_total // len(offers)) for offer in offers]
         return []
 
     offers: list[Offer] = []
@@ -69,12 +70,6 @@ def _matches(word: str, number: int, info: DeviceInfo) -> bool:
     if word.isdecimal():
         return int(word) == number
     return word == info.kind if word in ("cpu", "gpu") else word.lower() in info.name.lower()
-
-
-def _share(offer: Offer, ways: int) -> Offer:
-    """Each of a platform's CPU devices claims all of the machine's memory."""
-    info = msgspec.structs.replace(offer.info, memory_total=offer.info.memory_total // ways)
-    return msgspec.structs.replace(offer, info=info)
 
 
 def _try(platform: int, index: int, info: DeviceInfo) -> Offer:
@@ -97,7 +92,7 @@ def main() -> None:
     channel = claim_stdout()
 
     def say(message: Trying | Found) -> None:
-        os.write(channel, msgspec.json.encode(message) + b"\n")
+        os.write(channel, line(message))
 
     say(find(msgspec.json.decode(sys.stdin.buffer.read(), type=Request), say))
     os._exit(0)  # drivers are slow to unload

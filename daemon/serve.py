@@ -28,9 +28,11 @@ _MAX_SOCKET_PATH = 95  # macOS allows 103 bytes, and an engine's socket adds its
 @dataclass(frozen=True)
 class Options:
     listen: str | None = None
+    advertise: str | None = None
     insecure: bool = False
     devices: tuple[str, ...] = ()
     cpu_devices: int = 0
+    memory_limit: int | None = None
     lease: float = 3600.0
     owner: int | None = None  # of a private daemon: the parent process, which it must not outlive
 
@@ -42,6 +44,8 @@ def serve(options: Options) -> None:
             f"whoever can reach {address} could run code as this user, since tgd has no invitations yet.\n"
             "Pass --insecure if the network is trusted."
         )
+    if options.advertise is not None and None in (address.port, Address.parse(options.advertise).port):
+        raise ValueError("--advertise takes HOST or HOST:PORT, and goes with a --listen of HOST:PORT")
     stop = threading.Event()
     for request in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if request != signal.SIGHUP or signal.getsignal(request) != signal.SIG_IGN:  # as under nohup
@@ -60,13 +64,15 @@ def serve(options: Options) -> None:
             raise
         for problem in found.problems:
             log.warning("not offered: %s", problem)
-        for number, offer in enumerate(found.offers):
+        offers = [offer.limited_to(options.memory_limit or offer.info.memory_total) for offer in found.offers]
+        for number, offer in enumerate(offers):
             info = offer.info
             log.info("device %d: %s, %s (%s)", number, info.name, format_bytes(info.memory_total), info.driver)
         if address.port is not None:
             log.warning("insecure: whoever can reach this address can run code as this user")
         print(f"listening on {address}", flush=True)
-        supervisor = Supervisor(socket, address, found.offers, spawn, options.lease, options.owner is None)
+        advertised = options.advertise and str(Address.parse(options.advertise, address.port))
+        supervisor = Supervisor(socket, address, advertised, offers, spawn, options.lease, options.owner is None)
         supervisor.run(first_engine, should_stop)
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import zmq
 
+from tgd.daemon.accounts import Accounts
 from tgd.daemon.children import EngineProcess
-from tgd.daemon.control import Offer
+from tgd.daemon.control import Claim, Granted, Offer, Trim
 from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire import sockets
@@ -42,6 +43,7 @@ class Supervisor:
         self,
         socket: sockets.Socket,
         address: Address,
+        advertised: str | None,
         offers: list[Offer],
         spawn: Callable[[], EngineProcess],
         max_lease: float,
@@ -50,6 +52,8 @@ class Supervisor:
         self._socket = socket
         self._address = address
         self._offers = offers
+        self._accounts = Accounts([offer.info.memory_total for offer in offers])
+        self._advertised = advertised
         self._spawn = spawn
         self._max_lease = max_lease
         self._keeps_spare = keeps_spare
@@ -126,7 +130,10 @@ class Supervisor:
         else:
             devices = [offer.info for offer in self._offers]
             self._tell(
-                client.route, Welcome(client.version, self._epoch, engine.key, engine.offset, client.lease, devices)
+                client.route,
+                Welcome(
+                    client.version, self._epoch, engine.key, engine.offset, client.lease, devices, self._advertised
+                ),
             )
 
     def _on_engine(self, descriptor: int) -> None:
@@ -136,10 +143,21 @@ class Supervisor:
                 self._spare = None
             return
         client = next(client for client in self._clients.values() if client.engine.descriptor == descriptor)
-        if client.engine.listen():
+        message = client.engine.listen()
+        if isinstance(message, Claim):
+            self._grant(client.engine, message)
+        elif message:
             self._welcome(client)
         else:
             self._end(client, None)
+
+    def _grant(self, engine: EngineProcess, claim: Claim) -> None:
+        allowance = self._accounts.claim(engine, claim.device, claim.total)
+        engine.tell(Granted(allowance))
+        if allowance.claimed < claim.total:
+            for client in self._clients.values():
+                if client.engine is not engine:
+                    client.engine.tell(Trim())
 
     def _pass_time(self, seconds: float) -> None:
         for client in list(self._clients.values()):
@@ -168,6 +186,7 @@ class Supervisor:
 
     def _dismiss(self, engine: EngineProcess) -> str:
         self._poller.unregister(engine.descriptor)
+        self._accounts.close(engine)
         return engine.stop()
 
     def _tell(self, route: bytes, message: FromSupervisor) -> None:

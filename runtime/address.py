@@ -17,14 +17,14 @@ class Address:
     port: int | None  # None for a socket file
 
     @staticmethod
-    def parse(text: str) -> Address:
+    def parse(text: str, default_port: int | None = None) -> Address:
         text = text.strip()
         if text.startswith(("ipc://", "/")) and (path := text.removeprefix("ipc://")):
             return Address(os.path.abspath(path), None)
         match = _TCP.fullmatch(f"[{text}]" if _is_ipv6(text) else text)
         if not match or int(match["port"] or 0) > 65535 or (match["name"] or "").isdecimal():
             raise ValueError(f"{text!r} is not an address: write HOST, HOST:PORT, [IPV6]:PORT or ipc:///PATH")
-        return Address(match["v6"] or match["name"], int(match["port"] or DEFAULT_PORT))
+        return Address(match["v6"] or match["name"], int(match["port"] or default_port or DEFAULT_PORT))
 
     @property
     def is_ipv6(self) -> bool:

@@ -1,5 +1,6 @@
 """What a daemon tells about a device: enough for a client to compile for it without a driver of its own."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -29,3 +30,11 @@ def format_bytes(count: int) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count} bytes"
+
+
+def parse_bytes(text: str) -> int:
+    """A size such as 300M, 1.5 GiB or 8gb. The units are powers of 1024."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([KMGT])I?)?B?\s*", text.upper(), re.ASCII)
+    if not match or not (size := int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))):
+        raise ValueError(f"{text!r} is not a size: write it as in 300M or 8G")
+    return size

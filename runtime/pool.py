@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tgd.runtime.devices import DeviceInfo, format_bytes
 from tgd.runtime.errors import OutOfMemory
@@ -28,34 +28,42 @@ def block_size(size: int) -> int:
     return max(step, -(-size // step) * step)
 
 
+class Allowance(NamedTuple):
+    """An engine's part of a device that it shares with other clients' engines."""
+
+    claimed: int
+    ceiling: int  # the most that it could have now
+
+
 class Pool(Generic[B]):
     """A block can be given back while work still uses it. Whoever takes a busy one must wait for that work."""
 
-    def __init__(self, info: DeviceInfo, allocate: Callable[[int], B]) -> None:
+    def __init__(self, info: DeviceInfo, allocate: Callable[[int], B], claim: Callable[[int], Allowance]) -> None:
+        """`claim` asks the host's accounts for so many bytes in all. If that is too much, the claim stays as it was."""
         self.used = 0  # as asked for
         self._info = info
         self._allocate = allocate
+        self._claim = claim
+        self._allowance = Allowance(0, info.memory_total)
         self._taken = self._kept = 0  # as rounded
         self._spare: defaultdict[int, deque[B]] = defaultdict(deque)
 
     def take(self, size: int) -> B:
-        info = self._info
-        if size > info.max_allocation:
-            limit = format_bytes(info.max_allocation)
+        if size > self._info.max_allocation:
+            limit = format_bytes(self._info.max_allocation)
             raise OutOfMemory(f"cannot hold {format_bytes(size)} in one buffer; its limit is {limit}")
         capacity = self._capacity(size)
-        spare, free = self._spare[capacity], info.memory_total - self._taken
-        is_tight = self._kept + capacity > free
-        if spare and (not spare[0].busy or is_tight or len(spare) * capacity >= _BUSY_BYTES):
+        spare = self._spare[capacity]
+        if spare and (not spare[0].busy or len(spare) * capacity >= _BUSY_BYTES or not self._has_room(capacity)):
             block = spare.popleft()
             self._kept -= capacity
-        elif capacity > free:
-            total = format_bytes(info.memory_total)
-            raise OutOfMemory(f"cannot hold {format_bytes(size)}; {format_bytes(free)} of {total} is free")
         else:
             # Spare blocks have just failed to serve, so this is when to stop keeping too many.
-            if is_tight or self._kept > max(_SPARE_BYTES, self._taken):
+            if self._kept > max(_SPARE_BYTES, self._taken) or not self._has_room(capacity):
                 self.trim()
+            if not self._has_room(capacity):
+                free, total = map(format_bytes, (self._allowance.ceiling - self._taken, self._info.memory_total))
+                raise OutOfMemory(f"cannot hold {format_bytes(size)}; {free} of {total} is free")
             block = self._allocate_or_trim(capacity)
         self.used += size
         self._taken += capacity
@@ -69,9 +77,19 @@ class Pool(Generic[B]):
         self._spare[capacity].append(block)
 
     def trim(self) -> None:
-        """Returns all spare blocks to the driver."""
+        """Returns all spare blocks to the driver, and to the accounts."""
         self._spare.clear()
         self._kept = 0
+        self._allowance = self._claim(self._taken)
+
+    def free(self) -> int:
+        self._allowance = self._claim(self._allowance.claimed)
+        return self._allowance.ceiling - self.used
+
+    def _has_room(self, capacity: int) -> bool:
+        if (total := self._taken + self._kept + capacity) > self._allowance.claimed:
+            self._allowance = self._claim(total)
+        return total <= self._allowance.claimed
 
     def _capacity(self, size: int) -> int:
         return min(block_size(size), self._info.max_allocation)
@@ -80,5 +98,6 @@ class Pool(Generic[B]):
         try:
             return self._allocate(capacity)
         except OutOfMemory:
-            self.trim()
+            self._spare.clear()
+            self._kept = 0
             return self._allocate(capacity)

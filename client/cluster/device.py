@@ -31,9 +31,9 @@ class Device:
 
     @property
     def memory_free(self) -> int:
-        """The total, less this client's live buffers."""
+        """The total, less this client's live buffers and all that other clients hold."""
         [synced] = self._network.sync([self._link], wait=False, is_counted=False)
-        return self.memory_total - synced.memory_used[self.index]
+        return synced.memory_free[self.index]
 
     def alloc(self, size: int) -> Buffer:
         """A buffer of `size` bytes, with arbitrary contents."""

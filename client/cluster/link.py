@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import zmq
 
 from tgd.client.cluster.lease import Lease
+from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire import sockets
@@ -41,6 +42,8 @@ class Link:
         self.lease = lease
         self.name = str(lease.address)
         self.address = lease.address.at_offset(lease.welcome.offset)
+        advertised = lease.welcome.advertised
+        self.peer_address = Address.parse(advertised).at_offset(lease.welcome.offset) if advertised else self.address
         self.devices = lease.welcome.devices
         self.peers: set[Link] = set()
         self.released: deque[int] = deque()  # handles to free; finalizers add to it from any thread, with no lock

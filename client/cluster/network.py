@@ -23,6 +23,7 @@ from tgd.runtime.wire.base import Failure
 from tgd.runtime.wire.commands import Forget, Meet, Synced
 
 _TICK = 0.1
+_MEETING = 5.0  # seconds for two engines, both known to be up, to reach each other
 # A driver can hold up an engine's thread for seconds, so its silence is given longer than its host's.
 _ENGINE_PATIENCE = 30.0
 
@@ -113,7 +114,8 @@ class Network:
                 key = secrets.token_bytes(32)
                 for link, peer in ((first, second), (second, first)):
                     link.peers.add(peer)
-                    link.add(Meet(peer.number, peer.name, str(peer.address), key, self._timeout))
+                    addresses = str(peer.peer_address), str(link.peer_address)
+                    link.add(Meet(peer.number, peer.name, *addresses, key, min(self._timeout, _MEETING)))
                     link.flush()  # each starts to wait for the other now
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from tgd.client.lazy.values import DETACHED, Watch, devices_of, is_unsent, mark,
 from tgd.compiler.ir.ops import INDEX, Lineage, Op, Place, Shape, Sharding, Size, Split
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
-from tgd.compiler.sizes import product, tidy
+from tgd.compiler.sizes import is_static, product, tidy
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, DTypeLike, as_dtype
 
@@ -224,7 +224,7 @@ def placed(node: UOp, device: Device | tuple[Device, ...], split: Split | None =
     """The value on a device, or over several. What is still in a file will go straight there."""
     if device is node.device and not isinstance(device, tuple):
         return node
-    if is_unsent(storage := storage_of(node)) and node.lineage is Lineage.NONE:
+    if is_unsent(storage := storage_of(node)) and node.lineage is Lineage.NONE and is_static(node.shape):
         return stored(storage.arg.storage, node.shape, node.dtype, device, split)
     first = device[0] if isinstance(device, tuple) else device
     if Cluster.of(first) is not Cluster.of(devices_of(node)[0]):

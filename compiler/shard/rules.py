@@ -107,7 +107,7 @@ class _Rules:
             return self._each(None, [source.parts])._replace(pending=node.arg.op)
         if node.op in (Op.SLICE, Op.PAD):
             if local := (_sliced if node.op is Op.SLICE else _padded)(node.arg, old):
-                return self._each(Split(old.axis, tuple(part.sizes[old.axis] for part in local)), [source.parts], local)
+                return self._each(Split(old.axis, tuple(int(part.sizes[old.axis]) for part in local)), [source.parts], local)
         elif new := _carried(node, old):
             shapes = part_shapes(node.shape, new, len(self.devices))
             if node.op in (Op.WINDOW, Op.UNWINDOW):
@@ -146,7 +146,7 @@ class _Rules:
     def _update(self) -> Spread:
         split = self.sources[0].split
         if split and (local := _sliced(self.node.arg, split)):
-            sizes = tuple(part.sizes[split.axis] for part in local)
+            sizes = tuple(int(part.sizes[split.axis]) for part in local)
             return self._each(split, [self.sources[0].parts, self._laid_out(1, Split(split.axis, sizes))], local)
         return conform(self._each(None, [self._laid_out(0, None), self._laid_out(1, None)]), self.devices, split)
 

@@ -16,7 +16,7 @@ from tgd.daemon.session.ordering import Scheduler, Task, Work
 from tgd.daemon.session.transfers import Listen, Peer
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import Error, HostLost, OutOfMemory, ProtocolError
-from tgd.runtime.pool import Pool
+from tgd.runtime.pool import Allowance, Pool
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire.base import BATCH_COST, CHUNK, INLINE, WINDOW, Failure
 from tgd.runtime.wire.peers import Envelope
@@ -27,14 +27,22 @@ T = TypeVar("T")
 class Session:
     """Feed it with the `on_` methods and `complete`, then carry out what `actions` yields."""
 
-    def __init__(self, host: str, devices: Sequence[DeviceInfo], allocate: Callable[[int, int], Any]) -> None:
-        """`allocate(device, size)` gives the driver's object for that much memory, or raises OutOfMemory."""
+    def __init__(
+        self,
+        host: str,
+        devices: Sequence[DeviceInfo],
+        allocate: Callable[[int, int], Any],
+        claim: Callable[[int, int], Allowance],
+    ) -> None:
+        """`allocate` gives the driver's memory and `claim` the right to it, each for a device and a size."""
 
         def new_block(device: int, size: int) -> Block:
             return Block(allocate(device, size))
 
         self._devices = dict(enumerate(devices))
-        self._pools = [Pool(info, partial(new_block, number)) for number, info in enumerate(devices)]
+        self._pools = [
+            Pool(info, partial(new_block, number), partial(claim, number)) for number, info in enumerate(devices)
+        ]
         self._ledger = Ledger(host)
         self._scheduler = Scheduler()
         self._outbox: deque[NetworkAction] = deque()
@@ -69,6 +77,10 @@ class Session:
 
     def on_unreachable(self, peer: int, error: Error) -> None:
         self._peers[peer].lose(self._ledger.fail(error))
+
+    def trim(self) -> None:
+        for pool in self._pools:
+            pool.trim()
 
     def complete(self, task: Task, result: object = None) -> None:
         """Gives a task the result of its action, or the Error that it ended in."""
@@ -134,7 +146,7 @@ class Session:
                 self._graphs[self._fresh(command.handle)] = graph
             case wire.Sync():
                 earlier = self._scheduler.unfinished if command.wait else ()
-                self._scheduler.add(Task(self._synced(command.request)), after=earlier)
+                self._scheduler.add(Task(self._synced(command)), after=earlier)
             case wire.Meet():
                 if command.peer in self._peers:
                     raise ProtocolError(f"peer {command.peer} was introduced twice")
@@ -200,11 +212,12 @@ class Session:
             # Not copied: the client waits for a large read, so it sends nothing that writes the source meanwhile.
             self._tell(wire.Data(request, None), data)
 
-    def _synced(self, request: int) -> Work:
+    def _synced(self, sync: wire.Sync) -> Work:
         ledger = self._ledger
         failures, ledger.failures = ledger.failures, []
         used = [pool.used for pool in self._pools]
-        self._tell(wire.Synced(request, ledger.kernels, ledger.peer_bytes, used, failures))
+        free = [] if sync.wait else [pool.free() for pool in self._pools]
+        self._tell(wire.Synced(sync.request, ledger.kernels, ledger.peer_bytes, used, free, failures))
         yield from ()
 
     def _refund_after(self, tasks: list[Task], cost: int) -> None:

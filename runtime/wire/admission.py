@@ -32,6 +32,7 @@ class Welcome(Message, frozen=True):
     offset: Count  # of the engine's address from the daemon's
     lease: float
     devices: list[DeviceInfo]
+    advertised: str | None  # the daemon's address for other hosts, if not the one that the client dialled
 
 
 class Alive(Message, frozen=True):

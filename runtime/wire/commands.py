@@ -103,6 +103,7 @@ class Meet(Message, frozen=True):
     peer: Count
     name: str
     address: str
+    own_address: str  # that the peer is told to dial
     key: bytes
     timeout: Annotated[float, Meta(gt=0)]
 
@@ -145,6 +146,7 @@ class Synced(Message, frozen=True):
     kernels: Count
     peer_bytes: Count
     memory_used: list[Count]
+    memory_free: list[Count]  # only for a Sync that does not wait, since the supervisor has to be asked
     failures: list[Failure]  # since the last Sync
 
 

@@ -121,6 +121,16 @@ def test_a_long_kernel_is_no_fault_and_a_crash_costs_only_its_client():
         assert daemon.poll() is None
 
 
+def test_transfers_end_while_an_unrelated_kernel_runs():
+    with tgd.local(hosts=2) as cluster:
+        a, b = cluster.devices
+        data = np.random.default_rng(0).bytes(20 << 20)
+        source, far, back = a.alloc(len(data)), b.alloc(len(data)), a.alloc(len(data))
+        source.write(data)
+        cluster.run([spinning(a)[1], ExecItem.copy(far, source), ExecItem.copy(back, far)])
+        assert back.read() == data
+
+
 INTERRUPTED = """
 import os, random, signal, threading, numpy as np, tgd
 from tgd import Tensor

@@ -1,8 +1,11 @@
 """An engine's rules, driven by hand: no socket and no device."""
 
+from functools import partial
+
 import pytest
 from support.devices import SMALL
 
+from tgd.daemon.accounts import Accounts
 from tgd.daemon.session.actions import Compile, Drain, EnqueueStep, Load, Store, TellClient, TellPeer
 from tgd.daemon.session.state import Session
 from tgd.runtime.devices import OPENCL_C
@@ -17,10 +20,12 @@ class Rig:
     """A session with buffers 1 and 2, program 3 and peer 0. Kernels run until they are told to end."""
 
     def __init__(self):
-        self.session = Session("host", [SMALL], lambda device, size: object())
+        self.session = Session(
+            "host", [SMALL], lambda device, size: object(), partial(Accounts([SMALL.memory_total]).claim, "it")
+        )
         self.batches, self.envelopes, self.handles, self.running = 0, 0, 10, []
         buffers = [wire.Alloc(handle, 0, SIZE) for handle in (1, 2)]
-        self.send(*buffers, wire.Build(3, 0, OPENCL_C, ""), wire.Meet(0, "peer", "tgd://peer", b"key", 1))
+        self.send(*buffers, wire.Build(3, 0, OPENCL_C, ""), wire.Meet(0, "peer", "tgd://peer", "tgd://host", b"key", 1))
 
     def send(self, *commands):
         self.batches += 1

@@ -30,8 +30,9 @@ def generate(hosts):
     )
 
 
-def test_it_streams_text_and_closes_with_its_figures(saved, generate):
-    result = generate(saved[0], "w1 w2", "--max-tokens", 5)
+@pytest.mark.parametrize("split", ["pipeline", "tensor"])
+def test_it_streams_text_and_closes_with_its_figures(saved, generate, split):
+    result = generate(saved[0], "w1 w2", "--max-tokens", 5, "--split", split)
     assert result.stdout.split() == ["w1", "w2", *(WORDS[token] for token in greedy(saved[1], [5, 6], 5))]
     [line] = result.stderr.splitlines()
     assert "2 hosts" in line and "decode 5 tokens" in line

@@ -38,6 +38,18 @@ def test_logits_are_those_of_transformers(hosts, tmp_path, family):
     assert_same(tgd.models.load(tmp_path, hosts[:1])(Tensor(tokens)), reference(torch.tensor(tokens)).logits, atol=1e-3)
 
 
+def test_splits_with_idle_devices_give_the_same_logits(hosts, tmp_path):
+    """The tensor split has two key heads for three hosts."""
+    expected = save_tiny_model(tmp_path, "qwen2")(torch.tensor([PROMPT])).logits
+    pipeline = tgd.models.load(tmp_path, hosts, layers=[0, 2, 1])
+    assert [block.device for block in pipeline.blocks] == [hosts[1], hosts[1], hosts[2]]
+    for model in (pipeline, tgd.models.load(tmp_path, hosts, split="tensor")):
+        assert_same(model(Tensor([PROMPT])), expected, atol=1e-3)
+    for options in ({"layers": [1, 1]}, {"split": "ring"}, {"split": "tensor", "layers": [1, 1, 1]}):
+        with pytest.raises(ValueError, match="layers"):
+            tgd.models.load(tmp_path, hosts, **options)
+
+
 def test_generation_stops_at_a_stop_token_or_when_the_context_is_full(hosts, tmp_path):
     expected = greedy(save_tiny_model(tmp_path, "mistral", sliding_window=7), PROMPT, 48 - len(PROMPT) + 1)
     generator = tgd.models.Generator(tgd.models.load(tmp_path, hosts))

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from support.daemons import run_tgd
+from support.daemons import assert_refused, run_tgd, serving
 from support.models import greedy
 
 import tgd
@@ -55,6 +55,35 @@ def test_greedy_tokens_are_those_of_transformers(cluster, hosts, reference, coun
     assert (spent["compiles"], spent["messages_sent"]) == (0, count)
     assert spent["peer_bytes"] == (count * activation if count > 1 else 0)
     assert spent["bytes_sent"] + spent["bytes_received"] < activation / 2
+
+
+def test_a_tensor_split_gives_the_same_tokens(cluster, hosts, reference):
+    """SmolLM2's 3 key heads go on 2 hosts, and GPT-2's 12 on 5 devices of 3 hosts."""
+    name, cases = reference
+    before = cluster.stats()
+    model = tgd.models.load(name, hosts[:2] if name == SMOL else cluster.devices[:5], split="tensor")
+    loaded = cluster.stats()
+    assert loaded["memory_used"] - before["memory_used"] < 1.01 * ModelFiles(name).weights().stat().st_size
+    assert loaded["peer_bytes"] - before["peer_bytes"] < 1000
+    generator = tgd.models.Generator(model)
+    for prompt, expected in (cases[0], cases[-1]):
+        assert list(generator.generate(prompt, 32)) == expected
+
+
+def test_gpt2_runs_on_three_daemons_that_hold_it_only_together():
+    limited = ("--listen", "127.0.0.1:0", "--insecure", "--memory-limit", "300M")
+    model = transformers.AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32)
+    expected = greedy(model, transformers.AutoTokenizer.from_pretrained(GPT2).encode(STORY), 8)
+    with serving(*limited) as (_, a), serving(*limited) as (_, b), serving(*limited) as (_, c):
+        result = run_tgd("generate", GPT2, STORY, "--hosts", f"{a},{b},{c}", "--max-tokens", 8, "--json")
+        assert json.loads(result.stdout)["token_ids"] == expected
+        assert_refused(
+            run_tgd("generate", GPT2, "A", "--hosts", f"{a},{b},{c}", "--layers", "12,0,0"), a, "would have to hold"
+        )
+        with tgd.connect(a) as one:
+            with pytest.raises(tgd.OutOfMemory, match=r"needs \d+\.\d MiB .* 300\.0 MiB free"):
+                tgd.models.load(GPT2)
+            assert one.stats()["bytes_sent"] < 1000
 
 
 def test_text_is_cut_into_the_same_tokens_and_streams_whole_characters(reference):

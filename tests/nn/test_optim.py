@@ -1,10 +1,9 @@
 import gc
-import importlib.util
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from support.examples import load_example
 from support.reference import assert_same, floats
 
 import tgd
@@ -101,16 +100,8 @@ def test_steps_leave_nothing_behind(cluster, hosts, wrap):
     assert marks[1][0] <= marks[0][0] and marks[1][1] <= marks[0][1]
 
 
-@pytest.fixture(scope="module")
-def digits():
-    spec = importlib.util.spec_from_file_location(
-        "train_digits", Path(__file__).parents[2] / "examples/train_digits.py"
-    )
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
-def test_the_digits_example_starts_as_pytorch_does_and_learns(digits):
+def test_the_digits_example_starts_as_pytorch_does_and_learns():
+    digits = load_example("train_digits")
     Tensor.manual_seed(0)
     model, data, layers = digits.Net(), digits.load_data(), torch.nn
     twin = layers.Sequential(

@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 from support.devices import SMALL
 
 from tgd import OutOfMemory
+from tgd.daemon.accounts import Accounts
 from tgd.runtime.pool import Pool, block_size
 
 MIB = 1 << 20
@@ -13,7 +15,11 @@ MIB = 1 << 20
 
 @pytest.fixture
 def pool():
-    return Pool(SMALL, lambda size: SimpleNamespace(size=size, busy=False))
+    return Pool(
+        SMALL,
+        lambda size: SimpleNamespace(size=size, busy=False),
+        partial(Accounts([SMALL.memory_total]).claim, "it", 0),
+    )
 
 
 @given(st.integers(0, 1 << 40))

@@ -26,11 +26,11 @@ def assert_refused(result, *words):
 
 
 @contextlib.contextmanager
-def serving(*args, **environment):
+def serving(*args, prefix=(), **environment):
     """A daemon's process and address. By default it is on a free TCP port of the loopback."""
     args = args or ("--listen", "127.0.0.1:0", "--insecure", "--cpu-devices", "1")
     with subprocess.Popen(
-        [*TGD, "serve", *args], stdout=subprocess.PIPE, text=True, env=os.environ | environment
+        [*prefix, *TGD, "serve", *args], stdout=subprocess.PIPE, text=True, env=os.environ | environment
     ) as process:
         try:
             line = process.stdout.readline()

@@ -7,12 +7,14 @@ from typing import Annotated
 import typer
 
 import tgd
+from tgd.cli.bench import bench
 from tgd.cli.generate import generate
 from tgd.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate)
 app.command()(serve)
+app.command()(bench)
 
 
 def _print_version(is_asked: bool) -> None:

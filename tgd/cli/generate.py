@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -29,6 +29,12 @@ def generate(
     top_k: Annotated[int | None, Option(metavar="K", help="Sample among the K likeliest tokens.")] = None,
     top_p: Annotated[float | None, Option(metavar="P", help="Sample among the likeliest that add up to P.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Make sampling repeatable.")] = None,
+    split: Annotated[
+        Literal["pipeline", "tensor"], Option(help="Give each device some of the layers, or a part of each layer.")
+    ] = "pipeline",
+    layers: Annotated[
+        str | None, Option(metavar="N,N", help="The layers on each device of a pipeline. Default: by free memory.")
+    ] = None,
     hosts: Hosts = None,
     local: Local = None,
     timeout: Timeout = 10.0,
@@ -46,16 +52,20 @@ def generate(
     if not prompt:
         raise ValueError("the prompt is empty")
     Sampling(temperature, top_k, top_p).check()
+    if layers is not None and not all(count.strip().isdecimal() for count in layers.split(",")):
+        raise ValueError(f"--layers takes a number for each device, as in 10,20; not {layers!r}")
+    counts = None if layers is None else [int(count) for count in layers.split(",")]
     files = ModelFiles(model)
     config = read_model_config(files)
     tokenizer = Tokenizer(files)
-    ids = tokenizer.encode(prompt, chat)
+    ids, stop = tokenizer.encode(prompt, chat), tokenizer.stop_tokens()
     check_prompt(len(ids), config.context)
 
     with open_cluster(hosts, local, timeout) as cluster:
         files.weights()
         with _progress_bars(cluster) as progress:
-            generator = Generator(load(files, cluster.devices, progress))
+            positions = len(ids) + max_tokens - 1
+            generator = Generator(load(files, split=split, layers=counts, positions=positions, progress=progress))
             cluster.synchronize()
             weight_bytes = cluster.stats()["bytes_sent"]
         with _console().status("compiling"):
@@ -65,7 +75,7 @@ def generate(
         times, tokens = [time.perf_counter()], []
 
         def timed() -> Iterator[int]:
-            for token in generator.generate(ids, max_tokens, tokenizer.stop_tokens(), temperature, top_k, top_p):
+            for token in generator.generate(ids, max_tokens, stop, temperature, top_k, top_p):
                 times.append(time.perf_counter())
                 tokens.append(token)
                 yield token
@@ -116,7 +126,7 @@ def _progress_bars(cluster: Cluster) -> Iterator[Progress]:
     columns = (rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), rich.DownloadColumn())
     console = _console()
     with rich.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
-        tasks = {device: bars.add_task(f"loading {device}", total=None) for device in cluster.devices}
+        tasks = {device: bars.add_task(f"loading device {at}", total=0) for at, device in enumerate(cluster.devices)}
 
         def show(device: Device, sent: int, total: int) -> None:
             bars.update(tasks[device], completed=sent, total=total)

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tgd.client.cluster import Device
+from tgd.client.lazy.values import devices_of
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
+from tgd.models.weights import Home, place
 
 
 @dataclass
@@ -22,23 +24,34 @@ class Cache:
 
 
 class Block(Protocol):
-    device: Device
+    @property
+    def device(self) -> Home: ...
 
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor: ...
 
 
 class Decoder(ABC):
-    """A language model. Its blocks are shared out over the devices in order.
+    """A language model. Each part runs where its weights are, so moving or sharding those is all that it takes.
 
-    The embedding and the output layer are both on the first device. Tied weights are then stored once, and a
-    sampled token is already where the next step needs it.
+    The embedding and the output layer are in one place. Tied weights are then stored once, and a sampled token is
+    already where the next step needs it.
     """
 
+    embedding: Tensor
     blocks: Sequence[Block]
-    device: Device
     vocabulary: int
     context: int  # the most positions that it was trained for
-    cache_shape: tuple[int, int]  # heads, and their size
+    heads: int
+    cache_shape: tuple[int, int]  # the heads of keys and values, and their size
+
+    @property
+    def device(self) -> Home:
+        home: Home = self.embedding.device
+        return home
+
+    @property
+    def first_device(self) -> Device:
+        return devices_of(self.embedding.uop)[0]
 
     @abstractmethod
     def embed(self, tokens: Tensor, start: Size) -> Tensor: ...
@@ -62,12 +75,7 @@ class Decoder(ABC):
 
     def new_caches(self, capacity: int, batch: int = 1) -> list[Cache]:
         shape = (batch, self.cache_shape[0], capacity, self.cache_shape[1])
-        return [Cache(*(Tensor.empty(shape, device=block.device) for _ in "kv")) for block in self.blocks]
-
-
-def share_out(count: int, devices: Sequence[Device]) -> list[Device]:
-    """A device for each of so many blocks. Any odd ones go last, since the first device has the embedding too."""
-    return [devices[((2 * block + 1) * len(devices)) // (2 * count)] for block in range(count)]
+        return [Cache(*(place(Tensor.empty(shape, device=b.device), b.device, 1) for _ in "kv")) for b in self.blocks]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, start: Size, cache: Cache | None, window: int | None = None) -> Tensor:

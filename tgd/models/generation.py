@@ -13,7 +13,8 @@ from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
 from tgd.models.decoder import Decoder
 
-_CHUNK = 128  # tokens of a prompt in one replay
+CHUNK = 128  # the most tokens of a prompt in one replay
+_LEAST_CHUNK = 32  # below this, reading the weights costs more than using them
 _USUAL_CONTEXT = 2048
 
 
@@ -52,6 +53,11 @@ def check_prompt(length: int, context: int) -> None:
         raise ValueError("the prompt is empty")
     if length > context:
         raise ValueError(f"the prompt has {length} tokens, and the model's context holds {context}")
+
+
+def cache_capacity(positions: int, context: int) -> int:
+    """Kernels are compiled for the cache's size, so that grows in few and large steps."""
+    return min(context, max(_USUAL_CONTEXT, 1 << (positions - 1).bit_length()))
 
 
 class Generator:
@@ -93,11 +99,16 @@ class Generator:
             return
         self._runs = run = self._runs + 1
         self._reserve(len(prompt) + count - 1)
-        chunk = min(_CHUNK, self._capacity)
+        chunk = min(CHUNK, self._capacity)
+        # With a few chunks on their way, each host of a pipeline works on one while the next has the one before.
+        stages = len({block.device for block in self.model.blocks})
+        step = chunk if stages == 1 else min(chunk, max(_LEAST_CHUNK, -(-len(prompt) // (2 * stages))))
         position, length = Variable("position", 0, self._capacity - 1), Variable("length", 1, chunk)
-        for start in range(0, len(prompt), chunk):
-            part = prompt[start : start + chunk]
-            padded = Tensor(np.pad(np.array([part], np.int32), ((0, 0), (0, chunk - len(part)))), self.model.device)
+        for start in range(0, len(prompt), step):
+            part = prompt[start : start + step]
+            padded = Tensor(
+                np.pad(np.array([part], np.int32), ((0, 0), (0, chunk - len(part)))), self.model.first_device
+            )
             last = self._prefill(padded, position.bind(start), length.bind(len(part)))
         token = self._pick(last, sampling)
         for made in range(1, count + 1):
@@ -111,10 +122,8 @@ class Generator:
             token = following
 
     def _reserve(self, positions: int) -> None:
-        """Kernels are compiled for the cache's size, so that grows in few and large steps."""
-        if min(positions, self.model.context) > self._capacity:
-            self._capacity = min(self.model.context, max(_USUAL_CONTEXT, 1 << (positions - 1).bit_length()))
-            self._caches = self.model.new_caches(self._capacity)
+        if (capacity := cache_capacity(positions, self.model.context)) > self._capacity:
+            self._capacity, self._caches = capacity, self.model.new_caches(capacity)
 
     @jit
     def _prefill(self, padded: Tensor, start: UOp, length: UOp) -> Tensor:
@@ -122,7 +131,7 @@ class Generator:
 
     @jit
     def _pick(self, hidden: Tensor, sampling: Sampling) -> Tensor:
-        return sampling.pick(self.model.logits(hidden))
+        return sampling.pick(self.model.logits(hidden).to(self.model.first_device))
 
     @jit
     def _step(self, token: Tensor, position: UOp, sampling: Sampling) -> Tensor:

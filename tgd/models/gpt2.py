@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from dataclasses import dataclass
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
-from tgd.models.decoder import Cache, Decoder, attend, share_out
-from tgd.models.weights import Weights
+from tgd.models.decoder import Cache, Decoder, attend
+from tgd.models.weights import Count, Home, Weights, place
 from tgd.runtime.errors import FormatError
-
-Count = Annotated[int, Meta(gt=0)]
 
 
 class Config(Struct):
@@ -31,57 +30,73 @@ class Config(Struct):
     scale_attn_by_inverse_layer_idx: Literal[False] = False
 
     @property
+    def layers(self) -> int:
+        return self.n_layer
+
+    @property
     def context(self) -> int:
         return self.n_positions
 
 
+@dataclass
 class Affine:
     """GPT-2 stores a matrix as (inputs, outputs), and has a bias everywhere."""
 
-    def __init__(self, weights: Weights, name: str, shape: tuple[int, ...], device: Device) -> None:
-        self.weight = weights.take(f"{name}.weight", shape, device)
-        self.bias = weights.take(f"{name}.bias", shape[-1:], device)
+    weight: Tensor
+    bias: Tensor
+
+    @staticmethod
+    def take(
+        weights: Weights, name: str, shape: tuple[int, ...], home: Home, axis: int | None = None, unit: int = 1
+    ) -> Affine:
+        weight = weights.take(f"{name}.weight", shape, home, axis, unit)
+        return Affine(weight, weights.take(f"{name}.bias", shape[-1:], home, 0 if axis == 1 else None, unit))
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.linear(self.weight, self.bias)
 
 
 class GPT2Block:
-    def __init__(self, config: Config, weights: Weights, name: str, device: Device) -> None:
+    def __init__(self, config: Config, weights: Weights, name: str, home: Home) -> None:
         width, inner = config.n_embd, config.n_inner or 4 * config.n_embd
-        self.device = device
+        head, lanes = width // config.n_head, math.gcd(inner, 16)
         self.config = config
-        self.attention_norm = Affine(weights, f"{name}.ln_1", (width,), device)
-        self.attention = Affine(weights, f"{name}.attn.c_attn", (width, 3 * width), device)
-        self.output = Affine(weights, f"{name}.attn.c_proj", (width, width), device)
-        self.mlp_norm = Affine(weights, f"{name}.ln_2", (width,), device)
-        self.up = Affine(weights, f"{name}.mlp.c_fc", (width, inner), device)
-        self.down = Affine(weights, f"{name}.mlp.c_proj", (inner, width), device)
+        self.attention_norm = Affine.take(weights, f"{name}.ln_1", (width,), home)
+        # Queries, keys and values are stored side by side. With an axis for that, each can be split by heads.
+        merged = weights.find(f"{name}.attn.c_attn.weight", (width, 3 * width)).reshape(width, 3, width)
+        biases = weights.find(f"{name}.attn.c_attn.bias", (3 * width,)).reshape(3, width)
+        self.attention = Affine(place(merged, home, 2, head), place(biases, home, 1, head))
+        self.output = Affine.take(weights, f"{name}.attn.c_proj", (width, width), home, 0, head)
+        self.mlp_norm = Affine.take(weights, f"{name}.ln_2", (width,), home)
+        self.up = Affine.take(weights, f"{name}.mlp.c_fc", (width, inner), home, 1, lanes)
+        self.down = Affine.take(weights, f"{name}.mlp.c_proj", (inner, width), home, 0, lanes)
+
+    @property
+    def device(self) -> Home:
+        home: Home = self.output.weight.device
+        return home
 
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor:
-        config = self.config
-        h = self.attention(self.attention_norm(x.layernorm(eps=config.layer_norm_epsilon)))
-        q, k, v = (part.unflatten(-1, (config.n_head, -1)) for part in h.chunk(3, -1))
+        config, weight, bias = self.config, self.attention.weight, self.attention.bias
+        h = self.attention_norm(x.layernorm(eps=config.layer_norm_epsilon))
+        q, k, v = (h.linear(weight[:, part], bias[part]).unflatten(-1, (config.n_head, -1)) for part in range(3))
         x = x + self.output(attend(q, k, v, start, cache))
         h = self.up(self.mlp_norm(x.layernorm(eps=config.layer_norm_epsilon)))
         return x + self.down(h.gelu("none" if config.activation_function == "gelu" else "tanh"))
 
 
 class GPT2(Decoder):
-    def __init__(self, config: Config, weights: Weights, devices: Sequence[Device]) -> None:
+    def __init__(self, config: Config, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> None:
         if config.n_embd % config.n_head:
             raise FormatError("the model's config.json is not usable: its heads do not divide evenly")
-        self.device = first = devices[0]
-        self.vocabulary, self.context = config.vocab_size, config.n_positions
+        weights, table = Weights(tensors, "transformer."), (config.vocab_size, config.n_embd)
+        self.vocabulary, self.context, self.heads = config.vocab_size, config.context, config.n_head
         self.cache_shape = config.n_head, config.n_embd // config.n_head
         self.eps = config.layer_norm_epsilon
-        table = (config.vocab_size, config.n_embd)
-        self.embedding = weights.take("wte.weight", table, first)
-        self.positions = weights.take("wpe.weight", (config.n_positions, config.n_embd), first)
-        homes = share_out(config.n_layer, devices)
+        self.embedding, self.head = weights.tables("wte.weight", table, front, config.tie_word_embeddings)
+        self.positions = weights.take("wpe.weight", (config.n_positions, config.n_embd), front)
         self.blocks = [GPT2Block(config, weights, f"h.{number}", home) for number, home in enumerate(homes)]
-        self.norm = Affine(weights, "ln_f", (config.n_embd,), first)
-        self.head = self.embedding if config.tie_word_embeddings else weights.take("lm_head.weight", table, first)
+        self.norm = Affine.take(weights, "ln_f", (config.n_embd,), front)
 
     def embed(self, tokens: Tensor, start: Size) -> Tensor:
         return self.embedding[tokens].float() + self.positions.narrow(0, start, tokens.shape[1])

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
-from tgd.models.decoder import Cache, Decoder, attend, share_out
-from tgd.models.weights import Weights, read_config
+from tgd.models.decoder import Cache, Decoder, attend
+from tgd.models.weights import Count, Home, Weights, read_config
 from tgd.runtime.errors import FormatError
-
-Count = Annotated[int, Meta(gt=0)]
 
 
 class Rope(Struct):
@@ -56,6 +53,10 @@ class Config(Struct):
     rope_parameters: dict[str, Any] | None = None  # the newer name of the two above
 
     @property
+    def layers(self) -> int:
+        return self.num_hidden_layers
+
+    @property
     def context(self) -> int:
         return self.max_position_embeddings
 
@@ -74,17 +75,20 @@ class Config(Struct):
 
 
 class Linear:
-    def __init__(self, weights: Weights, name: str, inputs: int, outputs: int, device: Device) -> None:
-        self.weight = weights.take(f"{name}.weight", (outputs, inputs), device)
-        self.bias = weights.take(f"{name}.bias", (outputs,), device) if f"{name}.bias" in weights else None
+    """Over several devices, it is split by outputs (axis 0) or by inputs (axis 1)."""
+
+    def __init__(self, weights: Weights, name: str, shape: tuple[int, int], home: Home, axis: int, unit: int) -> None:
+        self.weight = weights.take(f"{name}.weight", shape, home, axis, unit)
+        has_bias = f"{name}.bias" in weights
+        self.bias = weights.take(f"{name}.bias", shape[:1], home, None if axis else 0, unit) if has_bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.linear(self.weight.T, self.bias)
 
 
 class Norm:
-    def __init__(self, weights: Weights, name: str, size: int, eps: float, device: Device) -> None:
-        self.weight = weights.take(f"{name}.weight", (size,), device)
+    def __init__(self, weights: Weights, name: str, size: int, eps: float, home: Home) -> None:
+        self.weight = weights.take(f"{name}.weight", (size,), home)
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -94,43 +98,47 @@ class Norm:
 class Rotary:
     """Turns each pair of features, half a head apart, by an angle that grows with the position."""
 
-    def __init__(self, config: Config, device: Device) -> None:
-        self.frequencies = Tensor(config.rope.frequencies(config.head_size), device, requires_grad=False)
+    def __init__(self, config: Config, home: Home) -> None:
+        self.frequencies = Tensor(config.rope.frequencies(config.head_size), home, requires_grad=False)
 
     def __call__(self, x: Tensor, start: Size) -> Tensor:
         length, device = x.shape[1], x.device
-        angles = (Tensor.arange(start, start + length, device=device).unsqueeze(1) * self.frequencies).reshape(
-            length, 1, 1, -1
-        )
+        angles = Tensor.arange(start, start + length, device=device).reshape(length, 1, 1, 1) * self.frequencies
         signs = Tensor.arange(-1, 2, 2, device=device).unsqueeze(1)
         halves = x.unflatten(-1, (2, -1))
         return (halves * angles.cos().contiguous() + halves.flip(-2) * (angles.sin() * signs).contiguous()).flatten(-2)
 
 
 class LlamaBlock:
-    def __init__(self, config: Config, weights: Weights, name: str, rotary: Rotary, device: Device) -> None:
+    def __init__(self, config: Config, weights: Weights, name: str, rotary: Rotary, home: Home) -> None:
         width, inner, head = config.hidden_size, config.intermediate_size, config.head_size
+        queries, keys = config.num_attention_heads * head, config.shared_heads * head
+        group = queries // config.shared_heads  # query heads stay with the key head that they share
 
-        def linear(part: str, inputs: int, outputs: int) -> Linear:
-            return Linear(weights, f"{name}.{part}", inputs, outputs, device)
+        def linear(part: str, shape: tuple[int, int], axis: int, unit: int) -> Linear:
+            return Linear(weights, f"{name}.{part}", shape, home, axis, unit)
 
         def norm(part: str, size: int) -> Norm:
-            return Norm(weights, f"{name}.{part}", size, config.rms_norm_eps, device)
+            return Norm(weights, f"{name}.{part}", size, config.rms_norm_eps, home)
 
-        self.device = device
         self.head_size = head
         self.window = config.sliding_window if config.model_type == "mistral" else None
         self.rotary = rotary
         self.attention_norm = norm("input_layernorm", width)
-        self.query = linear("self_attn.q_proj", width, config.num_attention_heads * head)
-        self.key = linear("self_attn.k_proj", width, config.shared_heads * head)
-        self.value = linear("self_attn.v_proj", width, config.shared_heads * head)
+        self.query = linear("self_attn.q_proj", (queries, width), 0, group)
+        self.key = linear("self_attn.k_proj", (keys, width), 0, head)
+        self.value = linear("self_attn.v_proj", (keys, width), 0, head)
         self.head_norms = [norm(f"self_attn.{x}_norm", head) for x in "qk"] if config.model_type == "qwen3" else None
-        self.output = linear("self_attn.o_proj", config.num_attention_heads * head, width)
+        self.output = linear("self_attn.o_proj", (width, queries), 1, group)
         self.mlp_norm = norm("post_attention_layernorm", width)
-        self.gate = linear("mlp.gate_proj", width, inner)
-        self.up = linear("mlp.up_proj", width, inner)
-        self.down = linear("mlp.down_proj", inner, width)
+        self.gate = linear("mlp.gate_proj", (inner, width), 0, math.gcd(inner, 16))
+        self.up = linear("mlp.up_proj", (inner, width), 0, math.gcd(inner, 16))
+        self.down = linear("mlp.down_proj", (width, inner), 1, math.gcd(inner, 16))
+
+    @property
+    def device(self) -> Home:
+        home: Home = self.query.weight.device
+        return home
 
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor:
         h = self.attention_norm(x)
@@ -143,19 +151,16 @@ class LlamaBlock:
 
 
 class Llama(Decoder):
-    def __init__(self, config: Config, weights: Weights, devices: Sequence[Device]) -> None:
+    def __init__(self, config: Config, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> None:
         if config.num_attention_heads % config.shared_heads or config.head_size % 2:
             raise FormatError("the model's config.json is not usable: its heads do not divide evenly")
-        self.device = first = devices[0]
-        self.vocabulary, self.context = config.vocab_size, config.max_position_embeddings
+        weights, table = Weights(tensors, "model."), (config.vocab_size, config.hidden_size)
+        self.vocabulary, self.context, self.heads = config.vocab_size, config.context, config.num_attention_heads
         self.cache_shape = config.shared_heads, config.head_size
-        table = (config.vocab_size, config.hidden_size)
-        self.embedding = weights.take("embed_tokens.weight", table, first)
-        homes = share_out(config.num_hidden_layers, devices)
-        rotaries = {device: Rotary(config, device) for device in homes}
+        self.embedding, self.head = weights.tables("embed_tokens.weight", table, front, config.tie_word_embeddings)
+        rotaries = {home: Rotary(config, home) for home in dict.fromkeys(homes)}
         self.blocks = [LlamaBlock(config, weights, f"layers.{n}", rotaries[home], home) for n, home in enumerate(homes)]
-        self.norm = Norm(weights, "norm", config.hidden_size, config.rms_norm_eps, first)
-        self.head = self.embedding if config.tie_word_embeddings else weights.take("lm_head.weight", table, first)
+        self.norm = Norm(weights, "norm", config.hidden_size, config.rms_norm_eps, front)
 
     def embed(self, tokens: Tensor, start: Size) -> Tensor:
         return self.embedding[tokens].float()

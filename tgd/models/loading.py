@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tgd.client import files
 from tgd.client.cluster import Cluster, Device, default_device
+from tgd.client.tensor import Tensor
 from tgd.models import gpt2, llama
 from tgd.models.decoder import Decoder
+from tgd.models.generation import cache_capacity
 from tgd.models.hub import ModelFiles
-from tgd.models.weights import Weights, read_config
+from tgd.models.placement import bytes_by_device, check_fit, share_out
+from tgd.models.weights import Home, read_config
+from tgd.nn.state import get_parameters
 from tgd.runtime.errors import FormatError
 
 Progress = Callable[[Device, int, int], None]  # a device, the bytes sent to it so far, and its total
@@ -29,24 +34,53 @@ def read_model_config(model: ModelFiles) -> llama.Config | gpt2.Config:
 
 
 def load(
-    name: str | os.PathLike[str] | ModelFiles, devices: Sequence[Device] | None = None, progress: Progress | None = None
+    name: str | os.PathLike[str] | ModelFiles,
+    devices: Sequence[Device] | None = None,
+    *,
+    split: str = "pipeline",
+    layers: Sequence[int] | None = None,
+    positions: int = 0,
+    progress: Progress | None = None,
 ) -> Decoder:
-    """A model by its Hugging Face name or its folder, with its blocks shared out over the devices.
+    """A model by its Hugging Face name or its folder, over these devices or all of the default cluster's.
 
-    Those are all of the default cluster's unless given. Weights keep their stored width, and stream from the file.
+    A "pipeline" split gives each device some of the blocks: so many `layers`, or a share by its free memory. A
+    "tensor" split gives each a part of every block. Room is left for generating up to `positions` tokens in all.
+    Weights keep their stored width, and stream from the file.
     """
     source = name if isinstance(name, ModelFiles) else ModelFiles(name)
-    config, path = read_model_config(source), source.weights()
-    devices = devices or Cluster.of(default_device()).devices
-    tensors = files.load(path, devices[0])
-    if isinstance(config, gpt2.Config):
-        model: Decoder = gpt2.GPT2(config, weights := Weights(tensors, "transformer."), devices)
+    config = read_model_config(source)
+    group = tuple(devices or Cluster.of(default_device()).devices)
+    if split not in ("pipeline", "tensor") or (layers is not None and split != "pipeline"):
+        raise ValueError(
+            f'the split is "pipeline", which can be given layers, or "tensor"; not {split!r} with {layers}'
+        )
+    if layers is not None and (len(layers) != len(group) or sum(layers) != config.layers or min(layers) < 0):
+        raise ValueError(f"layers {list(layers)} do not share {config.layers} out over {len(group)} devices")
+    tensors, capacity = files.load(source.weights(), group[0]), cache_capacity(positions, config.context)
+
+    def build(front: Home, homes: Sequence[Home]) -> Decoder:
+        if isinstance(config, gpt2.Config):
+            return gpt2.GPT2(config, tensors, front, homes)
+        return llama.Llama(config, tensors, front, homes)
+
+    if split == "tensor" and len(group) > 1:
+        model = build(group, [group] * config.layers)
     else:
-        model = llama.Llama(config, weights := Weights(tensors, "model."), devices)
-    totals = {device: sum(int(t.nbytes()) for t in weights.taken if t.device is device) for device in devices}
-    sent = dict.fromkeys(devices, 0)
-    for tensor in weights.taken:
-        sent[tensor.device] += int(tensor.realize().nbytes())
-        if progress:
-            progress(tensor.device, sent[tensor.device], totals[tensor.device])
+        counts = layers or share_out(build(group[0], [group[0]] * config.layers), group, capacity)
+        model = build(group[0], [device for device, count in zip(group, counts) for _ in range(count)])
+    check_fit(source.name, model, capacity)
+    _send(get_parameters(model), progress or (lambda *_: None))
     return model
+
+
+def _send(weights: list[Tensor], progress: Progress) -> None:
+    sizes = [Counter(bytes_by_device(weight)) for weight in weights]
+    totals, sent = sum(sizes, Counter[Device]()), Counter[Device]()
+    for device, total in totals.items():
+        progress(device, 0, total)
+    for weight, size in zip(weights, sizes):
+        weight.realize()
+        sent += size
+        for device in size:
+            progress(device, sent[device], totals[device])

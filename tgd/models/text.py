@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -101,3 +102,8 @@ class Tokenizer:
             )
         except Exception as error:  # a template can raise any of Python's own
             raise FormatError(f"the chat template of {self._model.name} failed: {error}") from None
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
+    """That of a model, by its Hugging Face name or its folder."""
+    return Tokenizer(ModelFiles(name))

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
+from tgd.compiler.shard.pieces import even_sizes
 from tgd.runtime.errors import FormatError
 
 T = TypeVar("T")
+Home: TypeAlias = Device | tuple[Device, ...]
+Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0)]
+
+_HEAD = "lm_head.weight"
 
 
 def read_config(settings: dict[str, Any], kind: type[T]) -> T:
@@ -21,19 +26,33 @@ def read_config(settings: dict[str, Any], kind: type[T]) -> T:
 
 
 class Weights:
-    """Hands out tensors that are still in their files, each set to go straight to its device."""
+    """Hands out tensors that are still in their files, each set to go straight to its devices."""
 
     def __init__(self, tensors: dict[str, Tensor], prefix: str) -> None:
-        self.taken: list[Tensor] = []
         self._tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def take(self, name: str, shape: tuple[int, ...], device: Device) -> Tensor:
+    def find(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if (tensor := self._tensors.get(name)) is None:
             raise FormatError(f"the model's weights lack {name}")
         if tensor.shape != shape or not tensor.dtype.is_float:
             raise FormatError(f"the model's {name} is {tensor.dtype}{list(tensor.shape)}, not floats of {list(shape)}")
-        self.taken.append(tensor.to(device))
-        return self.taken[-1]
+        return tensor
+
+    def take(self, name: str, shape: tuple[int, ...], home: Home, axis: int | None = None, unit: int = 1) -> Tensor:
+        return place(self.find(name, shape), home, axis, unit)
+
+    def tables(self, name: str, shape: tuple[int, int], home: Home, is_tied: bool) -> tuple[Tensor, Tensor]:
+        """The embedding and the output layer. Tied, they are one tensor, which is stored under either name."""
+        embedding = self.take(_HEAD if is_tied and name not in self else name, shape, home, 0)
+        return embedding, embedding if is_tied else self.take(_HEAD, shape, home, 0)
+
+
+def place(tensor: Tensor, home: Home, axis: int | None = None, unit: int = 1) -> Tensor:
+    """On one device, or split over several along an axis in whole units, such as heads."""
+    if not isinstance(home, tuple):
+        return tensor.to(home)
+    counts = None if axis is None else even_sizes(int(tensor.shape[axis]) // unit, len(home))
+    return tensor.shard(home, axis, counts and [count * unit for count in counts])

@@ -1,6 +1,7 @@
 """Layers, optimizers and state dicts. A model is any object that holds tensors, and is called."""
 
 from tgd.nn import optim, state
+from tgd.nn.checkpoint import load_checkpoint, save_checkpoint
 from tgd.nn.layers import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, Dropout, Embedding, Linear
 from tgd.nn.norms import BatchNorm, BatchNorm2d, BatchNorm3d, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from tgd.nn.optim import clip_grad_norm_
@@ -22,6 +23,8 @@ __all__ = [
     "Linear",
     "RMSNorm",
     "clip_grad_norm_",
+    "load_checkpoint",
     "optim",
+    "save_checkpoint",
     "state",
 ]

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tgd.client.lazy.values import split_of
 from tgd.client.tensor import Tensor
 from tgd.nn.state import get_state_dict, load_state_dict
 from tgd.runtime import dtypes
@@ -17,7 +18,9 @@ __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm_"]
 class Optimizer(ABC):
     """Trains those of `params` that are floats and not frozen. The rest, like running averages, it realizes."""
 
-    def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
+    def __init__(self, params: Iterable[Tensor], lr: float | Tensor, shard_state: bool = False) -> None:
+        """With `shard_state`, each device keeps the state of, and updates, only its part of a replicated parameter."""
+        self.shard_state = shard_state
         tensors = list({id(tensor): tensor for tensor in params}.values())
         for tensor in tensors:
             if tensor.requires_grad is not False and tensor.dtype.is_float and not tensor._own()._requires_grad:
@@ -69,7 +72,13 @@ class Optimizer(ABC):
         return {"lr": self._lr}
 
     def _zeros(self) -> list[Tensor]:
-        return [param.zeros_like(dtype=_state_type(param), requires_grad=False) for param in self.params]
+        def zeros(param: Tensor) -> Tensor:
+            state = param.zeros_like(dtype=_state_type(param))
+            if self.shard_state and isinstance(param.device, tuple) and param.ndim and not split_of(param.uop):
+                return state.shard(param.device, param.shape.index(max(map(int, param.shape))))
+            return state.shard_like(param)
+
+        return [zeros(param).requires_grad_(False) for param in self.params]
 
     def _advance(self) -> None:  # noqa: B027 (optional)
         """Called once at each step, before the updates."""
@@ -87,8 +96,9 @@ class SGD(Optimizer):
         momentum: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
+        shard_state: bool = False,
     ) -> None:
-        super().__init__(params, lr)
+        super().__init__(params, lr, shard_state)
         self.momentum, self.weight_decay, self.nesterov = momentum, weight_decay, nesterov
         self.velocity = self._zeros() if momentum else []
 
@@ -115,10 +125,11 @@ class Adam(Optimizer):
         b2: float = 0.999,
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        shard_state: bool = False,
     ) -> None:
         if not (0 <= b1 < 1 and 0 <= b2 < 1):
             raise ValueError(f"b1 and b2 are from 0 up to 1, not {b1} and {b2}")
-        super().__init__(params, lr)
+        super().__init__(params, lr, shard_state)
         self.b1, self.b2, self.eps, self.weight_decay = b1, b2, eps, weight_decay
         self.m, self.v = self._zeros(), self._zeros()
         self.steps = Tensor(0, self._lr.device, requires_grad=False)
@@ -150,8 +161,9 @@ class AdamW(Adam):
         b2: float = 0.999,
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        shard_state: bool = False,
     ) -> None:
-        super().__init__(params, lr, b1, b2, eps, weight_decay)
+        super().__init__(params, lr, b1, b2, eps, weight_decay, shard_state)
 
     def _updated(self, number: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
         return self._adapted(number, value * (1 - rate * self.weight_decay), grad, rate)

@@ -9,6 +9,7 @@ from typing import Any
 from tgd.client.cluster import Cluster, Device
 from tgd.client.files import load as safe_load
 from tgd.client.files import save as safe_save
+from tgd.client.lazy.values import devices_of
 from tgd.client.tensor import Tensor
 
 __all__ = ["get_parameters", "get_state_dict", "load_state_dict", "safe_load", "safe_save"]
@@ -52,7 +53,7 @@ def get_parameters(obj: object) -> list[Tensor]:
 def load_state_dict(
     model: object, state_dict: Mapping[str, Any], strict: bool = True, verbose: bool = False
 ) -> list[Tensor]:
-    """Gives the model's tensors these values, on the devices where they are, and returns those that it set.
+    """Gives the model's tensors these values, laid out over devices as they are now, and returns those that it set.
 
     A value keeps its own type. With `strict`, each tensor needs one under some name of its. Nothing is changed
     unless all of it fits.
@@ -64,12 +65,12 @@ def load_state_dict(
     values = {}
     for name in found.values():
         target, value = targets[name], state_dict[name]
-        value = value.to(target.device).detach() if isinstance(value, Tensor) else Tensor(value, target.device)
+        value = value.detach() if isinstance(value, Tensor) else Tensor(value, devices_of(target.uop)[0])
         if value.shape != target.shape and not value.numel() == target.numel() == 1:
             raise ValueError(f"{name} has the shape {value.shape} in the state dict, and {target.shape} in the model")
         if target.requires_grad and not value.dtype.is_float:
             raise TypeError(f"{name} is {value.dtype} in the state dict, and the model wants its gradient")
-        values[name] = value.reshape(target.shape)
+        values[name] = value.reshape(target.shape).shard_like(target)
     if values:
         Tensor.realize(*values.values())
     if verbose:
