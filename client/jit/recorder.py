@@ -115,7 +115,7 @@ class Recording:
             raise self.refuse("uses a tensor that was left over from a capture that failed")
         kind, node = kind_of(tensor, self._sizes if isinstance(route, Argument) else None), tensor._uop
         split, stored_shape = kind[1] or (None, kind[0])
-        placeholder = stored(object(), stored_shape, node.dtype, node.device, split)
+        placeholder = stored((object(),), stored_shape, node.dtype, node.device, split)
         stand_in = Tensor._wrap(value := reshaped(placeholder, kind[0]))
         stand_in._requires_grad, stand_in._grad = tensor._requires_grad, UNREAD
         if tensor._requires_grad:

@@ -18,7 +18,7 @@ from tgd.compiler.shard.pieces import Spread, cut, join, reshape, size_in_bytes,
 from tgd.compiler.shard.rules import distribute_node, keeps_pending
 from tgd.compiler.sizes import capacity, is_static
 
-_BUCKET = 4 << 20  # bytes
+_BUCKET_PER_DEVICE = 1 << 20  # bytes, so that a ring's chunks stay large however many devices there are
 
 
 def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Spread]:
@@ -31,6 +31,7 @@ def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Sprea
 class _Distribution:
     def __init__(self, order: Sequence[UOp], wanted: Collection[UOp]) -> None:
         self.spreads: dict[UOp, Spread] = {}
+        self._capacity = _BUCKET_PER_DEVICE * max(4, *(len(n.device) for n in order if isinstance(n.device, tuple)))
         self._bucket: dict[UOp, None] = {}
         self._deferred: list[tuple[int, int]] = []
         self._ready: list[tuple[int, int]] = []
@@ -43,7 +44,7 @@ class _Distribution:
         waiting = {node: len(set(node.src)) for node in order}
         self._ready += [ranks[node] for node in order if not node.src]
         while self._ready or self._bucket:
-            if not self._ready or sum(map(size_in_bytes, self._bucket)) >= _BUCKET:
+            if not self._ready or sum(map(size_in_bytes, self._bucket)) >= self._capacity:
                 self._exchange()
                 continue
             node = order[heapq.heappop(self._ready)[1]]
@@ -65,7 +66,7 @@ class _Distribution:
     def _exchange(self) -> None:
         groups: defaultdict[object, list[UOp]] = defaultdict(list)
         for node in self._bucket:
-            is_alone = not is_static(node.shape) or size_in_bytes(node) >= _BUCKET
+            is_alone = not is_static(node.shape) or size_in_bytes(node) >= self._capacity
             groups[node.device, node.dtype, self.spreads[node].pending, node if is_alone else None].append(node)
         for nodes in groups.values():
             spreads = [self.spreads.pop(node) for node in nodes]

@@ -107,7 +107,9 @@ class _Rules:
             return self._each(None, [source.parts])._replace(pending=node.arg.op)
         if node.op in (Op.SLICE, Op.PAD):
             if local := (_sliced if node.op is Op.SLICE else _padded)(node.arg, old):
-                return self._each(Split(old.axis, tuple(int(part.sizes[old.axis]) for part in local)), [source.parts], local)
+                return self._each(
+                    Split(old.axis, tuple(int(part.sizes[old.axis]) for part in local)), [source.parts], local
+                )
         elif new := _carried(node, old):
             shapes = part_shapes(node.shape, new, len(self.devices))
             if node.op in (Op.WINDOW, Op.UNWINDOW):

@@ -241,6 +241,12 @@ def test_results_that_are_inputs_constants_or_the_same():
         assert first(constant, square, x) == [8, n + 1, n]
 
 
+def test_an_argument_is_moved_or_sharded_as_it_is(hosts):
+    move = tgd.jit(lambda x: (x.to(hosts[1]), x.shard(hosts, 0)))
+    for n in range(2):
+        assert [(t.device, t.tolist()) for t in move(vector(n))] == [(hosts[1], [n] * 4), (hosts, [n] * 4)]
+
+
 def test_jitted_functions_nest(cluster):
     inner = tgd.jit(lambda x: x * 2)
     outer = tgd.jit(lambda x: inner(inner(x) + 1))
