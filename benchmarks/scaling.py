@@ -1,23 +1,37 @@
-"""A compute-bound training step on two hosts against one, with each daemon pinned to a core of its own."""
+"""Two hosts against one, with each daemon pinned to a core of its own: a training step, and a pipelined prefill."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
+import tgd
 from benchmarks.harness import Result, by_turns, tcp_cluster
 from tgd.bench.compute import training_step
 
 WIDTH, BATCH = 1024, 4096
+MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", list(range(100, 612))
+
+
+def compare(cluster: tgd.Cluster, works: list[Callable[[], float]], rounds: int) -> tuple[list[str], float]:
+    def finished(work: Callable[[], float]) -> None:
+        work()
+        cluster.synchronize()
+
+    np.testing.assert_allclose(*([work() for _ in range(2)] for work in works), rtol=1e-4)
+    one, two = by_turns(*(partial(finished, work) for work in works), rounds=rounds)
+    return [f"{1e3 * two:.0f} ms", f"1 host: {1e3 * one:.0f} ms", f"{one / two:.2f}×"], one / two
+
+
+def first_token(generator: tgd.models.Generator) -> int:
+    return next(generator.generate(PROMPT, 1))
 
 
 def measure() -> Iterator[Result]:
     with tcp_cluster(2, is_pinned=True) as cluster:
-        steps = [training_step(cluster.devices[:count], WIDTH, BATCH) for count in (1, 2)]
-        np.testing.assert_allclose(*([step() for _ in range(2)] for step in steps), rtol=1e-4)
-
-        def whole(step):
-            return lambda: (step(), cluster.synchronize())
-
-        one, two = by_turns(*map(whole, steps), rounds=7)
-    figures = f"{1e3 * two:.0f} ms", f"1 host: {1e3 * one:.0f} ms", f"{one / two:.2f}×"
-    yield Result("training step, 2 hosts of a core each", *figures, "≥ 1.7×", one >= 1.7 * two)
+        groups = cluster.devices[:1], cluster.devices
+        figures, ratio = compare(cluster, [training_step(devices, WIDTH, BATCH) for devices in groups], rounds=7)
+        yield Result("training step, 2 hosts of a core each", *figures, "≥ 1.7×", ratio >= 1.7)
+        generators = [tgd.models.Generator(tgd.models.load(MODEL, devices)) for devices in groups]
+        figures, _ = compare(cluster, [partial(first_token, generator) for generator in generators], rounds=3)
+        yield Result(f"SmolLM2-135M prefill of {len(PROMPT)}, 2 hosts of a core each", *figures, "", True)

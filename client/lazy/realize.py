@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tgd.client.cluster.interrupts import uninterrupted
 from tgd.client.lazy.plans import Plan, Planner, bound_to, to_read, value_of
-from tgd.client.lazy.values import buffers_of, devices_of, is_computed, settle
+from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, settle
 from tgd.compiler.ir.ops import Lineage, Op, Split
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.structure import Flat, flatten, storage_of
@@ -93,7 +93,7 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
         flat = flatten(roots)
         held = flat.shared()
     # A gradient may yet be asked of these, so all that they were computed from has to stay as it is.
-    past = toposort([node for node in held if node.lineage is Lineage.LIVE], _leads_to_gradient)
+    past = toposort([node for node in held if node.lineage is Lineage.LIVE], is_differentiable)
     values = {name: value_of(argument) for name, argument in flat.arguments.items()}
     plan = planner.plan(flat.structure(roots, [*held, *(node for node in past if node.device)]))
     nodes = {position: node for node, position in flat.positions.items()}
@@ -115,10 +115,6 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
 
 def _versions(buffers: tuple[Buffer, ...]) -> list[int]:
     return [buffer._version for buffer in buffers]
-
-
-def _leads_to_gradient(node: UOp) -> bool:
-    return node.lineage is Lineage.LIVE and node.op is not Op.MARK
 
 
 def _readers_in_the_way(flat: Flat, held: list[UOp], live: Live) -> list[UOp]:

@@ -80,6 +80,11 @@ def is_computed(node: UOp) -> bool:
     return storage_of(node).op is Op.BUFFER
 
 
+def is_differentiable(node: UOp) -> bool:
+    """Whether a gradient may yet be taken through this operation to its sources."""
+    return node.lineage is Lineage.LIVE and node.op is not Op.MARK
+
+
 def is_unsent(node: UOp) -> bool:
     return node.op is Op.BUFFER and not isinstance(node.arg.storage, tuple)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self, cast
 
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
-from tgd.client.lazy.values import Cut, Past, Watch, buffers_of, is_computed, is_unsent
+from tgd.client.lazy.values import Cut, Past, Watch, buffers_of, is_computed, is_differentiable, is_unsent
 from tgd.client.tensor.base import live_values
 from tgd.client.tensor.derivatives import derivative
 from tgd.client.tensor.networks import Networks
@@ -57,9 +57,11 @@ class Autograd(Networks):
             raise ValueError("backward() found no tensor with requires_grad=True behind this one")
         found = self._differentiate(order, _is_watched, gradient)
         if not retain_graph:
-            ours = toposort([*order, *(grad.uop for grad in found.values())], _is_unspent)
+            ours = toposort([*order, *(grad.uop for grad in found.values())], is_differentiable)
             # Another forward pass shares the nodes that it has in common with this one.
-            theirs = toposort((node for node in live_values() if _is_unspent(node) and node not in ours), _is_unspent)
+            theirs = toposort(
+                (node for node in live_values() if is_differentiable(node) and node not in ours), is_differentiable
+            )
             for node in ours.keys() - theirs.keys():
                 _spend(node)
         leaves = [
@@ -143,10 +145,6 @@ def _age(node: UOp) -> int:
 
 def _is_watched(node: UOp) -> bool:
     return node.op is Op.MARK and isinstance(node.arg, Watch)
-
-
-def _is_unspent(node: UOp) -> bool:
-    return node.lineage is Lineage.LIVE and node.op is not Op.MARK
 
 
 def _spend(node: UOp) -> None:

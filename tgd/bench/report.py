@@ -55,7 +55,7 @@ def show(report: Report) -> None:
 
     def cell(key: str, value: Any) -> Text:
         return Text(
-            format_bytes(value) if key == "bytes" else f"{value:,.2f}" if isinstance(value, float) else str(value)
+            format_bytes(value) if key == "bytes" else _figure(value) if isinstance(value, float) else str(value)
         )
 
     def table(title: str, rows: list[links.Row]) -> None:
@@ -102,6 +102,10 @@ def plot(report: Report, path: Path) -> None:
 def _matrix(report: Report) -> list[list[float]]:
     names = [row["device"] for row in report["devices"]]
     return [[row["gb_s"] for row in report["device_copies"] if row["from"] == name] for name in names]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
 def _heading(key: str) -> str:
