@@ -143,10 +143,17 @@ class Storage(TensorBase):
         old = self._current()
         if self._own()._requires_grad is False:
             value = self._wrap(value).detach().uop
-        # The old value lends its memory, and its layout over several devices.
-        has_memory = storage_of(old).op in (Op.BUFFER, Op.SHARD, *OVERWRITES)
+        if isinstance(old.device, tuple):  # the old value lends its memory, and its layout
+            self._replace(
+                UOp(
+                    Op.ASSIGN,
+                    old.dtype,
+                    (old, self._wrap(value).to(self.device).uop if isinstance(value.device, tuple) else value),
+                )
+            )
+            return
         assigned = UOp(Op.ASSIGN, old.dtype, (old, value))
-        self._update(assigned if has_memory else value)
+        self._update(assigned if storage_of(old).op in (Op.BUFFER, *OVERWRITES) else value)
 
     @property
     def buffer(self) -> Buffer:

@@ -114,6 +114,19 @@ def test_each_device_holds_only_its_part(cluster, hosts):
     assert [before - device.memory_free for before, device in zip(free, hosts)] == [2800, 0, 1200]
 
 
+def test_assign_keeps_the_layout_of_a_tensor_that_is_not_yet_computed(cluster, hosts):
+    array = floats(6, 100)
+    before = cluster.stats()["memory_used"]
+    x = (Tensor.ones(6, 100).shard(hosts, 0) * 2).assign(Tensor(array).shard(hosts[::-1], 1)).realize()
+    assert (x.device, cluster.stats()["memory_used"] - before) == (hosts, array.nbytes)
+    assert_same(x, array)
+
+
+def test_a_gather_across_parts_keeps_every_bit(hosts):
+    array = np.float32([-0.0, np.inf, 0.0, np.nan])
+    assert Tensor(array).shard(hosts, 0)[Tensor([0, 1, 2, 3])].numpy().tobytes() == array.tobytes()
+
+
 def test_sharded_tensors_are_values(hosts):
     array = floats(6, 4)
     source = Tensor(array)

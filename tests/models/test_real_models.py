@@ -80,6 +80,11 @@ def test_gpt2_runs_on_three_daemons_that_hold_it_only_together():
         assert_refused(
             run_tgd("generate", GPT2, "A", "--hosts", f"{a},{b},{c}", "--layers", "12,0,0"), a, "would have to hold"
         )
+        with tgd.connect(a, b, c) as three:
+            taken = three.devices[0].alloc(190 << 20)  # which leaves it too little for the embedding
+            model = tgd.models.load(GPT2)
+            assert model.device is three.devices[1]
+            assert [block.device for block in model.blocks].count(taken.device) <= 2
         with tgd.connect(a) as one:
             with pytest.raises(tgd.OutOfMemory, match=r"needs \d+\.\d MiB .* 300\.0 MiB free"):
                 tgd.models.load(GPT2)

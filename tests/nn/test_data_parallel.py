@@ -53,6 +53,17 @@ def test_it_follows_the_one_device_curve(hosts, curve, count, options):
     assert len({run.model[0].weight.to(device).numpy().tobytes() for device in run.devices}) == 1
 
 
+def test_the_optimizers_state_follows_parameters_that_move(hosts, curve):
+    run, losses = Run(None, wrap=lambda step: step), []
+    for devices in (None, hosts[:2], hosts):
+        run.devices = devices
+        for tensor in nn.state.get_parameters(run.model) if devices else ():
+            tensor.shard_(devices)
+        losses += run.losses(len(losses), len(losses) + 1)
+    assert run.optimizer.m[0].device == hosts
+    np.testing.assert_allclose(losses, curve[:3], rtol=0, atol=1e-4)
+
+
 def test_a_checkpoint_resumes_on_other_devices(hosts, curve, tmp_path):
     first = Run(hosts, shard_state=True)
     first.losses(0, 4)

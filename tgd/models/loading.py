@@ -13,7 +13,7 @@ from tgd.models import gpt2, llama
 from tgd.models.decoder import Decoder
 from tgd.models.generation import cache_capacity
 from tgd.models.hub import ModelFiles
-from tgd.models.placement import bytes_by_device, check_fit, share_out
+from tgd.models.placement import bytes_by_device, check_fit, pick_front, share_out
 from tgd.models.weights import Home, read_config
 from tgd.nn.state import get_parameters
 from tgd.runtime.errors import FormatError
@@ -67,8 +67,10 @@ def load(
     if split == "tensor" and len(group) > 1:
         model = build(group, [group] * config.layers)
     else:
-        counts = layers or share_out(build(group[0], [group[0]] * config.layers), group, capacity)
-        model = build(group[0], [device for device, count in zip(group, counts) for _ in range(count)])
+        trial = build(group[0], [group[0]] * config.layers)
+        front = pick_front(trial, group, capacity)
+        counts = layers or share_out(trial, group, front, capacity)
+        model = build(front, [device for device, count in zip(group, counts) for _ in range(count)])
     check_fit(source.name, model, capacity)
     _send(get_parameters(model), progress or (lambda *_: None))
     return model

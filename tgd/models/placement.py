@@ -23,18 +23,24 @@ def bytes_by_device(tensor: Tensor) -> dict[Device, int]:
     return {device: total * sizes[at] // max(sum(sizes), 1) if sizes else total for at, device in enumerate(devices)}
 
 
-def share_out(model: Decoder, devices: Sequence[Device], positions: int) -> list[int]:
-    """How many blocks each device takes: in proportion to its free memory, as far as they fit.
+def pick_front(model: Decoder, devices: Sequence[Device], positions: int) -> Device:
+    """The device for the embedding and the output layer: the first that has room.
 
-    `model` is one that has everything on the first device.
+    Here and in `share_out`, `model` is a trial one with everything on one device.
     """
-    block = _held(get_parameters(model.blocks[0]))[devices[0]] + _cache_bytes(model, model.cache_shape[0], positions)
+    needed = _front_bytes(model) + _working_bytes(model, positions)
+    return next((device for device in devices if device.memory_free >= needed), devices[0])
+
+
+def share_out(model: Decoder, devices: Sequence[Device], front: Device, positions: int) -> list[int]:
+    """How many blocks each device takes: in proportion to its free memory, as far as they fit."""
+    block = _held(get_parameters(model.blocks[0])).total() + _cache_bytes(model, model.cache_shape[0], positions)
     free = [device.memory_free for device in devices]
     rooms = [size - _working_bytes(model, positions) for size in free]
-    rooms[0] -= _needs(model, positions)[devices[0]] - block * len(model.blocks) - _working_bytes(model, positions)
+    rooms[devices.index(front)] -= _front_bytes(model)
     counts = [0] * len(devices)
     for _ in model.blocks:
-        # Ties go to the later device, since the first has the embedding too. If none has room, the check will say.
+        # Ties go to the later device, as the first mostly has the embedding. If none has room, `check_fit` will say.
         fitting = [at for at in reversed(range(len(devices))) if (counts[at] + 1) * block <= rooms[at]]
         counts[min(fitting or range(len(devices)), key=lambda at: (counts[at] + 1) / max(free[at], 1))] += 1
     return counts
@@ -44,10 +50,15 @@ def check_fit(name: str, model: Decoder, positions: int) -> None:
     needs = _needs(model, positions)
     free = {device: device.memory_free for device in needs}
     if short := [device for device in needs if needs[device] > free[device]]:
+        advice = (
+            "a tensor split is even, so try a pipeline"
+            if isinstance(model.device, tuple)
+            else "add hosts, or move layers"
+        )
         raise OutOfMemory(
             f"{name} needs {format_bytes(needs.total())} with a cache of {positions} positions, and its devices have "
             f"{format_bytes(sum(free.values()))} free.\n{short[0]} would have to hold {format_bytes(needs[short[0]])}, "
-            f"and has {format_bytes(free[short[0]])}: add hosts, or share the layers out otherwise."
+            f"and has {format_bytes(free[short[0]])}: {advice}."
         )
 
 
@@ -65,6 +76,10 @@ def _held(tensors: Iterable[Tensor]) -> Counter[Device]:
     for tensor in tensors:
         held.update({device: block_size(size) for device, size in bytes_by_device(tensor).items()})
     return held
+
+
+def _front_bytes(model: Decoder) -> int:
+    return _held(get_parameters(model)).total() - _held(get_parameters(model.blocks)).total()
 
 
 def _cache_bytes(model: Decoder, heads: int, positions: int) -> int:

@@ -21,6 +21,7 @@ class Optimizer(ABC):
     def __init__(self, params: Iterable[Tensor], lr: float | Tensor, shard_state: bool = False) -> None:
         """With `shard_state`, each device keeps the state of, and updates, only its part of a replicated parameter."""
         self.shard_state = shard_state
+        self._per_param: list[list[Tensor]] = []
         tensors = list({id(tensor): tensor for tensor in params}.values())
         for tensor in tensors:
             if tensor.requires_grad is not False and tensor.dtype.is_float and not tensor._own()._requires_grad:
@@ -56,6 +57,9 @@ class Optimizer(ABC):
         self._advance()
         rate = self._lr.detach().reshape()
         for number, param, grad in graded:
+            for states in self._per_param:
+                if states[number].device != param.device:  # the parameter has been moved
+                    states[number].replace(self._laid_out(states[number], param))
             exact = _state_type(param)
             value = self._updated(number, param.detach().cast(exact), grad.cast(exact), rate.to(param.device))
             param.assign(value.cast(param.dtype))
@@ -72,13 +76,15 @@ class Optimizer(ABC):
         return {"lr": self._lr}
 
     def _zeros(self) -> list[Tensor]:
-        def zeros(param: Tensor) -> Tensor:
-            state = param.zeros_like(dtype=_state_type(param))
-            if self.shard_state and isinstance(param.device, tuple) and param.ndim and not split_of(param.uop):
-                return state.shard(param.device, param.shape.index(max(map(int, param.shape))))
-            return state.shard_like(param)
+        """A new piece of state for each parameter."""
+        zeros = (self._laid_out(param.zeros_like(dtype=_state_type(param)), param) for param in self.params)
+        self._per_param.append([state.requires_grad_(False) for state in zeros])
+        return self._per_param[-1]
 
-        return [zeros(param).requires_grad_(False) for param in self.params]
+    def _laid_out(self, state: Tensor, param: Tensor) -> Tensor:
+        if self.shard_state and isinstance(param.device, tuple) and param.ndim and not split_of(param.realize().uop):
+            return state.shard(param.device, param.shape.index(max(map(int, param.shape))))
+        return state.shard_like(param)
 
     def _advance(self) -> None:  # noqa: B027 (optional)
         """Called once at each step, before the updates."""
