@@ -1,4 +1,4 @@
-"""Fine-tunes GPT-2 with data parallelism, on two hosts of two devices each. It takes about 7 GB of memory.
+"""Fine-tunes GPT-2 with data parallelism, on two hosts of two devices each. It takes several GB of memory.
 
 Every device holds the whole model, a quarter of each batch, and a quarter of the optimizer's state.
 """

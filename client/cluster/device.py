@@ -7,6 +7,7 @@ from collections import deque
 
 import zmq
 
+from tgd.client.cluster.interrupts import uninterrupted
 from tgd.client.cluster.link import Link, Request
 from tgd.client.cluster.network import Network
 from tgd.runtime.buffer import Buffer, Program
@@ -108,10 +109,14 @@ class Device:
             self._take(*asked.popleft())
 
     def _take(self, request: Request, into: memoryview) -> None:
-        data = self._network.answer(self._link, request)
-        if not isinstance(data, memoryview) or len(data) != len(into):
-            raise ProtocolError(f"{self} answered a read of {len(into)} bytes with something else")
-        into[:] = data
+        with uninterrupted:  # freeing a ZeroMQ frame would swallow a KeyboardInterrupt
+            data = self._network.answer(self._link, request)
+            if not isinstance(data, memoryview) or len(data) != len(into):
+                raise ProtocolError(f"{self} answered a read of {len(into)} bytes with something else")
+            into[:] = data
+            if len(into) > INLINE:
+                request.answer = None
+            del data
 
     def _release(self, handle: int) -> None:
         self._link.released.append(handle)

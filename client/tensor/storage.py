@@ -36,7 +36,10 @@ class Storage(TensorBase):
         if RECORDER.get():
             tensors: tuple[Storage, ...] = (self, *others)
             for tensor in tensors:
-                if not is_computed(tensor.uop) and tensor._own()._assigned_at is None:
+                # It only has the value stored. A parameter has to stay the node that its gradient will reach.
+                if not (
+                    is_computed(tensor.uop) or tensor._own()._requires_grad or tensor._own()._assigned_at is not None
+                ):
                     tensor._become(tensor.contiguous().uop)
         else:
             self._realize(others, is_read=False)

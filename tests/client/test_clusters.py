@@ -132,7 +132,8 @@ def test_transfers_end_while_an_unrelated_kernel_runs():
 
 
 INTERRUPTED = """
-import os, random, signal, threading, numpy as np, tgd
+import os, random, signal, threading, time, numpy as np, tgd
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 from tgd import Tensor
 a, b = tgd.local(hosts=2).devices
 count, large, pick = Tensor([0, 0]), np.zeros(1 << 20), random.Random(0)
@@ -142,13 +143,16 @@ def work():
     count.assign(count.flip(0)).tolist(), Tensor(large).numpy()
 
 work()
-for _ in range(60):
+caught = 0
+while caught < 60:
     try:
-        threading.Timer(pick.uniform(0.005, 0.03), os.kill, (os.getpid(), signal.SIGINT)).start()
-        while True:
+        (timer := threading.Timer(pick.uniform(0.005, 0.03), os.kill, (os.getpid(), signal.SIGINT))).start()
+        # Python itself drops an interrupt that lands in a finalizer, so this does not wait for it for ever.
+        while not timer.finished.is_set():
             work()
+        time.sleep(0.01)
     except KeyboardInterrupt:
-        pass
+        caught += 1
 before = sum(count.tolist())
 work()
 print(sum(count.tolist()) - before, before % 2)

@@ -273,6 +273,14 @@ def test_gradients_are_effects():
     assert (first(w.grad), accumulate.captures) == ([5], 2)
 
 
+def test_realizing_a_parameter_keeps_its_earlier_uses():
+    def slope(x):
+        w = (x * 2).detach().requires_grad_()
+        return (w * 3 + w.realize()).sum().gradient(w)[0]
+
+    assert first(slope(vector(1)), tgd.jit(slope)(vector(1))) == [4, 4]
+
+
 def test_a_gradient_cannot_cross_the_edge_unnoticed():
     w = Tensor(np.ones(4, np.float32), requires_grad=True)
     with pytest.raises(CaptureError, match="gradient"):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 from support.examples import load_example
@@ -74,6 +75,21 @@ def test_a_checkpoint_resumes_on_other_devices(hosts, curve, tmp_path):
         np.testing.assert_allclose(resumed.losses(start, 10), curve[4:], rtol=0, atol=1e-4)
 
 
+def test_a_checkpoint_of_version_1_opens(cluster, tmp_path):
+    """Written as the manual describes it, so that the format cannot change unnoticed."""
+    arrays = {"model.w": np.float32([1, 2]), "optimizer.m.0": np.float32([3, 4]), "optimizer.v.0": np.float32([5, 6])}
+    arrays |= {"optimizer.lr": np.array(0.5, np.float32), "optimizer.steps": np.array(7, np.int32)}
+    metadata = {"tgd_checkpoint": "1", "seed": "11", "draws": "1", "step": "9"}
+    safetensors.numpy.save_file(arrays, tmp_path / "run", metadata)
+    Tensor.manual_seed(11)
+    second_draw = [Tensor.rand(2).tolist() for _ in range(2)][1]
+    model = {"w": Tensor.zeros(2)}
+    optimizer = nn.optim.Adam(model.values())
+    assert nn.load_checkpoint(tmp_path / "run", model, optimizer) == 9
+    restored = model["w"], optimizer.m[0], optimizer.v[0], optimizer.lr, optimizer.steps, Tensor.rand(2)
+    assert [tensor.tolist() for tensor in restored] == [[1, 2], [3, 4], [5, 6], 0.5, 7, second_draw]
+
+
 def test_what_is_no_checkpoint_of_this_version_is_refused(cluster, tmp_path):
     for metadata, words in ((None, "not a checkpoint"), ({"tgd_checkpoint": "2"}, "version 2")):
         tgd.save({"model.0": Tensor([1.0])}, tmp_path / "file", metadata)
@@ -106,6 +122,7 @@ def test_gradients_leave_in_buckets_while_the_backward_pass_goes_on(hosts):
     assert sum(at > sends[0] for at in products) >= 2 * 12
 
 
+@pytest.mark.slow
 def test_fine_tuning_gpt2_starts_as_in_pytorch(cluster):
     example = load_example("finetune_gpt2")
     model = transformers.AutoModelForCausalLM.from_pretrained(example.MODEL, dtype=torch.float32).eval()
