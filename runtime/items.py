@@ -14,6 +14,7 @@ from msgspec import Struct
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.expr import Apply, Expr, Symbolic, Values, Var, as_expr, evaluate, variables
+from tgd.runtime.origins import user_line
 
 
 class Symbol(Struct, frozen=True, array_like=True, tag="symbol"):
@@ -56,6 +57,7 @@ class ExecItem:
     args: tuple[Argument, ...] = ()
     global_size: tuple[Expr, ...] = ()
     local_size: tuple[int, ...] = ()
+    origin: str = ""  # the user's line, for errors and profiles
 
     @staticmethod
     def kernel(
@@ -92,7 +94,7 @@ class ExecItem:
         group = _default_group(grid) if local_size is None else tuple(int(size) for size in local_size)
         _check_launch(program, name, grid, group)
         estimates = estimates or Estimates(bytes=sum(buffer.size for buffer in buffers))
-        return ExecItem("kernel", name, read, written, estimates, 0, program, arguments, grid, group)
+        return ExecItem("kernel", name, read, written, estimates, 0, program, arguments, grid, group, user_line())
 
     @staticmethod
     def copy(dst: Buffer, src: Buffer, size: Expr | Symbolic | None = None) -> ExecItem:
@@ -106,7 +108,7 @@ class ExecItem:
             if (dst.base or dst) is (src.base or src) and abs(dst.offset - src.offset) < length:
                 raise ValueError(f"cannot copy between overlapping parts of {dst.base or dst}")
         kind: Literal["copy", "transfer"] = "copy" if dst.device.host == src.device.host else "transfer"
-        return ExecItem(kind, kind, (src,), (dst,), Estimates(bytes=length), length)
+        return ExecItem(kind, kind, (src,), (dst,), Estimates(bytes=length), length, origin=user_line())
 
     def variables(self) -> Iterator[Var]:
         for expr in (self.size, *self.global_size, *(arg.value for arg in self.args if isinstance(arg, Symbol))):

@@ -48,10 +48,10 @@ class Pool(Generic[B]):
         self._taken = self._kept = 0  # as rounded
         self._spare: defaultdict[int, deque[B]] = defaultdict(deque)
 
-    def take(self, size: int) -> B:
+    def take(self, size: int, origin: str = "") -> B:
         if size > self._info.max_allocation:
             limit = format_bytes(self._info.max_allocation)
-            raise OutOfMemory(f"cannot hold {format_bytes(size)} in one buffer; its limit is {limit}")
+            raise OutOfMemory(f"cannot hold {_describe(size, origin)} in one buffer; its limit is {limit}")
         capacity = self._capacity(size)
         spare = self._spare[capacity]
         if spare and (not spare[0].busy or len(spare) * capacity >= _BUSY_BYTES or not self._has_room(capacity)):
@@ -63,7 +63,7 @@ class Pool(Generic[B]):
                 self.trim()
             if not self._has_room(capacity):
                 free, total = map(format_bytes, (self._allowance.ceiling - self._taken, self._info.memory_total))
-                raise OutOfMemory(f"cannot hold {format_bytes(size)}; {free} of {total} is free")
+                raise OutOfMemory(f"cannot hold {_describe(size, origin)}; {free} of {total} is free")
             block = self._allocate_or_trim(capacity)
         self.used += size
         self._taken += capacity
@@ -101,3 +101,7 @@ class Pool(Generic[B]):
             self._spare.clear()
             self._kept = 0
             return self._allocate(capacity)
+
+
+def _describe(size: int, origin: str) -> str:
+    return f"{format_bytes(size)} for {origin}" if origin else format_bytes(size)

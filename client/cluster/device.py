@@ -13,6 +13,7 @@ from tgd.client.cluster.network import Network
 from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.devices import OPENCL_C
 from tgd.runtime.errors import ProtocolError
+from tgd.runtime.origins import user_line
 from tgd.runtime.wire.base import CHUNK, INLINE, MAX_FRAME, WINDOW
 from tgd.runtime.wire.commands import Alloc, Build, Write
 
@@ -36,14 +37,14 @@ class Device:
         [synced] = self._network.sync([self._link], wait=False, is_counted=False)
         return synced.memory_free[self.index]
 
-    def alloc(self, size: int) -> Buffer:
-        """A buffer of `size` bytes, with arbitrary contents."""
+    def alloc(self, size: int, origin: str = "") -> Buffer:
+        """A buffer of `size` bytes, with arbitrary contents. OutOfMemory names `origin`, or else the caller's line."""
         size = _checked_size(size)
         network = self._network
         with network.lock:
             network.make_room(self._link)
             handle = next(network.handles)
-            self._link.add(Alloc(handle, self.index, size))
+            self._link.add(Alloc(handle, self.index, size, origin or user_line()))
             return Buffer(self, size, handle)
 
     def placeholder(self, size: int) -> Buffer:

@@ -126,7 +126,9 @@ class Session:
                 source = self._region(command.handle, command.offset, command.size)
                 tasks = [Task(self._read(command.request, source), reads=[source.allocation.block])]
             case wire.Alloc():
-                self._buffers[self._fresh(command.handle)] = self._allocate(command.device, command.size)
+                self._buffers[self._fresh(command.handle)] = self._allocate(
+                    command.device, command.size, command.origin
+                )
             case wire.Free():
                 for handle in command.handles:
                     self._free(handle)
@@ -177,10 +179,10 @@ class Session:
         target = run.region(part.dst, part.size)
         return Task(peer.receive(transfer, target, run.covered(part.dst, part.size)), writes=[target.allocation.block])
 
-    def _allocate(self, device: int, size: int) -> Allocation:
+    def _allocate(self, device: int, size: int, origin: str) -> Allocation:
         _find(self._devices, device, "device")
         try:
-            return Allocation(device, size, self._pools[device].take(size))
+            return Allocation(device, size, self._pools[device].take(size, origin))
         except OutOfMemory as error:
             return Allocation(device, size, Block(None), self._ledger.fail(error, device))
 

@@ -51,6 +51,7 @@ class Alloc(Message, frozen=True):
     handle: Count
     device: Count
     size: Count
+    origin: str = ""
 
 
 class Free(Message, frozen=True):

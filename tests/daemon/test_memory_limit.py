@@ -20,7 +20,8 @@ def test_the_limit_holds_for_all_clients_together_and_spare_memory_is_given_up()
         assert first.devices[0].memory_total == 64 * MIB
         held = use(first, 40 * MIB)
         with tgd.connect(address) as second:
-            with pytest.raises(tgd.OutOfMemory, match=r"cannot hold 32\.0 MiB; 24\.0 MiB of 64\.0 MiB is free"):
+            refusal = r"cannot hold 32\.0 MiB for alloc \(test_memory_limit.py:10\); 24\.0 MiB of 64\.0 MiB is free"
+            with pytest.raises(tgd.OutOfMemory, match=refusal):
                 use(second, 32 * MIB)
             assert second.devices[0].memory_free == 24 * MIB
             held.free()
