@@ -9,7 +9,7 @@ run: .venv/installed
 	$(BIN)/tgd generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --local 2
 
 test: .venv/installed-dev device
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 test-slow: .venv/installed-dev device
 	$(BIN)/pytest -q -m slow

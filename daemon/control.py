@@ -17,6 +17,7 @@ class Offer(Struct, frozen=True):
     index: int
     info: DeviceInfo
     shares_memory: bool
+    is_narrowed: bool = False  # its driver gets wide vectors wrong
 
     def limited_to(self, size: int) -> "Offer":
         info = msgspec.structs.replace(self.info, memory_total=min(size, self.info.memory_total))

@@ -17,6 +17,10 @@ _ADVICE = (
     "Install your GPU's OpenCL driver, or PoCL for the CPU: `apt install pocl-opencl-icd` on Debian and Ubuntu, "
     "`dnf install pocl` on Fedora, or `pocl` from conda-forge."
 )
+NARROWED = (
+    "this build of PoCL does not know the CPU, so kernels use only short vectors, and are slow. "
+    "Install a newer one: `apt install pocl-opencl-icd`, `dnf install pocl`, or `pocl` from conda-forge."
+)
 
 
 class Request(Struct, frozen=True):

@@ -21,7 +21,14 @@ from tgd.runtime.opencl.device import Binary, Memory, all_devices, open_devices,
 from tgd.runtime.opencl.replay import Frame, enqueue_step
 from tgd.runtime.wire.commands import Launch
 
-_SOURCE = "__kernel void probe(__global int *x) { x[get_global_id(0)] *= 3; }"
+# It triples an array, and then tells whether it was compiled for an x86 CPU without AVX-512.
+_SOURCE = """__kernel void probe(__global int *x) {
+  x[get_global_id(0)] *= 3;
+#if defined(__x86_64__) && !defined(__AVX512F__)
+  x[64] = 1;
+#endif
+}"""
+_SAFE_WIDTH = 4  # a vector of doubles then still has under 512 bits
 
 Listed = tuple[int, int, DeviceInfo]
 
@@ -45,13 +52,16 @@ def find(request: Request, announce: Callable[[Trying], None]) -> Found:
         return offers
 
     def cpus() -> list[Offer]:
-        # One CPU can show up under several platforms. The first that works stands for it.
+        # One CPU can show up under several platforms. The first that works in full stands for it.
+        best: list[Offer] = []
         for platform in sorted({platform for platform, _, _ in listed}):
             offers = working([device for device in listed if device[0] == platform and device[2].kind == "cpu"])
             if len(offers) >= (request.cpu_devices or 1):
-                # Each of them claims all of the machine's memory.
-                return [offer.limited_to(offer.info.memory_total // len(offers)) for offer in offers]
-        return []
+                best = offers
+                if not offers[0].is_narrowed:
+                    break
+        # Each of them claims all of the machine's memory.
+        return [offer.limited_to(offer.info.memory_total // len(best)) for offer in best]
 
     offers: list[Offer] = []
     for word in request.devices or ([] if request.cpu_devices else ["gpu"]):
@@ -76,14 +86,21 @@ def _try(platform: int, index: int, info: DeviceInfo) -> Offer:
     # OpenCL lets a driver keep its own copy of host memory, so sharing it is tried rather than assumed.
     for shares_memory in (True, False) if info.kind == "cpu" else (False,):
         [device] = open_devices([(platform, index, shares_memory)])
-        values = np.arange(64, dtype=np.int32)
+        values = np.arange(65, dtype=np.int32)
         memory = Memory(device, values.nbytes)
         memory.store(0, values.data.cast("B"))
         launch = Launch(0, "probe", [0], (64,), (1,), [0], [0])
         enqueue_step(device, launch, {0: Binary(device, _SOURCE)}, Frame([memory], [0], [values.nbytes], {}))
         assert device.last_event is not None
         wait(device.last_event)
-        if memory.load(0, values.nbytes) == (values * 3).tobytes():
+        *tripled, lacks_avx512 = np.frombuffer(memory.load(0, values.nbytes), np.int32).tolist()
+        if tripled == [3 * number for number in range(64)]:
+            # PoCL picks its built-in functions by what the CPU can do, and compiles kernels for the newest CPU that its
+            # LLVM knows. Where only the former has AVX-512, they disagree on how a vector of 512 bits is passed.
+            if lacks_avx512 == 1 and info.vector_width == 16:
+                return Offer(
+                    platform, index, msgspec.structs.replace(info, vector_width=_SAFE_WIDTH), shares_memory, True
+                )
             return Offer(platform, index, info, shares_memory)
     raise DeviceError("computed a wrong result")
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from tgd.daemon.children import EngineProcess
-from tgd.daemon.discovery import discover, driver_environment
+from tgd.daemon.discovery import NARROWED, discover, driver_environment
 from tgd.daemon.supervisor import Supervisor
 from tgd.runtime import settings
 from tgd.runtime.address import Address
@@ -68,6 +68,8 @@ def serve(options: Options) -> None:
         for number, offer in enumerate(offers):
             info = offer.info
             log.info("device %d: %s, %s (%s)", number, info.name, format_bytes(info.memory_total), info.driver)
+            if offer.is_narrowed:
+                log.warning("device %d: %s", number, NARROWED)
         if address.port is not None:
             log.warning("insecure: whoever can reach this address can run code as this user")
         print(f"listening on {address}", flush=True)

@@ -12,13 +12,21 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARY = tuple(os.path.join(_PACKAGE, part, "") for part in ("client", "compiler", "nn", "onnx", "runtime"))
 
 
-def user_line() -> str:
-    """The operation that the user called, and where: `matmul (train.py:41)`."""
-    frame: FrameType = sys._getframe(1)
+def user_line(known: int = 0) -> str:
+    """The operation that the user called, and where: `matmul (train.py:41)`.
+
+    `known` frames, from the caller's outward, are the library's and are not the operation, so they are passed over.
+    """
+    frame: FrameType = sys._getframe(1 + known)
     operation = ""
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY):
-        operation, frame = frame.f_code.co_name, frame.f_back
-    return _describe(operation, frame.f_code.co_filename, frame.f_lineno)
+    while _is_library((code := frame.f_code).co_filename) and (back := frame.f_back):
+        operation, frame = code.co_name, back
+    return _describe(operation, code.co_filename, frame.f_lineno)
+
+
+@functools.cache
+def _is_library(path: str) -> bool:
+    return path.startswith(_LIBRARY)
 
 
 @functools.lru_cache(4096)

@@ -12,8 +12,13 @@ def hosts() -> list[str]:
 
 
 def home() -> Path:
-    """TGD_HOME: the folder of the user's own daemon socket."""
+    """TGD_HOME: the folder of the user's keys, aliases and daemon socket."""
     return Path(os.environ.get("TGD_HOME") or platformdirs.user_state_dir("tgd")).expanduser().absolute()
+
+
+def cache() -> Path:
+    """The folder of what can be made again: under TGD_HOME if that is set."""
+    return home() / "cache" if os.environ.get("TGD_HOME") else platformdirs.user_cache_path("tgd")
 
 
 def split_hosts(text: str) -> list[str]:

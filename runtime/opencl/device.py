@@ -88,9 +88,14 @@ class Binary:
             raise CompileError(f"cannot build a program:\n{_build_log(str(error))}") from None
 
     def new_kernel(self, name: str) -> cl.Kernel:
-        if name not in self._program.kernel_names.split(";"):
-            raise CompileError(f"has no kernel {name!r} in that program, only: {self._program.kernel_names}")
-        return cl.Kernel(self._program, name)
+        try:
+            return cl.Kernel(self._program, name)
+        except cl.Error as error:
+            if error.code != cl.status_code.INVALID_KERNEL_NAME:  # type: ignore[attr-defined]
+                raise
+        # PoCL 3.0 may give an empty `kernel_names`.
+        names = ", ".join(kernel.function_name for kernel in self._program.all_kernels())
+        raise CompileError(f"has no kernel {name!r} in that program, only: {names}")
 
     def shared_kernel(self, name: str) -> cl.Kernel:
         """A kernel whose arguments are anyone's to set. Making one costs as much as dozens of launches."""
