@@ -91,7 +91,7 @@ class Binary:
         try:
             return cl.Kernel(self._program, name)
         except cl.Error as error:
-            if error.code != cl.status_code.INVALID_KERNEL_NAME:  # type: ignore[attr-defined]
+            if error.code != cl.status_code.INVALID_KERNEL_NAME:
                 raise
         # PoCL 3.0 may give an empty `kernel_names`.
         names = ", ".join(kernel.function_name for kernel in self._program.all_kernels())
