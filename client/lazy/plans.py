@@ -10,6 +10,7 @@ from tgd.client.cluster import Cluster, Device, Graph
 from tgd.compiler.ir.ops import Op, Split
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.compile import Compiler, Schedule
+from tgd.compiler.schedule.memory import origin_of
 from tgd.compiler.schedule.structure import Structure
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import Number
@@ -65,12 +66,12 @@ class Planner:
         return plan
 
 
-def bound_to(placeholders: Sequence[Buffer], bindings: dict[Buffer, Buffer]) -> tuple[Buffer, ...]:
+def bound_to(placeholders: Sequence[Buffer], bindings: dict[Buffer, Buffer], origin: str = "") -> tuple[Buffer, ...]:
     """The buffers that stand for these. Any that has none yet is given a new one."""
     for placeholder in placeholders:
         if placeholder not in bindings:
             assert isinstance(placeholder.device, Device)
-            bindings[placeholder] = placeholder.device.alloc(placeholder.size)
+            bindings[placeholder] = placeholder.device.alloc(placeholder.size, origin or origin_of(placeholder))
     return tuple([bindings[placeholder] for placeholder in placeholders])
 
 

@@ -107,7 +107,7 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
             # One that was to be computed in place is still its old value's, which something may have come to hold.
             spare = zip(slot.buffers, promised.buffers)
             bindings = {old: new for old, new in spare if new not in bindings.values()} | bindings
-        buffers = bound_to(slot.buffers, bindings)
+        buffers = bound_to(slot.buffers, bindings, node.origin)
         results[node] = _Result(buffers, slot.split, node in past and node.lineage is Lineage.LIVE, _versions(buffers))
     bound_to(plan.schedule.temporaries, bindings)
     return _Bound(plan, bindings, values, results)

@@ -6,6 +6,7 @@ import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, ClassVar, Self, TypeAlias
 
 from tgd.client.cluster import Cluster, Device, default_device
@@ -18,11 +19,13 @@ from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.sizes import is_static, product, tidy
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, DTypeLike, as_dtype
+from tgd.runtime.origins import user_line
 
 Devices: TypeAlias = Device | Sequence[Device]
 Axes: TypeAlias = int | Sequence[int] | None
 UNREAD: Any = object()  # a stand-in's gradient, until the captured function reads or sets it
 
+_UNNAMED = frozenset({Op.BUFFER, Op.RESHAPE, Op.MARK})  # they take no memory and no kernel of their own
 _live: set[weakref.ref[TensorBase]] = set()
 
 
@@ -42,6 +45,13 @@ class TensorBase:
     _requires_grad: bool | None
     _recorder: object  # of the capture that it was made in
     _assigned_at: int | None
+
+    def __init_subclass__(cls) -> None:
+        """Gives methods that were made by a function the names that they have here, for `user_line` to report."""
+        for name, method in vars(cls).items():
+            if isinstance(method, FunctionType) and "<locals>" in method.__qualname__:
+                method.__code__ = method.__code__.replace(co_name=name)
+                method.__name__, method.__qualname__ = name, f"Tensor.{name}"
 
     def __init__(
         self,
@@ -71,6 +81,8 @@ class TensorBase:
 
     def _start(self, node: UOp) -> None:
         self._uop = node
+        if not node.origin and node.op not in _UNNAMED:
+            node.origin = user_line()
         self._grad = self._requires_grad = self._assigned_at = None
         self._recorder = recorder = RECORDER.get()
         if recorder:

@@ -24,6 +24,7 @@ from tgd.compiler.sizes import capacity
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DTypeLike, as_dtype
 from tgd.runtime.items import ExecItem
+from tgd.runtime.origins import user_line
 
 
 class Storage(TensorBase):
@@ -126,6 +127,7 @@ class Storage(TensorBase):
     def _replace(self, node: UOp) -> None:
         """Gives the tensor a new version, which was made from `self._current()`."""
         own = self._own()
+        node.origin = node.origin or user_line()
         own._become(node)
         own._assigned_at = Storage._realizations
 

@@ -52,7 +52,9 @@ def _binary(op: Op, is_reflected: bool = False) -> Callable[[UOp, Operand], UOp]
 
 
 class UOp:
-    __slots__ = ("__weakref__", "_ranges", "arg", "device", "dtype", "hi", "lineage", "lo", "op", "shape", "src")
+    __slots__ = (
+        "__weakref__", "_ranges", "arg", "device", "dtype", "hi", "lineage", "lo", "op", "origin", "shape", "src",
+    )  # fmt: skip
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to this class
 
     op: Op
@@ -64,6 +66,7 @@ class UOp:
     lineage: Lineage
     lo: int  # the bounds of an index; other nodes have none
     hi: int
+    origin: str  # the user's line that first made a tensor of it. It is no part of what the node is
     _ranges: frozenset[UOp]
 
     def __new__(cls, op: Op, dtype: DType = VOID, src: tuple[UOp, ...] = (), arg: Any = None) -> UOp:
@@ -71,7 +74,7 @@ class UOp:
         if (entry := _interned.get(key)) and (node := entry()) is not None:
             return node
         node = object.__new__(cls)
-        node.op, node.dtype, node.src, node.arg = op, dtype, src, arg
+        node.op, node.dtype, node.src, node.arg, node.origin = op, dtype, src, arg, ""
         node.shape, node.device = derive.shape(op, src, arg), derive.device(op, src, arg)
         node.lineage = derive.lineage(op, src, arg) if dtype.kind == "float" else Lineage.NONE
         if dtype is INDEX:

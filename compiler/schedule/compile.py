@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tgd.compiler.ir.ops import OVERWRITES, Op, Shape, Split
@@ -13,13 +13,13 @@ from tgd.compiler.kernel.pipeline import Compiled, as_plain_copy, compile_kernel
 from tgd.compiler.render.opencl import program_source
 from tgd.compiler.schedule.fusion import Fusion, must_store
 from tgd.compiler.schedule.lowering import Lowered, lower
-from tgd.compiler.schedule.memory import plan_memory
+from tgd.compiler.schedule.memory import Placeholder, plan_memory
 from tgd.compiler.schedule.ordering import order_work, reads_elsewhere, surviving
 from tgd.compiler.schedule.stages import in_stages
 from tgd.compiler.schedule.structure import Structure, rebuild, scalar_name, storage_of
 from tgd.compiler.shard.distribute import distribute
 from tgd.compiler.shard.pieces import Spread, home, size_in_bytes
-from tgd.compiler.sizes import span, tidy
+from tgd.compiler.sizes import capacity, span, tidy
 from tgd.runtime.buffer import Buffer, Owner, Program
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.expr import Var
@@ -49,6 +49,7 @@ class Schedule:
 class _Call(NamedTuple):
     device: Owner
     lowered: Lowered
+    origin: str
 
 
 class Compiler:
@@ -67,6 +68,7 @@ class Compiler:
         # A collective is finished on all of its devices if anything may still want it, or it would be run again.
         wanted = dict.fromkeys([*map(storage_of, roots), *(node for node in held if node.op is Op.SHARD)])
         spreads, order = _on_single_devices(list(toposort(roots)), wanted)
+        origins = _origins(dict(zip(nodes, structure.origins)), spreads)
         simplified: dict[UOp, UOp] = {}
         fusion = _fuse(order, must_store(order) | {part for node in wanted for part in spreads[node].parts}, simplified)
 
@@ -76,16 +78,17 @@ class Compiler:
 
         kept = surviving([*roots, *held], is_stored)
         inputs = {at: node for at, node in enumerate(nodes) if node.op is Op.BUFFER}
-        buffers = {part: _placeholder(part) for node in inputs.values() for part in spreads[node].parts}
+        buffers = {part: _placeholder(part, origins) for node in inputs.values() for part in spreads[node].parts}
         work = order_work(order, fusion, {part for node in kept for part in spreads[node].parts})
-        steps = list(_steps(work, fusion, buffers, simplified))
+        steps = list(_steps(work, fusion, buffers, origins, simplified))
         claimed = {buffers[part] for node in kept if node.op is Op.BUFFER for part in spreads[node].parts}
 
         def own_buffer(part: UOp) -> Buffer:
             """Parts of different tensors can be one and the same, but each tensor has to own its memory."""
             buffer = buffers[part]
             if buffer in claimed:
-                steps.append(ExecItem.copy(buffer := _placeholder(part), buffers[part]))
+                copy = ExecItem.copy(buffer := _placeholder(part, origins), buffers[part])
+                steps.append(replace(copy, origin=origins[part]))
             claimed.add(buffer)
             return buffer
 
@@ -106,7 +109,7 @@ class Compiler:
             self._programs.clear()
             self._kernels.clear()
         missing: defaultdict[Owner, dict[UOp, Compiled]] = defaultdict(dict)
-        for device, lowered in calls:
+        for device, lowered, _ in calls:
             if (lowered.ast, device) not in self._programs:
                 if (key := (lowered.ast, device.info)) not in self._kernels:
                     self._kernels[key] = compile_kernel(*key)
@@ -117,7 +120,7 @@ class Compiler:
             self._programs |= {(ast, device): program for ast in kernels}
 
     def _launch(self, call: _Call) -> ExecItem:
-        device, lowered = call
+        device, lowered, origin = call
         kernel = self._kernels[lowered.ast, device.info]
         buffers = lowered.buffers
 
@@ -128,7 +131,7 @@ class Compiler:
                 return Symbol(Var(scalar_name(lowered.scalars[node.arg].arg)), dtype)
             return Symbol(node.to_expr(), dtype)
 
-        return ExecItem.kernel(
+        item = ExecItem.kernel(
             self._programs[lowered.ast, device],
             kernel.function.name,
             [argument(*parameter) for parameter in kernel.function.parameters],
@@ -137,7 +140,8 @@ class Compiler:
             writes=buffers[:1],
             reads=buffers[:1] if lowered.keeps_old else (),
             estimates=kernel.estimates,
-        ).bind({}, lowered.offsets)
+        )
+        return replace(item, origin=origin).bind({}, lowered.offsets)
 
 
 def _fuse(order: list[UOp], forced: set[UOp], simplified: dict[UOp, UOp]) -> Fusion:
@@ -160,27 +164,45 @@ def _on_single_devices(order: list[UOp], wanted: Collection[UOp]) -> tuple[dict[
     return spreads, [node for node in toposort(staged.values()) if node in needed]
 
 
+def _origins(lines: Mapping[UOp, str], spreads: Mapping[UOp, Spread]) -> defaultdict[UOp, str]:
+    """The user's line for each part. What the compiler has put in takes that of the first tensor that needs it."""
+    origins: defaultdict[UOp, str] = defaultdict(str)
+    for node, line in lines.items():
+        if line and node in spreads:
+            for part in toposort(spreads[node].parts, lambda part: part not in origins):
+                origins.setdefault(part, line)
+    return origins
+
+
 def _steps(
-    work: list[tuple[UOp, bool]], fusion: Fusion, buffers: dict[UOp, Buffer], simplified: dict[UOp, UOp]
+    work: list[tuple[UOp, bool]],
+    fusion: Fusion,
+    buffers: dict[UOp, Buffer],
+    origins: Mapping[UOp, str],
+    simplified: dict[UOp, UOp],
 ) -> Iterator[ExecItem | _Call]:
     """Gives each node of the work a buffer as it goes."""
     for node, is_in_place in work:
         old = buffers.get(storage_of(node.src[0])) if node.src else None
-        buffers.setdefault(node, old if old and is_in_place else _placeholder(node))
+        buffers.setdefault(node, old if old and is_in_place else _placeholder(node, origins))
         if old and (node.op is Op.COPY or (node.op in (Op.UPDATE, Op.SCATTER) and not is_in_place)):
-            yield ExecItem.copy(buffers[node], old, tidy(span(node.shape) * node.dtype.itemsize))
+            copy = ExecItem.copy(buffers[node], old, tidy(span(node.shape) * node.dtype.itemsize))
+            yield replace(copy, origin=origins[node])
         if (kernel := fusion.kernels.get(node)) and kernel.sources:
             lowered = lower(kernel, buffers, simplified)
-            yield _as_copy(lowered) or _Call(home(node), lowered)
+            folds = [step.use.node for step in kernel.steps if step.use.node.op is Op.FOLD]
+            origin = origins[max(folds, key=lambda fold: capacity(fold.src[0].shape), default=node)]
+            yield _as_copy(lowered, origin) or _Call(home(node), lowered, origin)
 
 
-def _placeholder(node: UOp) -> Buffer:
-    return Buffer(home(node), size_in_bytes(node))
+def _placeholder(node: UOp, origins: Mapping[UOp, str]) -> Buffer:
+    return Placeholder(home(node), size_in_bytes(node), origins[node])
 
 
-def _as_copy(lowered: Lowered) -> ExecItem | None:
+def _as_copy(lowered: Lowered, origin: str) -> ExecItem | None:
     """A kernel that only moves one run of elements needs no compiling."""
     if len(lowered.buffers) != 2 or (copy := as_plain_copy(lowered.ast, lowered.offsets)) is None:
         return None
     target, source = lowered.buffers
-    return ExecItem.copy(target.view(copy.target, copy.size), source.view(copy.source, copy.size))
+    item = ExecItem.copy(target.view(copy.target, copy.size), source.view(copy.source, copy.size))
+    return replace(item, origin=origin)

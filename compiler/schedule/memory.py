@@ -9,6 +9,20 @@ from tgd.runtime.buffer import Buffer, Owner
 from tgd.runtime.items import ExecItem
 
 
+class Placeholder(Buffer):
+    """It knows the user's line that made the value that it is for."""
+
+    __slots__ = ("origin",)
+
+    def __init__(self, device: Owner, size: int, origin: str) -> None:
+        super().__init__(device, size)
+        self.origin = origin
+
+
+def origin_of(buffer: Buffer) -> str:
+    return buffer.origin if isinstance(buffer, Placeholder) else ""
+
+
 def plan_memory(items: Sequence[ExecItem], lasting: Collection[Buffer]) -> tuple[list[ExecItem], list[Buffer]]:
     """The items on as few temporaries as is easy to find, and those temporaries. `lasting` buffers are left alone."""
     uses = [[b.base or b for b in (*item.writes, *item.reads) if (b.base or b) not in lasting] for item in items]
@@ -42,6 +56,6 @@ def plan_memory(items: Sequence[ExecItem], lasting: Collection[Buffer]) -> tuple
         for buffer in dict.fromkeys(buffers):
             if last_use[buffer] == at and buffer not in travelling:
                 free[buffer.device].append(group_of[buffer])
-    shared = [Buffer(members[0].device, size) for members, size in zip(groups, sizes)]
+    shared = [max(members, key=lambda buffer: buffer.size) for members in groups]
     places = {buffer: shared[group] for buffer, group in group_of.items()}
     return [item.bind(places, {}) for item in items], shared

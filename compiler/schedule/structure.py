@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from tgd.compiler.ir.ops import ARITHMETIC, INDEX, Bounded, Lineage, Op, Place, Size, Stored
@@ -20,10 +20,12 @@ Entry: TypeAlias = tuple[Op, DType, Any, tuple[int, ...]]  # the sources are pos
 _WITHOUT_SIZES = ARITHMETIC | {Op.CONST, Op.PERMUTE, Op.FOLD, Op.GATHER, Op.COPY, Op.SHARD, Op.JOIN, Op.SCATTER}
 
 
-class Structure(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class Structure:
     entries: tuple[Entry, ...]
     roots: tuple[int, ...]
     held: frozenset[int]  # values that something outside the graph may still read
+    origins: Sequence[str] = field(compare=False)  # the user's line for each entry
 
 
 @dataclass(slots=True)
@@ -33,10 +35,11 @@ class Flat:
     entries: tuple[Entry, ...]
     positions: dict[UOp, int]
     arguments: dict[str, UOp]  # the scalar or the variable that each name in the schedule stands for
+    origins: list[str]
 
     def structure(self, roots: Sequence[UOp], held: Sequence[UOp]) -> Structure:
-        positions = self.positions
-        return Structure(self.entries, tuple([positions[n] for n in roots]), frozenset([positions[n] for n in held]))
+        at = self.positions
+        return Structure(self.entries, tuple([at[n] for n in roots]), frozenset([at[n] for n in held]), self.origins)
 
     def shared(self) -> list[UOp]:
         """The nodes that have references from outside the graph.
@@ -68,6 +71,7 @@ def scalar_name(number: int) -> str:
 
 def flatten(roots: Sequence[UOp]) -> Flat:
     entries: list[Entry] = []
+    origins: list[str] = []
     positions: dict[UOp, int] = {}
     arguments: dict[str, UOp] = {}
     renamed: dict[UOp, UOp] = {}
@@ -87,6 +91,7 @@ def flatten(roots: Sequence[UOp]) -> Flat:
             return positions[node]
         # Each use is an argument of its own, or the structure would depend on which numbers happen to be equal.
         entries.append((Op.SCALAR, node.dtype, len(entries), ()))
+        origins.append("")
         arguments[scalar_name(len(entries) - 1)] = node
         return len(entries) - 1
 
@@ -107,7 +112,8 @@ def flatten(roots: Sequence[UOp]) -> Flat:
         sources = tuple([position(source) for source in node.src])
         positions[node] = len(entries)
         entries.append((op, node.dtype, arg, sources))
-    return Flat(tuple(entries), positions, arguments)
+        origins.append(node.origin)
+    return Flat(tuple(entries), positions, arguments, origins)
 
 
 def rebuild(entry: Entry, earlier: Sequence[UOp]) -> UOp:
