@@ -82,7 +82,7 @@ class _Extent:
             piece = np.frombuffer(self.file.read(self.offset + first * row + low, count * width), np.uint8)
             for buffer, (start, size) in zip(buffers, places):
                 if (part := piece.reshape(count, width)[:, max(start - low, 0) : max(start + size - low, 0)]).size:
-                    buffer.view(first * size + max(low - start, 0), part.size).write(part)
+                    buffer.view(first * size + max(low - start, 0), part.size).write(part, cache=True)
         return buffers
 
 

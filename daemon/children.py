@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import select
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 
-from tgd.daemon.control import Claim, Granted, Offer, Ready, Setup, Trim, line, python_command
+from tgd.daemon.control import Assign, Claim, Granted, Ready, Setup, Trim, Usage, line, python_command
 from tgd.runtime.address import Address
+from tgd.runtime.tokens import new_secret
 
-_decode = msgspec.json.Decoder(Ready | Claim).decode
+_decode = msgspec.json.Decoder(Ready | Claim | Usage).decode
 
 
 class EngineProcess:
     """It starts importing at once, and opens its devices and its socket after `set_up`."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.key = secrets.token_bytes(32)
+        self.ticket = new_secret()
         self.offset: int | None = None  # once it listens
-        self._address: Address | None = None
+        self.usage = Usage([], 0, 0, 0, False)
+        self.on_ready: Callable[[], None] = lambda: None
+        self.on_end: Callable[[str], None] = lambda how: None
+        self._socket_path: str | None = None
         self._process = subprocess.Popen(
             python_command("tgd.daemon.engine"),
             bufsize=0,
@@ -38,32 +41,51 @@ class EngineProcess:
         self.pid = self._process.pid
         self.descriptor = self._output.fileno()
 
-    def set_up(self, address: Address, offers: list[Offer]) -> None:
-        self._address = address
-        self.tell(Setup(str(address), self.key, offers))
+    def set_up(self, setup: Setup) -> EngineProcess:
+        if (address := Address.parse(setup.address)).port is None:
+            self._socket_path = address.at_offset(self.pid).location
+        self.tell(msgspec.structs.replace(setup, ticket=self.ticket))
+        return self
 
-    def tell(self, message: Setup | Granted | Trim) -> None:
+    def tell(self, message: Setup | Assign | Granted | Trim) -> None:
         """A frozen engine is not waited for, and `listen` will find a dead one."""
         with contextlib.suppress(BrokenPipeError):
-            if select.select([], [self._input], [], 0)[1]:
+            room = select.poll()
+            room.register(self._input, select.POLLOUT)
+            if room.poll(0):
                 self._input.write(line(message))
 
-    def listen(self) -> Ready | Claim | None:
+    def listen(self) -> Ready | Claim | Usage | None:
         """Reads what makes `descriptor` readable: a message, or the end of the engine."""
         if not (text := self._output.readline()).endswith(b"\n"):
             return None
-        message: Ready | Claim = _decode(text)
+        message: Ready | Claim | Usage = _decode(text)
         if isinstance(message, Ready):
             self.offset = message.offset
+        elif isinstance(message, Usage):
+            self.usage = message
         return message
 
-    def stop(self) -> str:
+    @property
+    def is_stopped(self) -> bool:
+        """As by SIGSTOP. Python on macOS cannot tell before 3.13."""
+        with contextlib.suppress(ChildProcessError, AttributeError):
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        return False
+
+    def kill(self) -> None:
+        """Along with any linker that its driver has started. It is not waited for: a GPU can take long to let go."""
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def reap(self) -> str:
         """Ends the process if it has not ended, and says how it went."""
-        self._process.kill()
+        self.kill()
         status = self._process.wait()
         self._input.close()
         self._output.close()
-        if self._address and self._address.port is None:
+        if self._socket_path:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._address.at_offset(self.pid).location)
-        return f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
+                os.unlink(self._socket_path)
+        return (signal.strsignal(-status) or f"signal {-status}").lower() if status < 0 else f"exit status {status}"

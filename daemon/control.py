@@ -28,14 +28,35 @@ class Setup(Struct, frozen=True, tag=True):
     """To a new engine."""
 
     address: str  # the daemon's
-    key: bytes
+    secret: bytes | None  # the host's, if it encrypts
     offers: list[Offer]
+    cache: str
+    cache_size: int
+    ticket: bytes = b""
+
+
+class Assign(Struct, frozen=True, tag=True):
+    """To an engine that gets a client."""
+
+    key: bytes
+    host: str  # as the client calls it
+    client: str
 
 
 class Ready(Struct, frozen=True, tag=True):
     """From an engine that is listening."""
 
     offset: int
+
+
+class Usage(Struct, frozen=True, tag=True):
+    """From an engine, a few times a second while it changes."""
+
+    memory_used: list[int]
+    kernels: int
+    peer_bytes: int
+    batches: int
+    is_busy: bool
 
 
 class Claim(Struct, frozen=True, tag=True):

@@ -2,142 +2,172 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import gc
-import hmac
 import os
+import time
 import traceback
-from typing import assert_never
+from pathlib import Path
+from typing import Any, assert_never
 
 import zmq
 
-from tgd.daemon.control import Ready
+from tgd.daemon.cache import WeightCache
+from tgd.daemon.control import Ready, Usage
 from tgd.daemon.executor import Executor
+from tgd.daemon.options import ENGINE_OFFSETS
 from tgd.daemon.parent import Parent
-from tgd.daemon.peers import Peers, Route
+from tgd.daemon.peers import Peers
 from tgd.daemon.session.actions import TellClient, TellPeer
 from tgd.daemon.session.state import Session
 from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.opencl.device import open_devices
+from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.wire import sockets
-from tgd.runtime.wire.codec import Decoder, encode
-from tgd.runtime.wire.commands import Attach, Batch, Meet, Ping
-from tgd.runtime.wire.peers import Envelope, Greeting
+from tgd.runtime.wire.base import MAX_QUEUED, MAX_SMALL_FRAME
+from tgd.runtime.wire.channel import TICK, Channel, Route, decoder_for
+from tgd.runtime.wire.codec import Decoder
+from tgd.runtime.wire.commands import Batch, Forget, Meet
+from tgd.runtime.wire.stream import Knock, Switch
 
-MAX_OFFSET = 256
-
-_decode: Decoder[Attach | Batch | Ping | Greeting | Envelope] = Decoder(Attach | Batch | Ping | Greeting | Envelope)
+_decode_greeting: Decoder[Knock | Switch] = Decoder(Knock | Switch, MAX_SMALL_FRAME)
 
 
 class Engine:
     def __init__(self, parent: Parent) -> None:
+        """Gets ready as a spare, and returns when it has been given a client."""
         self._parent = parent
-        self._setup = setup = parent.setup
-        self._executor = Executor(open_devices([(o.platform, o.index, o.shares_memory) for o in setup.offers]))
-        self._socket, self.offset = _listen_near(Address.parse(setup.address))
+        setup = parent.setup
+        devices = open_devices([(offer.platform, offer.index, offer.shares_memory) for offer in setup.offers])
+        self._gate = sockets.Gate(setup.secret) if setup.secret else None
+        self._ticket_key = sockets.public_key(setup.ticket)
+        self._socket, offset = _listen_near(Address.parse(setup.address), self._gate)
+        decode = decoder_for(Batch)
+        gc.freeze()
+        parent.tell(Ready(offset))
+        assignment = parent.await_client()
+        self._executor = Executor(devices, WeightCache(Path(setup.cache), setup.cache_size, assignment.client))
+        self._session = Session(
+            assignment.host, [offer.info for offer in setup.offers], self._executor.allocate, parent.claim
+        )
+        self._client: Channel[Batch] = Channel(assignment.key, decode)
         self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(self._executor.wakeup, zmq.POLLIN)
+        for source in (self._socket, self._executor.wakeup, *([self._gate.socket] if self._gate else [])):
+            self._poller.register(source, zmq.POLLIN)
         self._peers = Peers(self._poller)
-        self._client: bytes | None = None
-        self._session: Session | None = None
-        self._should_trim = False
-        parent.on_trim = self._ask_to_trim
-
-    def _ask_to_trim(self) -> None:
-        self._should_trim = True
-        self._executor.wake()
+        self._usage: Usage | None = None
+        parent.on_trim = self._executor.wake
 
     def run(self) -> None:
+        session, executor = self._session, self._executor
+        stopwatch, due, is_settled = Stopwatch(), 0.0, True
         while True:
-            patience = self._peers.patience()
-            for source, _ in self._poller.poll(None if patience is None else int(patience * 1000) + 1):
-                if not isinstance(source, int):
+            events = self._poller.poll(None if is_settled else int(TICK * 1000))
+            for source, _ in events:
+                if isinstance(source, int):
+                    executor.collect(session.complete)
+                elif self._gate and source is self._gate.socket:
+                    self._gate.answer(lambda key, caller: key == self._ticket_key)
+                elif not source.closed:
                     self._receive(source)
-                elif self._session:
-                    self._executor.collect(self._session.complete)
-                else:
-                    os.read(source, 4096)
-            if session := self._session:
-                if self._should_trim:
-                    self._should_trim = False
-                    session.trim()
-                if patience is not None:
-                    for peer, error in self._peers.overdue():
-                        session.on_unreachable(peer, error)
-                self._act(session)
-                while self._executor.settle(session.complete):
-                    self._act(session)
+            if self._parent.wants_trim:
+                self._parent.wants_trim = False
+                session.trim()
+            self._act()
+            while executor.settle(session.complete):
+                self._act()
+            is_settled = not (events or self._peers)
+            if (now := time.monotonic()) >= due or not events:
+                due = now + TICK
+                self._tend(stopwatch.lap())
+
+    def _tend(self, elapsed: float) -> None:
+        self._client.tend(elapsed)
+        for hearing in self._peers.tend(elapsed):
+            self._session.tell(hearing)
+        self._act()
+        session = self._session
+        ledger, batches = session.ledger, self._client.stream.received
+        if (
+            usage := Usage(session.memory_used(), ledger.kernels, ledger.peer_bytes, batches, session.is_busy)
+        ) != self._usage:
+            self._parent.tell(usage)
+            self._usage = usage
 
     def _receive(self, socket: sockets.Socket) -> None:
         if not (frames := sockets.receive(socket)):
             return
-        route: Route = (socket, frames.pop(0).bytes if socket is self._socket else None)
-        session = self._session
-        is_client = session is not None and route == (self._socket, self._client)
-        payload = frames[1].buffer if len(frames) > 1 else None
-        try:
-            message = _decode(frames[0].buffer)
-        except ProtocolError as error:
-            if session and (is_client or self._peers.who(route) is not None):
-                session.abort(error)
+        if socket is self._socket:
+            route: Route = (socket, frames.pop(0).bytes)
+            found = (None, self._client) if route == self._client.route else self._channel_on(route, frames[0].buffer)
+        else:
+            found = next((peer, channel) for peer, channel in self._peers if socket in channel.dialled)
+            route = found[1].dialled[socket].route
+        if found is None:
             return
-        # Whoever has not shown a key is ignored.
-        if isinstance(message, Batch):
-            if session and is_client:
-                session.on_batch(message, payload)
-        elif isinstance(message, Envelope):
-            if session and (peer := self._peers.who(route)) is not None:
-                session.on_envelope(peer, message, payload)
-        elif isinstance(message, Ping):
-            if session and is_client:
-                session.on_ping()
-        elif isinstance(message, Greeting):
-            self._peers.on_greeting(route, message)
-        elif session is None and hmac.compare_digest(message.key, self._setup.key):
-            self._client = route[1]
-            self._session = Session(
-                message.name, [offer.info for offer in self._setup.offers], self._executor.allocate, self._parent.claim
-            )
+        payload = frames[1].buffer if len(frames) > 1 else None
+        peer, channel = found
+        try:
+            body: Any = channel.hear(route, frames[0].buffer)
+            if body is None:
+                return
+            if peer is None:
+                self._session.on_batch(body, payload)
+            else:
+                self._session.on_peer(peer, body, payload)
+        except ProtocolError as error:
+            self._session.abort(error)
+        self._act()  # before any other message: this one may have had a peer met or forgotten
 
-    def _act(self, session: Session) -> None:
+    def _channel_on(self, route: Route, frame: memoryview) -> tuple[int | None, Channel[Any]] | None:
+        """The one that runs over this connection, or whose key it shows. Anyone else is ignored."""
+        if found := next(((peer, channel) for peer, channel in self._peers if channel.route == route), None):
+            return found
+        with contextlib.suppress(ProtocolError):
+            key = _decode_greeting(frame).key
+            channels: list[tuple[int | None, Channel[Any]]] = [(None, self._client), *self._peers]
+            return next(((peer, channel) for peer, channel in channels if channel.has_key(key)), None)
+        return None
+
+    def _act(self) -> None:
+        session = self._session
         for action in session.actions():
             match action:
                 case TellClient(report, payload):
-                    sockets.send(self._socket, self._client, encode(report), payload)
-                case TellPeer(peer, envelope, payload):
-                    self._peers.send(peer, encode(envelope), payload)
+                    self._client.send(report, payload)
+                    if self._client.stream.backlog_bytes > MAX_QUEUED:
+                        session.abort(ProtocolError(f"replies of more than {MAX_QUEUED} bytes are left unread"))
+                case TellPeer(peer, body, payload):
+                    self._peers[peer].send(body, payload)
                 case Meet():
-                    try:
-                        self._peers.meet(action)
-                    except ProtocolError as error:
-                        session.abort(error)
+                    self._peers.meet(action)
+                case Forget():
+                    self._peers.forget(action.peer)
                 case (task, device_action):
                     self._executor.start(task, device_action, session.complete)
                 case _:
                     assert_never(action)
 
 
-def _listen_near(daemon: Address) -> tuple[sockets.Socket, int]:
-    """Takes the first free port above the daemon's. A socket file is named after this process instead."""
+def _listen_near(daemon: Address, gate: sockets.Gate | None) -> tuple[sockets.Socket, int]:
+    """Takes a free port a little above the daemon's, or else any. A socket file is named after this process."""
     if daemon.port is None:
         return sockets.listen(daemon.at_offset(os.getpid()))[0], os.getpid()
-    for offset in range(1, min(MAX_OFFSET, 65535 - daemon.port) + 1):
+    for offset in ENGINE_OFFSETS[: max(0, 65536 - daemon.port - ENGINE_OFFSETS[0])]:
         try:
-            return sockets.listen(daemon.at_offset(offset))[0], offset
+            return sockets.listen(daemon.at_offset(offset), gate)[0], offset
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-    raise OSError(errno.EADDRINUSE, f"none of the {MAX_OFFSET} ports above {daemon.port} is free")
+    socket, address = sockets.listen(Address(daemon.location, 0), gate)
+    return socket, (address.port or 0) - daemon.port
 
 
 def main() -> None:
     try:
-        engine = Engine(parent := Parent())
-        parent.tell(Ready(engine.offset))
-        gc.freeze()
-        engine.run()
+        Engine(Parent()).run()
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # an orderly exit would wait for kernels that may never end

@@ -6,6 +6,7 @@ engine through a pipe when it is done.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections import deque
@@ -14,7 +15,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, assert_never
 
-from tgd.daemon.session.actions import Compile, DeviceAction, Drain, EnqueueBurst, EnqueueStep, Load, Move, Store
+from tgd.daemon.cache import WeightCache
+from tgd.daemon.session.actions import (
+    Compile,
+    DeviceAction,
+    Drain,
+    EnqueueBurst,
+    EnqueueStep,
+    Fetch,
+    Keep,
+    Load,
+    Move,
+    Store,
+)
 from tgd.daemon.session.graphs import Burst, Run
 from tgd.daemon.session.memory import Region
 from tgd.daemon.session.ordering import Task
@@ -34,8 +47,11 @@ Complete = Callable[[Task, object], None]
 
 
 class Executor:
-    def __init__(self, devices: Sequence[Device]) -> None:
+    def __init__(self, devices: Sequence[Device], cache: WeightCache) -> None:
         self.wakeup, self._signal = os.pipe()
+        os.set_blocking(self._signal, False)
+        self._cache = cache
+        self._disk = ThreadPoolExecutor(1, "disk")
         self._devices = devices
         self._builder = ThreadPoolExecutor(1, "build")
         self._waiters = [ThreadPoolExecutor(1, "wait") for _ in devices]
@@ -82,7 +98,8 @@ class Executor:
             complete(task, _attempt(future.result))
 
     def wake(self) -> None:
-        os.write(self._signal, b"!")
+        with contextlib.suppress(BlockingIOError):  # a full pipe wakes it too
+            os.write(self._signal, b"!")
 
     def _announce(self, task: Task, future: Future[Any]) -> None:
         self._finished.append((task, future))
@@ -111,6 +128,10 @@ class Executor:
                 return self._copy(target, job)
             case Compile(number, source_text):
                 return self._builder.submit(Binary, self._devices[number], source_text)
+            case Keep(data):
+                return self._disk.submit(self._cache.keep, data)
+            case Fetch(digest, size):
+                return self._disk.submit(self._cache.fetch, digest, size)
             case _:
                 assert_never(action)
         return None

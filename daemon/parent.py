@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -11,24 +13,33 @@ from collections.abc import Callable
 
 import msgspec
 
-from tgd.daemon.control import Claim, Granted, Ready, Setup, Trim, claim_stdout, line
+from tgd.daemon.control import Assign, Claim, Granted, Ready, Setup, Trim, Usage, claim_stdout, line
 from tgd.runtime.pool import Allowance
 
-_decode = msgspec.json.Decoder(Setup | Granted | Trim).decode
+_decode = msgspec.json.Decoder(Setup | Assign | Granted | Trim).decode
+_PR_SET_PDEATHSIG = 1
 _RETRIES, _PAUSE = 10, 0.02  # the time that other engines get to give up their spare memory
 
 
 class Parent:
     def __init__(self) -> None:
+        if sys.platform == "linux":  # this ends even an engine that is stopped, or stuck in its driver
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        self.wants_trim = False
         self.on_trim: Callable[[], None] = lambda: None  # called on another thread
         self._channel = claim_stdout()
-        self._inbox: queue.SimpleQueue[Setup | Granted] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Setup | Assign | Granted] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
         setup = self._inbox.get()
         assert isinstance(setup, Setup)
         self.setup = setup
 
-    def tell(self, message: Ready | Claim) -> None:
+    def await_client(self) -> Assign:
+        assignment = self._inbox.get()
+        assert isinstance(assignment, Assign)
+        return assignment
+
+    def tell(self, message: Ready | Claim | Usage) -> None:
         os.write(self._channel, line(message))
 
     def claim(self, device: int, total: int) -> Allowance:
@@ -46,6 +57,7 @@ class Parent:
         """The supervisor holds its end open for as long as it lives, and the engine must not outlive it."""
         for text in sys.stdin.buffer:
             if isinstance(message := _decode(text), Trim):
+                self.wants_trim = True
                 self.on_trim()
             else:
                 self._inbox.put(message)

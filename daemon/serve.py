@@ -6,85 +6,137 @@ import contextlib
 import fcntl
 import logging
 import os
+import resource
 import signal
-import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+import socket as net
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tgd.daemon import running
+from tgd.daemon.accounts import Accounts
+from tgd.daemon.cache import WeightCache
 from tgd.daemon.children import EngineProcess
+from tgd.daemon.control import Offer, Setup
 from tgd.daemon.discovery import NARROWED, discover, driver_environment
-from tgd.daemon.supervisor import Supervisor
+from tgd.daemon.engines import Engines
+from tgd.daemon.loop import Loop
+from tgd.daemon.options import Options
+from tgd.daemon.supervisor import Host, Supervisor
 from tgd.runtime import settings
 from tgd.runtime.address import Address
 from tgd.runtime.devices import format_bytes
+from tgd.runtime.invitations import Invitations
 from tgd.runtime.wire import sockets
 
 log = logging.getLogger("tgd")
 _MAX_SOCKET_PATH = 95  # macOS allows 103 bytes, and an engine's socket adds its process id
 
 
-@dataclass(frozen=True)
-class Options:
-    listen: str | None = None
-    advertise: str | None = None
-    insecure: bool = False
-    devices: tuple[str, ...] = ()
-    cpu_devices: int = 0
-    memory_limit: int | None = None
-    lease: float = 3600.0
-    owner: int | None = None  # of a private daemon: the parent process, which it must not outlive
-
-
 def serve(options: Options) -> None:
-    address = Address.parse(options.listen) if options.listen else Address(str(settings.home() / "daemon.sock"), None)
-    if address.port is not None and not options.insecure:
-        raise ValueError(
-            f"whoever can reach {address} could run code as this user, since tgd has no invitations yet.\n"
-            "Pass --insecure if the network is trusted."
-        )
+    address = Address.parse(options.listen) if options.listen else settings.own_daemon()
     if options.advertise is not None and None in (address.port, Address.parse(options.advertise).port):
         raise ValueError("--advertise takes HOST or HOST:PORT, and goes with a --listen of HOST:PORT")
-    stop = threading.Event()
-    for request in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if request != signal.SIGHUP or signal.getsignal(request) != signal.SIG_IGN:  # as under nohup
-            signal.signal(request, lambda *_: stop.set())
-
-    def should_stop() -> bool:
-        return stop.is_set() or options.owner not in (None, os.getppid())
-
-    spawn = partial(EngineProcess, driver_environment(options.cpu_devices))
-    with _listening(address, is_private=options.owner is not None) as (socket, address):
-        first_engine = spawn()  # it imports while the probe runs
-        try:
-            found = discover(options.devices, options.cpu_devices)
-        except BaseException:
-            first_engine.stop()
-            raise
-        for problem in found.problems:
-            log.warning("not offered: %s", problem)
-        offers = [offer.limited_to(options.memory_limit or offer.info.memory_total) for offer in found.offers]
-        for number, offer in enumerate(offers):
-            info = offer.info
-            log.info("device %d: %s, %s (%s)", number, info.name, format_bytes(info.memory_total), info.driver)
-            if offer.is_narrowed:
-                log.warning("device %d: %s", number, NARROWED)
-        if address.port is not None:
+    invitations = Invitations(settings.home())
+    gate = None if address.port is None or options.insecure else sockets.Gate(invitations.host_secret())
+    environment = driver_environment(options.cpu_devices)
+    signals = _Signals()
+    _raise_descriptor_limit()
+    with contextlib.ExitStack() as stack:
+        socket, address = stack.enter_context(_listening(address, gate, is_private=options.owner is not None))
+        first_engine = EngineProcess(environment)  # it imports while the probe runs
+        stack.callback(first_engine.reap)
+        offers = _offers(options)
+        shares = [offer.limited_to(options.client_memory or offer.info.memory_total) for offer in offers]
+        setup = Setup(str(address), gate.secret if gate else None, shares, str(settings.cache()), options.cache_size)
+        loop, devices = Loop(), [offer.info for offer in offers]
+        engines = Engines(
+            loop,
+            Accounts([info.memory_total for info in devices], options.client_memory),
+            first_engine.set_up(setup),
+            lambda: EngineProcess(environment).set_up(setup),
+            keeps_spare=options.owner is None,
+        )
+        stack.callback(engines.close)
+        cache = WeightCache(settings.cache(), options.cache_size)
+        host = Host(options, socket, address, gate, invitations, devices, [share.info for share in shares], cache)
+        supervisor = Supervisor(host, loop, engines)
+        if options.metrics is not None:
+            _publish_metrics(options.metrics, supervisor)
+        if gate and address.port:
+            stack.enter_context(running.announced(address.port, _public_address(address, options.advertise)))
+            if not invitations.names():
+                log.info("nobody is invited yet: run `tgd invite NAME`")
+        elif address.port:
             log.warning("insecure: whoever can reach this address can run code as this user")
         print(f"listening on {address}", flush=True)
-        advertised = options.advertise and str(Address.parse(options.advertise, address.port))
-        supervisor = Supervisor(socket, address, advertised, offers, spawn, options.lease, options.owner is None)
-        supervisor.run(first_engine, should_stop)
+        signals.on_drain = supervisor.drain
+        supervisor.run(lambda: signals.is_urgent or options.owner not in (None, os.getppid()))
+        log.info("stopped")
+
+
+class _Signals:
+    """SIGTERM and SIGHUP drain. Ctrl-C, or a second SIGTERM, stops at once."""
+
+    def __init__(self) -> None:
+        self.is_urgent = False
+        self.on_drain: Callable[[], None] | None = None
+        for request in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if request != signal.SIGHUP or signal.getsignal(request) != signal.SIG_IGN:  # as under nohup
+                signal.signal(request, self._handle)
+
+    def _handle(self, request: int, frame: object) -> None:
+        drain, self.on_drain = self.on_drain, None
+        if drain and request != signal.SIGINT:
+            log.info("draining: clients may finish what they are doing")
+            drain()
+        else:
+            self.is_urgent = True
+
+
+def _offers(options: Options) -> list[Offer]:
+    found = discover(options.devices, options.cpu_devices)
+    for problem in found.problems:
+        log.warning("not offered: %s", problem)
+    offers = [offer.limited_to(options.memory_limit or offer.info.memory_total) for offer in found.offers]
+    for number, offer in enumerate(offers):
+        info = offer.info
+        log.info("device %d: %s, %s (%s)", number, info.name, format_bytes(info.memory_total), info.driver)
+        if offer.is_narrowed:
+            log.warning("device %d: %s", number, NARROWED)
+    return offers
+
+
+def _publish_metrics(where: str, supervisor: Supervisor) -> None:
+    try:
+        from tgd.daemon import metrics
+    except ModuleNotFoundError:
+        raise ValueError("--metrics needs tgd's extra `metrics`: pip install prometheus_client") from None
+    log.info("metrics at %s", metrics.publish(where, supervisor.status))
+
+
+def _public_address(address: Address, advertise: str | None) -> str:
+    if address.is_wildcard:
+        return str(Address.parse(advertise, address.port) if advertise else Address(net.gethostname(), address.port))
+    return str(address)
+
+
+def _raise_descriptor_limit() -> None:
+    """Each client takes several, and some systems start a process with room for 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 10240)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 @contextlib.contextmanager
-def _listening(address: Address, is_private: bool) -> Iterator[tuple[sockets.Socket, Address]]:
+def _listening(
+    address: Address, gate: sockets.Gate | None, is_private: bool
+) -> Iterator[tuple[sockets.Socket, Address]]:
     with contextlib.ExitStack() as stack:
         if address.port is None:
             stack.enter_context(_claim_path(Path(address.location), is_private))
         try:
-            socket, address = sockets.listen(address)
+            socket, address = sockets.listen(address, gate)
         except OSError as error:
             raise OSError(f"cannot listen on {address}: {error.strerror}") from None
         stack.callback(socket.close, 200)  # time for the last word to each client

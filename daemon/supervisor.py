@@ -1,193 +1,215 @@
-"""The supervisor: admits clients, gives each an engine, and ends it when the client leaves or its lease runs out."""
+"""The supervisor: decides who is admitted, answers on the daemon's own port, and drains when it is told to stop."""
 
 from __future__ import annotations
 
 import logging
 import secrets
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-import zmq
-
-from tgd.daemon.accounts import Accounts
-from tgd.daemon.children import EngineProcess
-from tgd.daemon.control import Claim, Granted, Offer, Trim
+from tgd.daemon.cache import WeightCache
+from tgd.daemon.clients import Client, Clients
+from tgd.daemon.control import Assign
+from tgd.daemon.engines import Engines
+from tgd.daemon.loop import Loop
+from tgd.daemon.options import Options
+from tgd.daemon.relay import Relays
 from tgd.runtime.address import Address
+from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import ProtocolError
+from tgd.runtime.invitations import Invitations
+from tgd.runtime.stopwatch import Stopwatch
+from tgd.runtime.wire import admission as wire
 from tgd.runtime.wire import sockets
-from tgd.runtime.wire.admission import Alive, FromSupervisor, Goodbye, Hello, Refused, Renew, ToSupervisor, Welcome
-from tgd.runtime.wire.base import VERSIONS, Failure
+from tgd.runtime.wire.base import MAX_SMALL_FRAME, VERSIONS, Failure
 from tgd.runtime.wire.codec import Decoder, encode
+from tgd.runtime.wire.door import Door
 
 log = logging.getLogger("tgd")
-_decode: Decoder[ToSupervisor] = Decoder(ToSupervisor)
+_decode: Decoder[wire.ToSupervisor] = Decoder(wire.ToSupervisor, MAX_SMALL_FRAME)
 
 _TICK = 0.2
-_SPARE_DELAY = 2.0  # a new client needs the cores more than the next one needs a warm engine
-_REMEMBERED_ENDINGS = 256
+_DRAINED_IDLENESS = 2.0
+_REVOKED = Failure("AuthError", "has revoked this client's invitation")
+_SHUT_DOWN = Failure("HostLost", "was shut down")
 
 
-@dataclass
-class _Client:
-    route: bytes
-    engine: EngineProcess
-    version: int
-    lease: float
-    silence: float = 0.0
+@dataclass(frozen=True)
+class Host:
+    """What a daemon has settled before it admits anyone."""
+
+    options: Options
+    socket: sockets.Socket
+    address: Address
+    gate: sockets.Gate | None
+    invitations: Invitations
+    devices: list[DeviceInfo]  # with the memory of all clients together
+    shares: list[DeviceInfo]  # with that of one
+    cache: WeightCache
 
 
 class Supervisor:
-    def __init__(
-        self,
-        socket: sockets.Socket,
-        address: Address,
-        advertised: str | None,
-        offers: list[Offer],
-        spawn: Callable[[], EngineProcess],
-        max_lease: float,
-        keeps_spare: bool,
-    ) -> None:
-        self._socket = socket
-        self._address = address
-        self._offers = offers
-        self._accounts = Accounts([offer.info.memory_total for offer in offers])
-        self._advertised = advertised
-        self._spawn = spawn
-        self._max_lease = max_lease
-        self._keeps_spare = keeps_spare
+    def __init__(self, host: Host, loop: Loop, engines: Engines) -> None:
+        self._host = host
+        self._loop = loop
+        self._engines = engines
+        self._clients = Clients(lambda client, failure: self._tell(client.route, wire.Refused(failure)))
         self._epoch = secrets.token_bytes(16)
-        self._clients: dict[bytes, _Client] = {}  # by key
-        self._endings: OrderedDict[bytes, Failure] = OrderedDict()  # why the latest sessions ended
-        self._spare: EngineProcess | None = None
-        self._spare_due: float | None = None
-        self._poller = zmq.Poller()
-        self._poller.register(socket, zmq.POLLIN)
+        self._start = time.monotonic()
+        self._drained_at: float | None = None
+        self._next_complaint = 0.0
+        loop.watch(host.socket, self._on_message)
+        if host.gate:
+            loop.watch(host.gate.socket, partial(host.gate.answer, self._admits))
 
-    def run(self, first_engine: EngineProcess, should_stop: Callable[[], bool]) -> None:
-        self._spare = self._adopt(first_engine)
-        last = time.monotonic()
+    def run(self, should_stop: Callable[[], bool]) -> None:
+        stopwatch, due = Stopwatch(), 0.0
         try:
-            while not should_stop():
-                # One source a turn: handling it may close the descriptor of another.
-                for source, _ in self._poller.poll(int(_TICK * 1000))[-1:]:
-                    if isinstance(source, int):
-                        self._on_engine(source)
-                    else:
-                        self._on_message()
-                now = time.monotonic()
-                self._pass_time(min(now - last, 2 * _TICK))  # time that this process was suspended doesn't count
-                last = now
+            while not should_stop() and (self._drained_at is None or self._clients):
+                self._loop.turn(_TICK)
+                if (now := time.monotonic()) >= due:
+                    due = now + _TICK / 4
+                    self._pass_time(stopwatch.lap())
         finally:
-            for client in list(self._clients.values()):
-                self._end(client, Failure("HostLost", "was shut down"))
-            if self._spare:
-                self._spare.stop()
+            for client in self._clients:
+                self._tell(client.route, wire.Refused(_SHUT_DOWN))
+
+    def drain(self) -> None:
+        """Admits nobody more, and lets each client go on until it pauses. For a signal handler."""
+        self._drained_at = self._drained_at or time.monotonic() + self._host.options.drain
+
+    def status(self) -> wire.HostStatus:
+        """For any thread."""
+        host, clients = self._host, list(self._clients)
+        usages = [used for client in clients if (used := client.engine.usage.memory_used)]
+        return wire.HostStatus(
+            version=host.options.version,
+            seconds=time.monotonic() - self._start,
+            is_encrypted=host.gate is not None,
+            is_draining=self._drained_at is not None,
+            devices=[
+                wire.DeviceStatus(info.name, info.kind, info.memory_total, sum(used[number] for used in usages))
+                for number, info in enumerate(host.devices)
+            ],
+            clients=[client.status() for client in clients],
+            cache_used=host.cache.used(),
+            cache_limit=host.cache.limit,
+            totals=self._clients.totals(),
+        )
+
+    def _admits(self, key: bytes, caller: str) -> bool:
+        """An engine's ticket gets past the gate too, but only to be relayed to that engine."""
+        if key in self._clients.by_engine_key or self._host.invitations.name_of(key):
+            return True
+        self._clients.counts["refusals"] += 1
+        if time.monotonic() > self._next_complaint:
+            self._next_complaint = time.monotonic() + 10
+            log.warning("refused a key from %s that is not invited", caller)
+        return False
 
     def _on_message(self) -> None:
-        if not (frames := sockets.receive(self._socket)):
+        if len(frames := sockets.receive(self._host.socket)) < 2:
             return
-        route = frames[0].bytes
+        route, identity = frames[0].bytes, sockets.Gate.sender(frames[1]) if self._host.gate else None
         try:
             message = _decode(frames[1].buffer)
         except ProtocolError as error:
-            self._tell(route, Refused(Failure("ProtocolError", f"was sent a bad message: {error}")))
+            self._tell(route, wire.Refused(Failure("ProtocolError", f"was sent a bad message: {error}")))
             return
-        if isinstance(message, Hello):
-            self._admit(route, message)
-        elif message.epoch != self._epoch:
-            self._tell(route, Refused(Failure("HostLost", "was restarted, and has lost this client's tensors")))
-        elif (client := self._clients.get(message.key)) is None:
-            self._tell(route, Refused(self._endings.get(message.key, Failure("HostLost", "has no such session"))))
-        elif isinstance(message, Renew):
+        answer: wire.FromSupervisor | Failure | None = None
+        if isinstance(message, wire.Relay):
+            client = self._clients.by_engine_key.get(message.engine)
+            if client and client.relays and identity in (None, message.engine):
+                client.relays.forward(route, frames[2:])
+        elif isinstance(message, wire.Hello | wire.Inquire):
+            answer = self._greet(route, identity, message)
+        elif isinstance(message, wire.Renew) and message.epoch != self._epoch:
+            answer = Failure("HostLost", "was restarted, and has lost this client's tensors")
+        elif (client := self._clients.by_key.get(message.key)) is None or client.identity != identity:
+            answer = self._clients.endings.get(message.key, Failure("HostLost", "has no such session"))
+        else:
             client.route, client.silence = route, 0.0
-            self._tell(route, Alive())
-        elif isinstance(message, Goodbye):
-            self._end(client, Failure("HostLost", "was closed by this client"))
+            if isinstance(message, wire.Goodbye):
+                self._clients.end(client, Failure("HostLost", "was left by this client"))
+            elif not client.engine.is_stopped:  # which is a frozen host, as far as this client goes
+                answer = wire.Alive()
+        if answer:
+            self._tell(route, wire.Refused(answer) if isinstance(answer, Failure) else answer)
 
-    def _admit(self, route: bytes, hello: Hello) -> None:
-        version = min(hello.versions[1], VERSIONS[1])
-        if version < max(hello.versions[0], VERSIONS[0]):
-            ours, theirs = (f"{low} to {high}" for low, high in (VERSIONS, hello.versions))
+    def _greet(
+        self, route: bytes, identity: bytes | None, message: wire.Hello | wire.Inquire
+    ) -> wire.FromSupervisor | Failure:
+        name = self._host.invitations.name_of(identity) if identity else "anyone"
+        if name is None:
+            return _REVOKED
+        version = min(message.versions[1], VERSIONS[1])
+        if version < max(message.versions[0], VERSIONS[0]):
+            ours, theirs = (f"{low} to {high}" for low, high in (VERSIONS, message.versions))
             text = f"speaks protocol versions {ours}, and this client {theirs}: upgrade the older one"
-            self._tell(route, Refused(Failure("ProtocolError", text)))
-            return
-        # A client repeats its Hello until it is welcomed.
-        client = next((client for client in self._clients.values() if client.route == route), None)
-        if client is None:
-            engine, self._spare = self._spare or self._adopt(self._spawn()), None
-            client = self._clients[engine.key] = _Client(route, engine, version, min(hello.lease, self._max_lease))
-            self._spare_due = time.monotonic() + _SPARE_DELAY
-            log.info("a client has engine %d", engine.pid)
-        client.silence = 0.0
-        self._welcome(client)
+            return Failure("ProtocolError", text)
+        if isinstance(message, wire.Inquire):
+            return wire.Status(self.status())
+        # A client repeats its Hello until it is welcomed, maybe on several connections.
+        if ending := self._clients.endings.get(message.key):
+            return ending
+        if (client := self._clients.by_key.get(message.key)) is None:
+            return self._admit(route, identity, name, version, message)
+        if client.identity != identity:
+            return Failure("AuthError", "has given that session to another client")
+        client.route, client.silence = route, 0.0
+        return self._welcome(client)
 
-    def _welcome(self, client: _Client) -> None:
-        engine = client.engine
+    def _admit(
+        self, route: bytes, identity: bytes | None, name: str, version: int, hello: wire.Hello
+    ) -> wire.FromSupervisor | Failure:
+        options = self._host.options
+        if self._drained_at is not None:
+            return Failure("HostLost", "is shutting down")
+        if len(self._clients) >= options.max_clients:
+            self._clients.counts["refusals"] += 1
+            log.warning("refused %s: there are %d clients already", name, options.max_clients)
+            return Failure("AuthError", f"is full: it serves {options.max_clients} clients at most (--max-clients)")
+        try:
+            engine = self._engines.take()
+        except OSError as error:
+            log.warning("cannot start an engine for %s: %s", name, error)
+            return Failure("DeviceError", f"cannot start an engine: {error}")
+        label = "".join(letter if letter.isprintable() else "?" for letter in hello.client[:80])
+        lease = min(hello.lease, options.lease)
+        client = Client(
+            hello.key, identity, name, label, version, lease, route, engine, sockets.public_key(engine.ticket)
+        )
+        self._clients.add(client)
+        engine.tell(Assign(hello.key, hello.host, name))
+        engine.on_ready = lambda: self._tell(client.route, self._welcome(client))
+        return self._welcome(client)
+
+    def _welcome(self, client: Client) -> wire.Welcome | wire.Alive:
+        host, engine = self._host, client.engine
         if engine.offset is None:
-            self._tell(client.route, Alive())
-        else:
-            devices = [offer.info for offer in self._offers]
-            self._tell(
-                client.route,
-                Welcome(
-                    client.version, self._epoch, engine.key, engine.offset, client.lease, devices, self._advertised
-                ),
+            return wire.Alive()
+        if client.relays is None:
+            door = Door(
+                str(host.address.from_within()), engine.offset, engine.ticket, host.gate.key if host.gate else None
             )
-
-    def _on_engine(self, descriptor: int) -> None:
-        if self._spare and self._spare.descriptor == descriptor:
-            if not self._spare.listen():
-                log.warning("the spare engine ended with %s", self._dismiss(self._spare))
-                self._spare = None
-            return
-        client = next(client for client in self._clients.values() if client.engine.descriptor == descriptor)
-        message = client.engine.listen()
-        if isinstance(message, Claim):
-            self._grant(client.engine, message)
-        elif message:
-            self._welcome(client)
-        else:
-            self._end(client, None)
-
-    def _grant(self, engine: EngineProcess, claim: Claim) -> None:
-        allowance = self._accounts.claim(engine, claim.device, claim.total)
-        engine.tell(Granted(allowance))
-        if allowance.claimed < claim.total:
-            for client in self._clients.values():
-                if client.engine is not engine:
-                    client.engine.tell(Trim())
+            client.relays = Relays(self._loop, host.socket, door)
+        advertised = host.options.advertise and str(Address.parse(host.options.advertise, host.address.port))
+        return wire.Welcome(
+            client.version, self._epoch, engine.ticket, engine.offset, client.lease,
+            host.shares, advertised, host.cache.limit > 0,
+        )  # fmt: skip
 
     def _pass_time(self, seconds: float) -> None:
-        for client in list(self._clients.values()):
-            client.silence += seconds
-            if client.silence > client.lease:
-                self._end(client, Failure("HostLost", f"ended the session after {client.lease:g} s without a word"))
-        if self._keeps_spare and self._spare_due is not None and time.monotonic() >= self._spare_due:
-            self._spare, self._spare_due = self._adopt(self._spawn()), None
+        self._clients.pass_time(seconds)
+        for client in self._clients:
+            if client.identity and self._host.invitations.key_of(client.name) != client.identity:
+                self._clients.end(client, _REVOKED)
+            elif self._drained_at and (client.idleness > _DRAINED_IDLENESS or time.monotonic() > self._drained_at):
+                self._clients.end(client, _SHUT_DOWN)
+        if self._drained_at is None:
+            self._engines.pass_time(seconds)
 
-    def _end(self, client: _Client, failure: Failure | None) -> None:
-        """Ends a session for a reason, or for none if its engine has died."""
-        engine = client.engine
-        how = self._dismiss(engine)
-        failure = failure or Failure("DeviceError", f"lost this client's engine to {how}; did a kernel crash?")
-        del self._clients[engine.key]
-        self._endings[engine.key] = failure
-        if len(self._endings) > _REMEMBERED_ENDINGS:
-            self._endings.popitem(last=False)
-        log.info("engine %d is gone: %s", engine.pid, failure.text)
-        self._tell(client.route, Refused(failure))
-
-    def _adopt(self, engine: EngineProcess) -> EngineProcess:
-        engine.set_up(self._address, self._offers)
-        self._poller.register(engine.descriptor, zmq.POLLIN)
-        return engine
-
-    def _dismiss(self, engine: EngineProcess) -> str:
-        self._poller.unregister(engine.descriptor)
-        self._accounts.close(engine)
-        return engine.stop()
-
-    def _tell(self, route: bytes, message: FromSupervisor) -> None:
-        sockets.send(self._socket, route, encode(message))
+    def _tell(self, route: bytes, message: wire.FromSupervisor) -> None:
+        sockets.send(self._host.socket, route, encode(message))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
+import socket
 from dataclasses import dataclass
 
+from tgd.runtime.tokens import redacted
+
 DEFAULT_PORT = 7470
-_TCP = re.compile(r"(?:(?:tgd|tcp)://)?(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d+))?/?", re.ASCII)
+_TCP = re.compile(r"(?:(?:tgd|tcp)://)?(?:\[(?P<v6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?/?", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +25,9 @@ class Address:
         if text.startswith(("ipc://", "/")) and (path := text.removeprefix("ipc://")):
             return Address(os.path.abspath(path), None)
         match = _TCP.fullmatch(f"[{text}]" if _is_ipv6(text) else text)
-        if not match or int(match["port"] or 0) > 65535 or (match["name"] or "").isdecimal():
-            raise ValueError(f"{text!r} is not an address: write HOST, HOST:PORT, [IPV6]:PORT or ipc:///PATH")
+        if not match or int(match["port"] or 0) > 65535 or not (_is_ipv6(match["v6"]) or _is_name(match["name"])):
+            forms = "HOST, HOST:PORT, [IPV6]:PORT or ipc:///PATH"
+            raise ValueError(f"{redacted(text)!r} is not an address: write {forms}")
         return Address(match["v6"] or match["name"], int(match["port"] or default_port or DEFAULT_PORT))
 
     @property
@@ -37,6 +41,21 @@ class Address:
             return f"ipc://{self.location}"
         return f"tcp://[{self.location}]:{self.port}" if self.is_ipv6 else f"tcp://{self.location}:{self.port}"
 
+    def resolve(self) -> list[Address]:
+        """What a name stands for, IPv4 first. Raises OSError if it stands for nothing."""
+        if self.port is None or self.is_ipv6:
+            return [self]
+        found = sorted(socket.getaddrinfo(self.location, None, type=socket.SOCK_STREAM), key=lambda entry: entry[0])
+        return list(dict.fromkeys(Address(str(entry[4][0]), self.port) for entry in found))
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.location in ("0.0.0.0", "::")
+
+    def from_within(self) -> Address:
+        """How this machine reaches what listens here."""
+        return Address("::1" if self.is_ipv6 else "127.0.0.1", self.port) if self.is_wildcard else self.resolve()[0]
+
     def at_offset(self, offset: int) -> Address:
         """The address of one of this daemon's engines."""
         if self.port is None:
@@ -47,8 +66,12 @@ class Address:
         return self.endpoint.replace("tcp://", "tgd://", 1)
 
 
-def _is_ipv6(text: str) -> bool:
+def _is_name(text: str | None) -> bool:
+    return bool(text and not text.isdecimal() and all(0 < len(label) < 64 for label in text.rstrip(".").split(".")))
+
+
+def _is_ipv6(text: str | None) -> bool:
     try:
-        return ipaddress.ip_address(text).version == 6
+        return ipaddress.ip_address(text or "").version == 6
     except ValueError:
         return False

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from tgd.runtime.devices import OPENCL_C, DeviceInfo
+from tgd.runtime.wire.base import MAX_SOURCE
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer as BytesLike
@@ -20,7 +21,7 @@ class Owner(Protocol):
     def info(self) -> DeviceInfo: ...
     @property
     def host(self) -> str: ...
-    def _write(self, buffer: Buffer, data: memoryview) -> None: ...
+    def _write(self, buffer: Buffer, data: memoryview, cache: bool) -> None: ...
     def _read(self, buffer: Buffer, into: memoryview) -> None: ...
     def _release(self, handle: int) -> None: ...
 
@@ -59,13 +60,16 @@ class Buffer:
         view.base, view.offset = self.base or self, self.offset + offset
         return view
 
-    def write(self, data: BytesLike | np.ndarray[Any, Any]) -> None:
-        """Copies bytes or an array to the start of the buffer. `data` may be changed once this returns."""
+    def write(self, data: BytesLike | np.ndarray[Any, Any], *, cache: bool = False) -> None:
+        """Copies bytes or an array to the start of the buffer. `data` may be changed once this returns.
+
+        With `cache`, the host keeps the data in its weight cache, and what it has there already is not sent.
+        """
         raw = _as_bytes(data)
         if len(raw) > self.size:
             raise ValueError(f"cannot write {len(raw)} bytes to {self}")
         (self.base or self)._version += 1
-        self.device._write(self, raw)
+        self.device._write(self, raw, cache)
 
     def read(self) -> bytearray:
         """The contents, once all work that writes them is done."""
@@ -104,7 +108,8 @@ class Program:
         self.handle: int | None = None  # set when the source is sent
         if not isinstance(source, str):
             raise TypeError(f"a program's source is a str, not {type(source).__name__}")
-        source.encode()  # raises ValueError for what is not text
+        if len(source.encode()) > MAX_SOURCE:  # which raises ValueError for what is not text
+            raise ValueError(f"a program's source is limited to {MAX_SOURCE} bytes")
         if format not in device.info.formats:
             raise ValueError(f"{device} takes programs in {', '.join(device.info.formats)}, not {format}")
         self.device = device

@@ -8,6 +8,8 @@ from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from msgspec import Struct
 
+MAX_DEPTH = 64
+
 Operator: TypeAlias = Literal["+", "*", "//", "%", "min", "max"]
 Values: TypeAlias = Mapping[str, int | float]
 
@@ -54,9 +56,11 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 
 
 def as_expr(size: Expr | Symbolic) -> Expr:
-    if isinstance(size, Var | Apply):
-        return size
-    expr = size if type(size) is int else size.to_expr() if isinstance(size, Symbolic) else operator.index(size)
+    if not isinstance(size, int | Var | Apply) and isinstance(size, Symbolic):  # a check by protocol is slow
+        size = size.to_expr()
+    expr = size if isinstance(size, Var | Apply) else operator.index(size)
+    if not is_within(expr, MAX_DEPTH):
+        raise ValueError(f"a size may nest only {MAX_DEPTH} deep")
     if any(number.bit_length() > 62 for number in _constants(expr)):
         raise ValueError(f"{size} is too large for a size")
     return expr
@@ -66,6 +70,13 @@ def _constants(expr: Expr) -> list[int]:
     if isinstance(expr, Apply):
         return _constants(expr.left) + _constants(expr.right)
     return [expr] if isinstance(expr, int) else []
+
+
+def is_within(expr: Expr, depth: int) -> bool:
+    """Whether it nests no deeper than that."""
+    return not isinstance(expr, Apply) or (
+        depth > 0 and is_within(expr.left, depth - 1) and is_within(expr.right, depth - 1)
+    )
 
 
 def evaluate(expr: Expr, values: Values) -> int:

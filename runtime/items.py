@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer, Program
+from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.expr import Apply, Expr, Symbolic, Values, Var, as_expr, evaluate, variables
 from tgd.runtime.origins import user_line
 
@@ -92,7 +93,7 @@ class ExecItem:
         read += tuple(buffer for buffer in buffers if buffer not in written and buffer not in read)
         grid = tuple(as_expr(size) for size in global_size)
         group = _default_group(grid) if local_size is None else tuple(int(size) for size in local_size)
-        _check_launch(program, name, grid, group)
+        check_launch(program.device.info, name, grid, group)
         estimates = estimates or Estimates(bytes=sum(buffer.size for buffer in buffers))
         return ExecItem("kernel", name, read, written, estimates, 0, program, arguments, grid, group, user_line())
 
@@ -169,11 +170,10 @@ def _default_group(grid: tuple[Expr, ...]) -> tuple[int, ...]:
     return tuple(math.gcd(size, 64) if axis == 0 and isinstance(size, int) else 1 for axis, size in enumerate(grid))
 
 
-def _check_launch(program: Program, name: str, grid: tuple[Expr, ...], group: tuple[int, ...]) -> None:
-    info = program.device.info
+def check_launch(info: DeviceInfo, name: str, grid: tuple[Expr, ...], group: tuple[int, ...]) -> None:
     if not 1 <= len(grid) == len(group) <= 3:
         raise ValueError(f"kernel {name!r} needs 1 to 3 global sizes and as many local ones, not {grid} and {group}")
     if math.prod(group) > info.max_work_group or not all(0 < n <= top for n, top in zip(group, info.max_work_items)):
-        raise ValueError(f"kernel {name!r}: {program.device} takes groups of 1 to {info.max_work_group}, not {group}")
+        raise ValueError(f"kernel {name!r}: {info.name} takes groups of 1 to {info.max_work_group}, not {group}")
     if any(isinstance(size, int) and (size < 0 or size % local) for size, local in zip(grid, group)):
         raise ValueError(f"kernel {name!r}: the global size {grid} is not a multiple of the local size {group}")

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+from tgd.runtime.address import Address
+
 
 def hosts() -> list[str]:
     """TGD_HOSTS: the daemons of the default cluster."""
@@ -14,6 +16,11 @@ def hosts() -> list[str]:
 def home() -> Path:
     """TGD_HOME: the folder of the user's keys, aliases and daemon socket."""
     return Path(os.environ.get("TGD_HOME") or platformdirs.user_state_dir("tgd")).expanduser().absolute()
+
+
+def own_daemon() -> Address:
+    """Where `tgd serve` listens by default."""
+    return Address(str(home() / "daemon.sock"), None)
 
 
 def cache() -> Path:

@@ -21,10 +21,12 @@ from tgd.runtime.errors import (
 
 if TYPE_CHECKING:
     from tgd import compiler, dtypes, models, nn
+    from tgd import ray as ray  # it needs an extra, so `import *` leaves it out
     from tgd.client.cluster import Cluster, Device, Graph, connect, local
     from tgd.client.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
     from tgd.client.files import load, save
     from tgd.client.jit import jit
+    from tgd.client.raw import RawKernel
     from tgd.client.tensor import Tensor
     from tgd.compiler import AxisType, KernelInfo, Opt, OptOps, UOp, Variable
     from tgd.runtime.buffer import Buffer, Program
@@ -53,6 +55,7 @@ __all__ = [
     "OutOfMemory",
     "Program",
     "ProtocolError",
+    "RawKernel",
     "Tensor",
     "UOp",
     "Variable",
@@ -72,12 +75,13 @@ __all__ = [
     "save",
 ]
 
-_SUBMODULES = ("compiler", "dtypes", "models", "nn")
+_SUBMODULES = ("compiler", "dtypes", "models", "nn", "ray")
 _HOMES = {
     "client.cluster": ("Cluster", "Device", "Graph", "connect", "local"),
     "client.collectives": ("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"),
     "client.files": ("load", "save"),
     "client.jit": ("jit",),
+    "client.raw": ("RawKernel",),
     "client.tensor": ("Tensor",),
     "compiler": ("AxisType", "KernelInfo", "Opt", "OptOps", "UOp", "Variable"),
     "runtime.buffer": ("Buffer", "Program"),

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from tgd.client.cluster.device import Device
 from tgd.client.cluster.graph import Graph
+from tgd.client.cluster.hosts import Host
 from tgd.client.cluster.network import Network
-from tgd.runtime.address import Address
 from tgd.runtime.errors import Error
 from tgd.runtime.items import ExecItem
 
@@ -22,17 +22,17 @@ class Cluster:
 
     def __init__(
         self,
-        hosts: Mapping[Address, Sequence[int] | None],
+        hosts: Sequence[Host],
         timeout: float,
         lease: float,
         on_close: Callable[[], None] | None = None,
     ) -> None:
-        self._network = network = Network(list(hosts), timeout, lease)
+        self._network = network = Network(hosts, timeout, lease)
         self._on_close = on_close
         self._compiles = 0
         self._caches: dict[type, Any] = {}  # what the layers above keep for as long as the cluster is open
         self.devices: tuple[Device, ...] = ()
-        for link, picked in zip(network.links, hosts.values()):
+        for link, picked in zip(network.links, (host.picks for host in hosts)):
             count = len(link.devices)
             if picked and max(picked) >= count:
                 network.close()
@@ -45,6 +45,7 @@ class Cluster:
     def of(device: Device) -> Cluster:
         for cluster in OPEN:
             if cluster._network is device._network:
+                device._network.check_usable(device.host)
                 return cluster
         raise Error(f"the cluster of {device.host} is closed, and its tensors and buffers are gone")
 

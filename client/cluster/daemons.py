@@ -7,13 +7,49 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from typing import IO
+from collections.abc import Mapping, Sequence
 
 from tgd.runtime.address import Address
 from tgd.runtime.errors import DeviceError
 
 LEASE = 1e9  # they watch their owner's process instead, so a pause in a debugger costs nothing
-_READY = "listening on "
+READY = "listening on "
+
+
+class Daemon:
+    """It starts at once. `address` waits until it listens."""
+
+    def __init__(self, options: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (`wait` closes it)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tgd", "serve", "--owner", str(os.getpid()), "--drain", "0", *options],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env=environment,
+            start_new_session=True,  # Ctrl-C in a notebook or a shell is not for it
+        )
+
+    def address(self) -> Address:
+        assert self._process.stdout
+        if (line := self._process.stdout.readline()).startswith(READY):
+            return Address.parse(line.removeprefix(READY))
+        status = self._process.wait()
+        self._log.seek(0)
+        reason = self._log.read().strip().removeprefix("tgd: ") or f"exit status {status}"
+        raise DeviceError(f"the local daemon did not start: {reason}")
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def wait(self) -> None:
+        try:
+            self._process.communicate(timeout=5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.communicate()
+        self._log.close()
 
 
 class PrivateDaemons:
@@ -21,47 +57,20 @@ class PrivateDaemons:
         """With no `cpu_devices`, each offers what `tgd serve` does by default."""
         short = None if len(tempfile.gettempdir()) < 60 else "/tmp"  # a socket's path has little room
         self._folder = tempfile.mkdtemp(prefix="tgd-", dir=short)
-        self._processes: list[tuple[subprocess.Popen[str], IO[str]]] = []
+        self._daemons: list[Daemon] = []
+        # A weight cache would only copy files that this machine has.
+        options = ["--lease", str(LEASE), "--cpu-devices", str(cpu_devices), "--cache-size", "0"]
         try:
             for number in range(count):
-                self._start(os.path.join(self._folder, f"host{number}"), cpu_devices)
-            self.addresses = [_await_address(*started) for started in self._processes]
+                self._daemons.append(Daemon(["--listen", f"ipc://{self._folder}/host{number}", *options]))
+            self.addresses = [daemon.address() for daemon in self._daemons]
         except BaseException:
             self.stop()
             raise
 
-    def _start(self, path: str, cpu_devices: int) -> None:
-        command = [sys.executable, "-P", "-m", "tgd", "serve", "--listen", f"ipc://{path}"]
-        command += ["--owner", str(os.getpid()), "--lease", str(LEASE)]
-        log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (`stop` closes it)
-        process = subprocess.Popen(
-            command + (["--cpu-devices", str(cpu_devices)] if cpu_devices else []),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            start_new_session=True,  # Ctrl-C in a notebook or a shell is not for them
-        )
-        self._processes.append((process, log))
-
     def stop(self) -> None:
-        for process, _ in self._processes:
-            process.terminate()
-        for process, log in self._processes:
-            try:
-                process.communicate(timeout=5)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.communicate()
-            log.close()
+        for daemon in self._daemons:
+            daemon.terminate()
+        for daemon in self._daemons:
+            daemon.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _await_address(process: subprocess.Popen[str], log: IO[str]) -> Address:
-    assert process.stdout
-    if (line := process.stdout.readline()).startswith(_READY):
-        return Address.parse(line.removeprefix(_READY))
-    status = process.wait()
-    log.seek(0)
-    reason = log.read().strip().removeprefix("tgd: ") or f"exit status {status}"
-    raise DeviceError(f"the local daemon did not start: {reason}")

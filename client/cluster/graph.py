@@ -14,7 +14,11 @@ from tgd.runtime.buffer import Buffer
 from tgd.runtime.expr import Expr, Symbolic, Values, Var, as_expr, evaluate, length
 from tgd.runtime.items import Argument, ExecItem, Symbol, rebound
 from tgd.runtime.wire import commands as wire
-from tgd.runtime.wire.base import INLINE
+from tgd.runtime.wire.base import CHUNK, INLINE, MAX_FRAME, MAX_STEPS
+from tgd.runtime.wire.codec import encode
+
+_MAX_CAPTURE = MAX_FRAME - 4 * CHUNK  # its first replay goes in the same batch
+_MAX_PREFETCHES = 512
 
 
 class _Part:
@@ -27,9 +31,8 @@ class _Part:
         self.written: set[int] = set()
         self.passed: set[int] = set()  # slots that are kernel arguments
         self.names: set[str] = set()  # of its variables
-        self.places: defaultdict[int, tuple[int, ...]] = defaultdict(
-            tuple
-        )  # each slot's handle and offset, as the host has them
+        # Each slot's handle and offset, as the host has them.
+        self.places: defaultdict[int, tuple[int, ...]] = defaultdict(tuple)
 
     def slot(self, buffer: Buffer, is_written: bool = False) -> int:
         number = self.slots.setdefault(buffer, len(self.slots))
@@ -79,18 +82,18 @@ class Graph:
         self._variables: set[Var] = set()
         self._lengths: set[tuple[Expr, int]] = set()  # that vary, with their limits
         self._grids: set[Expr] = set()
+        self._pairs: set[tuple[Link, Link]] = set()  # that exchange data
         self._stored_on: list[Link] = []
         self.items = tuple(items)
         with network.lock:
             for index, item in enumerate(self.items):
                 self._add(index, item)
+            captures = {link: self._capture(part) for link, part in self._parts.items()}
             for link in self._parts:
                 network.make_room(link)
-            for link, part in self._parts.items():
-                sends = (step for step in part.steps if isinstance(step, wire.Send))
-                network.introduce((link, network.links[send.peer]) for send in sends)
-                slots = [(self._device(buffer.device).index, buffer.size) for buffer in part.slots]
-                link.add(wire.Capture(self._handle, slots, part.steps))
+            network.introduce(self._pairs)
+            for link, (capture, size) in captures.items():
+                link.add(capture, size)
                 self._stored_on.append(link)
         used = [buffer for part in self._parts.values() for buffer in part.slots]
         self.buffers = frozenset(used) | {buffer.base for buffer in used if buffer.base}
@@ -115,11 +118,12 @@ class Graph:
             if new.device is not old.device or new.size != old.size:
                 raise ValueError(f"cannot put {new} in the place of {old}")
         values = self._check_values(variables or {})
-        wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE]
+        wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE][:_MAX_PREFETCHES]
         with self._network.lock:
             for link in self._parts:
                 self._network.make_room(link)
             resolved = [part.resolve(bindings) for part in self._parts.values()]
+            self._network.introduce(self._pairs)  # anew, if they were cut off from each other
             self._replays += 1
             for part, (bound, changes) in zip(self._parts.values(), resolved):
                 part.replay(self._handle, self._replays, bound, changes, values)
@@ -128,6 +132,18 @@ class Graph:
                     buffer._prefetched = (buffer.base or buffer)._version, link.read(handle, buffer.offset, buffer.size)
             for link in self._parts:
                 link.flush()
+
+    def _capture(self, part: _Part) -> tuple[wire.Capture, int]:
+        """And its size, which is at least near enough to keep a batch within a frame."""
+        slots = [(self._device(buffer.device).index, buffer.size) for buffer in part.slots]
+        capture = wire.Capture(self._handle, slots, part.steps)
+        size = len(encode(capture)) if len(part.steps) > 256 else 0
+        if len(part.steps) > MAX_STEPS or size > _MAX_CAPTURE:
+            raise ValueError(
+                f"{part.link.name} cannot take a graph of {len(part.steps)} steps in {size} bytes: the limits are "
+                f"{MAX_STEPS} and {_MAX_CAPTURE}. Run it in several parts"
+            )
+        return capture, size
 
     def _check_values(self, given: Mapping[Any, int | float]) -> Values:
         values = {_name(key): _number(value) for key, value in given.items()}
@@ -149,7 +165,7 @@ class Graph:
             first = second = self._part(device)
             args = [first.argument(arg) for arg in item.args]
             reads, writes = [first.slot(b) for b in item.reads], [first.slot(b, True) for b in item.writes]
-            program = device._build(item.program)
+            program = device._build(item.program, item.origin)
             first.steps.append(wire.Launch(program, item.name, args, item.global_size, item.local_size, reads, writes))
             self._grids.update(size for size in item.global_size if not isinstance(size, int))
         else:
@@ -159,6 +175,7 @@ class Graph:
             if first is second:
                 first.steps.append(wire.Copy(dst, src, item.size))
             else:
+                self._pairs.add((first.link, second.link))
                 first.steps.append(wire.Send(src, item.size, second.link.number, index))
                 second.steps.append(wire.Receive(dst, item.size, first.link.number, index))
             if not isinstance(item.size, int):

@@ -1,72 +1,56 @@
-"""The connection to a host's supervisor: admission, and then the lease that tells each side the other is there."""
+"""A session with a host's supervisor: admission, and then the lease that tells each side the other is there."""
 
 from __future__ import annotations
 
-import zmq
+import os
+import socket
+import sys
+import time
 
-from tgd.runtime.address import Address
-from tgd.runtime.errors import HostLost, ProtocolError
-from tgd.runtime.wire import sockets
-from tgd.runtime.wire.admission import FromSupervisor, Goodbye, Hello, Refused, Renew, Welcome
-from tgd.runtime.wire.base import VERSIONS, Failure
-from tgd.runtime.wire.codec import Decoder, encode
+from tgd.client.cluster.contact import Contact, await_any
+from tgd.client.cluster.hosts import Host
+from tgd.runtime.tokens import new_secret, redacted
+from tgd.runtime.wire.admission import Goodbye, Hello, Renew, Welcome
+from tgd.runtime.wire.base import VERSIONS
 
-_decode: Decoder[FromSupervisor] = Decoder(FromSupervisor)
+_FAREWELL = 2.0
 
 
 class Lease:
     """One thread at a time calls `tend`: the one that connects, and then the keep-alive thread."""
 
-    def __init__(self, address: Address, timeout: float, seconds: float) -> None:
-        self.address = address
+    def __init__(self, host: Host, timeout: float, seconds: float) -> None:
+        self.contact = Contact(host, timeout)
+        self.key = new_secret()
         self.welcome: Welcome | None = None
-        self.failure: Failure | None = None
         self._timeout = timeout
-        self._seconds = seconds
-        self._silence = 0.0
-        self._until_next = 0.0
-        try:
-            self.socket = sockets.dial(address)
-        except zmq.ZMQError as error:
-            raise HostLost(f"{address} cannot be dialled: {error.strerror}") from None
+        self._hello = Hello(VERSIONS, min(seconds, 1e12), self.key, _printable(host.name), _printable(_own_label()))
 
     @property
     def interval(self) -> float:
-        return min(1.0, self._timeout / 5, (self.welcome.lease if self.welcome else self._seconds) / 5)
+        return min(0.2, self._timeout / 10, (self.welcome or self._hello).lease / 5)
 
     def tend(self, elapsed: float) -> None:
-        self._silence += elapsed
-        self._until_next -= elapsed
-        while not self.failure and (frames := sockets.receive(self.socket)):
-            self._hear(frames[0].buffer)
-        if self.failure:
-            return
-        if self._silence >= self._timeout:
-            hint = "" if self.welcome else "; is `tgd serve` running there?"
-            self._fail(Failure("HostLost", f"has not answered for {self._timeout:g} s{hint}"))
-        elif self._until_next <= 0:
-            self._until_next = self.interval
-            message = Renew(self.welcome.epoch, self.welcome.key) if self.welcome else Hello(VERSIONS, self._seconds)
-            sockets.send(self.socket, None, encode(message))
+        message = Renew(self.welcome.epoch, self.key) if self.welcome else self._hello
+        if isinstance(answer := self.contact.exchange(message, self.interval, elapsed), Welcome):
+            self.welcome = answer
 
     def close(self) -> None:
         """Ends the session, and waits a moment to hear that its memory is free."""
-        if self.welcome and not self.failure:
-            sockets.send(self.socket, None, encode(Goodbye(self.welcome.epoch, self.welcome.key)))
-            while not self.failure and self.socket.poll(int(1000 * min(self._timeout, 1))):
-                self._hear(sockets.receive(self.socket)[0].buffer)
-        self.socket.close()
+        contact, deadline = self.contact, time.monotonic() + min(self._timeout, _FAREWELL)
+        contact.listen()
+        contact.send(Goodbye(self.key))
+        while contact.reached and not contact.failure and time.monotonic() < deadline:
+            await_any([contact])
+            contact.listen()
+        contact.close()
 
-    def _hear(self, frame: memoryview) -> None:
-        self._silence = 0.0
-        try:
-            message = _decode(frame)
-        except ProtocolError as error:
-            message = Refused(Failure("ProtocolError", f"does not speak tgd's protocol: {error}"))
-        if isinstance(message, Refused):
-            self._fail(message.failure)
-        elif isinstance(message, Welcome):
-            self.welcome = message
 
-    def _fail(self, failure: Failure) -> None:
-        self.failure = Failure(failure.kind, f"{self.address} {failure.text}", f"lost {self.address}")
+def _own_label() -> str:
+    script = redacted(os.path.basename(sys.argv[0])) if sys.argv else ""
+    program = {"__main__.py": os.path.basename(os.path.dirname(sys.argv[0]))}.get(script, script) if script else ""
+    return f"{program if program[:1].isalnum() else 'python'}, pid {os.getpid()} on {socket.gethostname()}"
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()[:256]

@@ -1,23 +1,22 @@
-"""The connection to one engine: batches of commands out, reports in. The caller holds the network's lock."""
+"""The channel to one engine: batches of commands out, reports in. The caller holds the network's lock."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import zmq
 
 from tgd.client.cluster.lease import Lease
-from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.base import BATCH_COST, MAX_FRAME, WINDOW, Failure
-from tgd.runtime.wire.codec import Decoder, encode
+from tgd.runtime.wire.channel import Channel, decoder_for
+from tgd.runtime.wire.door import Door
 
-_decode: Decoder[wire.Report] = Decoder(wire.Report)
-
-_WAIT_MS = 25
+_decode = decoder_for(wire.Report)
 _MAX_PENDING = 4096
 
 
@@ -32,36 +31,37 @@ class Traffic:
 class Request:
     """A question to the engine, and its answer once that has come."""
 
-    answer: memoryview | Failure | wire.Synced | None = None
+    answer: memoryview | Failure | wire.Synced | wire.Recalled | None = None
 
 
 class Link:
-    def __init__(self, number: int, lease: Lease, traffic: Traffic) -> None:
-        assert lease.welcome
+    def __init__(self, number: int, lease: Lease, timeout: float, traffic: Traffic) -> None:
+        welcome, host, reached = lease.welcome, lease.contact.host, lease.contact.reached
+        assert welcome and reached
         self.number = number
         self.lease = lease
-        self.name = str(lease.address)
-        self.address = lease.address.at_offset(lease.welcome.offset)
-        advertised = lease.welcome.advertised
-        self.peer_address = Address.parse(advertised).at_offset(lease.welcome.offset) if advertised else self.address
-        self.devices = lease.welcome.devices
-        self.peers: set[Link] = set()
+        self.name = host.name
+        self.devices = welcome.devices
+        self.has_cache = welcome.has_cache
+        keys = welcome.offset, welcome.ticket, host.token.host_key if host.token else None
+        self.channel: Channel[wire.Report] = Channel(lease.key, _decode, Door(str(reached), *keys), timeout)
+        # A name may stand for another number there. But an engine looks up only IPv4.
+        self.peer_door = Door(welcome.advertised or str(reached if reached.is_ipv6 else host.address), *keys)
+        self.meetings: dict[Link, bytes] = {}  # with other engines, and the key of each
+        self.unheard: set[bytes] = set()  # the meetings in which this engine hears nothing
         self.released: deque[int] = deque()  # handles to free; finalizers add to it from any thread, with no lock
-        self.silence = self.idleness = 0.0  # seconds since the last report, and since the last batch
-        self.reports = 0
+        self.idleness = 0.0  # seconds since the last batch
         self._failure: Failure | None = None
         self._traffic = traffic
         self._pending: list[wire.Command] = []
         self._inline = 0
-        self._batches = self._spent = self._refunded = self._requests = 0
+        self._spent = self._refunded = self._requests = 0
         self._open: dict[int, Request] = {}
-        self._socket = sockets.dial(self.address)
-        self._socket.rcvtimeo = _WAIT_MS
-        sockets.send(self._socket, None, encode(wire.Attach(lease.welcome.key, self.name)))
+        self.channel.tend(0.0)
 
     @property
     def failure(self) -> Failure | None:
-        return self._failure or self.lease.failure
+        return self._failure or self.lease.contact.failure
 
     def fail(self, failure: Failure) -> None:
         self._failure = self.failure or failure
@@ -75,75 +75,80 @@ class Link:
     def has_work(self) -> bool:
         return any(not isinstance(command, wire.Free) for command in self._pending)
 
-    def add(self, command: wire.Command) -> None:
-        """Queues a command. Frees go first, so that an Alloc can reuse their memory."""
+    def add(self, command: wire.Command, size: int = 0) -> None:
+        """Queues a command, of about `size` bytes if it is large. Frees go first, so that an Alloc can reuse memory."""
         if isinstance(command, wire.Alloc):
             self._add_frees()
-        elif isinstance(command, wire.Write) and command.data:
-            self._inline += len(command.data)
+        self._inline += size
         self._pending.append(command)
 
-    def read(self, handle: int, offset: int, size: int) -> Request:
+    def ask(self, question: Callable[[int], wire.Command]) -> Request:
+        """Queues a command that has a reply. `question` makes it from its request number."""
         self._requests += 1
-        self._pending.append(wire.Read(self._requests, handle, offset, size))
+        self._pending.append(question(self._requests))
         return self._open.setdefault(self._requests, Request())
+
+    def read(self, handle: int, offset: int, size: int) -> Request:
+        return self.ask(lambda request: wire.Read(request, handle, offset, size))
 
     def sync(self, wait: bool) -> Request:
         self._add_frees()
-        self._requests += 1
-        self._pending.append(wire.Sync(self._requests, wait))
-        return self._open.setdefault(self._requests, Request())
+        return self.ask(lambda request: wire.Sync(request, wait))
 
-    def flush(self, payload: zmq.Frame | None = None, is_counted: bool = True) -> None:
+    def flush(self, payload: memoryview | None = None, is_counted: bool = True) -> None:
         """Sends what is queued. It never blocks or raises, so that a graph goes to all of its hosts or to none."""
         self._add_frees()
         if not self._pending:
             return
-        header = encode(wire.Batch(self._batches + 1, self.reports, self._pending))
-        if len(header) > MAX_FRAME:
-            self.fail(Failure("ProtocolError", f"{self.name} cannot be sent a batch of {len(header)} bytes"))
-        if not self.failure:
-            sockets.send(self._socket, None, header, payload)
-        size = 0 if payload is None else len(payload)
-        self._batches += 1
-        self._spent += BATCH_COST + self._inline + size
+        batch = wire.Batch(self._pending)
         self._pending, self._inline, self.idleness = [], 0, 0.0
+        if self.failure:
+            return
+        size = self.channel.send(batch, payload)
+        if size > MAX_FRAME:
+            self.fail(Failure("ProtocolError", f"{self.name} cannot be sent a batch of {size} bytes"))
+        self._spent += batch.cost(payload)
         if is_counted:
             self._traffic.messages_sent += 1
-            self._traffic.bytes_sent += len(header) + size
-
-    def ping(self) -> None:
-        sockets.send(self._socket, None, encode(wire.Ping()))
+            self._traffic.bytes_sent += size + len(payload or b"")
 
     def pump(self, wait: bool) -> bool:
-        """Takes in one report, if there is one or, with `wait`, if one comes in a moment."""
-        if not (frames := sockets.receive(self._socket, wait)):
+        """Takes in a message, if there is one or, with `wait`, if one comes in a moment."""
+        dialled = self.channel.dialled
+        if len(dialled) == 1:
+            [socket] = dialled
+        elif ready := zmq.zmq_poll([(socket, zmq.POLLIN) for socket in dialled], sockets.WAIT_MS * wait):
+            socket = next(socket for socket in dialled if socket is ready[0][0])
+        else:
+            return False
+        if not (frames := sockets.receive(socket, wait)):
             return False
         try:
-            self._hear(_decode(frames[0].buffer), frames)
+            if report := self.channel.hear(dialled[socket].route, frames[0].buffer):
+                self._hear(report, frames)
         except ProtocolError as error:
             self.fail(Failure("ProtocolError", f"{self.name} sent a bad report: {error}"))
         return True
 
     def close(self) -> None:
-        self._socket.close()
+        self.channel.close()
+        self.channel.stream.backlog.clear()
 
     def _hear(self, report: wire.Report, frames: list[zmq.Frame]) -> None:
-        if report.sequence != self.reports + 1:
-            self.fail(Failure("HostLost", f"{self.name} sent reports that were lost while the connection was cut"))
-        self.reports, self._refunded, self.silence = report.sequence, report.credit, 0.0
-        reply = report.reply
+        self._refunded, reply = report.credit, report.reply
         if isinstance(reply, wire.Fatal):
             self.fail(reply.failure)
+        elif isinstance(reply, wire.Hearing):
+            (self.unheard.discard if reply.is_heard else self.unheard.add)(reply.key)
         elif reply is not None:
             if (request := self._open.pop(reply.request, None)) is None:
                 raise ProtocolError(f"nobody made request {reply.request}")
-            if isinstance(reply, wire.Synced):
+            if isinstance(reply, wire.Data):
+                self._traffic.bytes_received += sum(map(len, frames))
+                data = frames[-1].buffer if reply.data is None else reply.data
+                request.answer = data if isinstance(data, Failure) else memoryview(data)
+            else:
                 request.answer = reply
-                return
-            self._traffic.bytes_received += sum(map(len, frames))
-            data = frames[-1].buffer if reply.data is None else reply.data
-            request.answer = data if isinstance(data, Failure) else memoryview(data)
 
     def _add_frees(self) -> None:
         if self.released:

@@ -7,54 +7,54 @@ from __future__ import annotations
 
 import itertools
 import os
-import secrets
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 
-import zmq
-
 from tgd.client.cluster import interrupts
+from tgd.client.cluster.contact import await_any
+from tgd.client.cluster.hosts import Host
 from tgd.client.cluster.lease import Lease
 from tgd.client.cluster.link import Link, Request, Traffic
-from tgd.runtime.address import Address
 from tgd.runtime.errors import Error, HostLost
-from tgd.runtime.wire.base import Failure
-from tgd.runtime.wire.commands import Forget, Meet, Synced
+from tgd.runtime.stopwatch import Stopwatch
+from tgd.runtime.tokens import new_secret
+from tgd.runtime.wire.base import MAX_PEERS, Failure
+from tgd.runtime.wire.channel import TICK
+from tgd.runtime.wire.commands import Forget, Meet, Recalled, Synced
 
-_TICK = 0.1
-_MEETING = 5.0  # seconds for two engines, both known to be up, to reach each other
-# A driver can hold up an engine's thread for seconds, so its silence is given longer than its host's.
-_ENGINE_PATIENCE = 30.0
+# A driver can hold up an engine's thread for as long as a build takes, so its silence is given longer than its host's.
+_ENGINE_PATIENCE = 120.0
+_IDLE_FLUSH = 0.5  # seconds after which frees go out with nothing to ride on
 
 
 class Network:
-    def __init__(self, addresses: Sequence[Address], timeout: float, lease: float) -> None:
+    def __init__(self, hosts: Sequence[Host], timeout: float, lease: float) -> None:
+        if len(hosts) > MAX_PEERS:
+            raise ValueError(f"a cluster has at most {MAX_PEERS} hosts")
         self.lock = interrupts.Lock()
         self.traffic = Traffic()
         self.handles = itertools.count(1)
         self.links: list[Link] = []
-        self.is_closed = False
+        self.is_closed = self.is_inherited = False
         self._timeout = timeout
-        self._pid = os.getpid()
         self._unreported: dict[str, Failure] = {}
         self._reported: set[str] = set()
         self._leases: list[Lease] = []
+        self._stopwatch = Stopwatch()
         self._stop = threading.Event()
         self._keeper = threading.Thread(target=self._keep_alive, name="tgd keep-alive", daemon=True)
+        _NETWORKS.add(self)
         try:
-            self._leases.extend(Lease(address, timeout, lease) for address in addresses)
+            self._leases.extend(Lease(host, timeout, lease) for host in hosts)
             self._await_admission()
-            self.links.extend(Link(number, lease, self.traffic) for number, lease in enumerate(self._leases))
+            self.links.extend(Link(number, lease, timeout, self.traffic) for number, lease in enumerate(self._leases))
             self._keeper.start()
             self._await_engines()
         except BaseException:
             self.close()
             raise
-
-    @property
-    def is_inherited(self) -> bool:
-        return os.getpid() != self._pid
 
     def make_room(self, link: Link) -> None:
         """Returns once the link can take another batch. Raises if it never will."""
@@ -76,7 +76,7 @@ class Network:
                 self._tend_links()
             time.sleep(0.001)  # lets another thread have the lock
 
-    def answer(self, link: Link, request: Request) -> memoryview | Synced:
+    def answer(self, link: Link, request: Request) -> memoryview | Synced | Recalled:
         self.wait(link, lambda: request.answer is not None)
         if isinstance(request.answer, Failure):
             raise self._report(request.answer)
@@ -108,15 +108,14 @@ class Network:
             raise errors[0]
 
     def introduce(self, pairs: Iterable[tuple[Link, Link]]) -> None:
-        """Has engines connect to each other, the first time that they are to exchange data."""
+        """Has engines connect to each other, unless they are connected."""
         for first, second in pairs:
-            if second not in first.peers:
-                key = secrets.token_bytes(32)
+            if second not in first.meetings:
+                key = new_secret()
                 for link, peer in ((first, second), (second, first)):
-                    link.peers.add(peer)
-                    addresses = str(peer.peer_address), str(link.peer_address)
-                    link.add(Meet(peer.number, peer.name, *addresses, key, min(self._timeout, _MEETING)))
-                    link.flush()  # each starts to wait for the other now
+                    link.meetings[peer] = key
+                    link.add(Meet(peer.number, peer.peer_door, key, min(self._timeout, 1e12)))
+                    link.flush()
 
     def close(self) -> None:
         if self.is_closed or self.is_inherited:
@@ -132,11 +131,14 @@ class Network:
                 link.close()
         interrupts.restore_default_handler()
 
-    def _check(self, link: Link) -> None:
+    def check_usable(self, host: str) -> None:
         if self.is_closed:
-            raise Error(f"the cluster of {link.name} is closed, and its tensors and buffers are gone")
+            raise Error(f"the cluster of {host} is closed, and its tensors and buffers are gone")
         if self.is_inherited:
             raise Error("a cluster cannot be used after a fork: connect again in this process")
+
+    def _check(self, link: Link) -> None:
+        self.check_usable(link.name)
         if link.failure:
             raise link.failure.exception()
 
@@ -145,40 +147,30 @@ class Network:
         return failure.exception()
 
     def _await_admission(self) -> None:
-        poller = zmq.Poller()
-        for lease in self._leases:
-            poller.register(lease.socket, zmq.POLLIN)
-        stopwatch = _Stopwatch()
+        stopwatch = Stopwatch()
         while True:
             elapsed = stopwatch.lap()
             for lease in self._leases:
                 lease.tend(elapsed)
-                if lease.failure:
-                    raise lease.failure.exception()
+                if lease.contact.failure:
+                    raise lease.contact.failure.exception()
             if all(lease.welcome for lease in self._leases):
                 return
-            poller.poll(20)
+            await_any([lease.contact for lease in self._leases])
 
     def _await_engines(self) -> None:
-        deadline = time.monotonic() + self._timeout
-        with self.lock:
-            for link in self.links:
-                link.ping()
-            for link in self.links:
-                while not (link.reports or link.pump(wait=True)):
-                    self._check(link)
-                    interrupts.uninterrupted.let_through()
-                    if time.monotonic() > deadline:
-                        raise HostLost(f"{link.name} answers, but its engine at {link.address} is out of reach")
+        for link in self.links:
+            channel = link.channel
+            self.wait(link, lambda: channel.route is not None or channel.silence > self._timeout)  # noqa: B023
+            if channel.route is None:
+                raise HostLost(f"{link.name} answers, but this client's engine there does not")
 
     def _keep_alive(self) -> None:
-        stopwatch = _Stopwatch()
-        while not self._stop.wait(min(_TICK, *(lease.interval for lease in self._leases))):
+        stopwatch = Stopwatch()
+        while not self._stop.wait(min(TICK, *(lease.interval / 2 for lease in self._leases))):
             elapsed = stopwatch.lap()
-            for link in self.links:
-                link.lease.tend(elapsed)
-                link.silence += elapsed
-                link.idleness += elapsed
+            for lease in self._leases:
+                lease.tend(elapsed)
             if self.lock.inner.acquire(blocking=False):
                 try:
                     self._tend_links()
@@ -186,29 +178,44 @@ class Network:
                     self.lock.inner.release()
 
     def _tend_links(self) -> None:
+        elapsed = self._stopwatch.lap()
         for link in self.links:
-            while link.pump(wait=False):
+            while not link.failure and link.pump(wait=False):
                 pass
-            if link.silence > self._timeout + _ENGINE_PATIENCE:
+            if link.channel.silence > self._timeout + _ENGINE_PATIENCE:
                 link.fail(Failure("HostLost", f"{link.name} is up, but this client's engine has stopped answering"))
-            if failure := link.failure:
-                # Its peers may be waiting for its data. They fail those transfers instead.
-                while link.peers:
-                    peer = link.peers.pop()
-                    peer.add(Forget(link.number, failure))
-                    peer.flush()
-            elif link.idleness > 1:
+            for peer, key in list(link.meetings.items()):
+                if link.failure or (key in link.unheard and key in peer.unheard):
+                    self._part(link, peer, link.failure or self._cut_off(link, peer))
+            if link.failure:
+                link.close()
+                continue
+            link.channel.tend(elapsed)
+            link.idleness += elapsed
+            if link.idleness > _IDLE_FLUSH:
                 link.flush()
-                link.ping()
-                link.idleness = 0.0
+
+    def _part(self, first: Link, second: Link, failure: Failure) -> None:
+        """Each may be waiting for the other's data. They fail those transfers instead."""
+        for link, peer in ((first, second), (second, first)):
+            link.unheard.discard(link.meetings.pop(peer))
+            link.add(Forget(peer.number, failure))
+            link.flush()
+
+    def _cut_off(self, first: Link, second: Link) -> Failure:
+        text = (
+            f"{first.name} and {second.name} cannot reach each other: they dialled {second.peer_door.daemon} and "
+            f"{first.peer_door.daemon} for {self._timeout:g} s. If they know each other by other addresses, "
+            "give those to `tgd serve --advertise`"
+        )
+        return Failure("HostLost", text, f"cut {next(self.handles)}")
 
 
-class _Stopwatch:
-    """Time that this process spends suspended doesn't count against a host."""
+def _disown_all() -> None:
+    """In a forked child. The thread that holds a lock may not have come along."""
+    for network in _NETWORKS:
+        network.is_inherited, network.lock = True, interrupts.Lock()
 
-    def __init__(self) -> None:
-        self._last = time.monotonic()
 
-    def lap(self) -> float:
-        last, self._last = self._last, time.monotonic()
-        return min(self._last - last, 3 * _TICK)
+_NETWORKS: weakref.WeakSet[Network] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_all)

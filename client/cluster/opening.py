@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 import threading
 
 from tgd.client.cluster.core import OPEN, Cluster
 from tgd.client.cluster.daemons import LEASE as PRIVATE_LEASE
 from tgd.client.cluster.daemons import PrivateDaemons
 from tgd.client.cluster.device import Device
+from tgd.client.cluster.hosts import Host
 from tgd.runtime import settings
 from tgd.runtime.address import Address
 
@@ -19,32 +19,26 @@ _default_lock = threading.Lock()
 
 
 def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Cluster:
-    """Connects to running daemons, each given as `tgd serve` prints it, and with `#0,2` to pick some devices.
+    """Connects to running daemons, each an alias or an address as tgd prints it, with `#0,2` to pick some devices.
 
     `timeout` is how long a host may stay silent before it counts as lost; it does not bound a kernel's run time.
     `lease` is how long a daemon keeps this client's tensors while the client is silent.
     """
     if not hosts:
         raise ValueError("connect needs the address of at least one daemon")
-    _check_seconds(timeout=timeout, lease=lease)
-    wanted: dict[Address, list[int] | None] = {}
-    for host in hosts:
-        if not isinstance(host, str):
-            raise TypeError(f"a host is given as a str, not as {host!r}")
-        location, mark, picks = host.partition("#")
-        if mark and not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", picks):
-            raise ValueError(f"{host!r} is not a choice of devices: write them as numbers, as in gpu1#0,2")
-        if (address := Address.parse(location)) in wanted:
-            raise ValueError(f"{address} is given twice; to pick several of its devices, write {address}#0,1")
-        wanted[address] = list(dict.fromkeys(map(int, picks.split(",")))) if mark else None
-    return Cluster(wanted, timeout, lease)
+    check_seconds(timeout=timeout, lease=lease)
+    wanted: dict[Address, Host] = {}
+    for host in map(Host.parse, hosts):
+        if wanted.setdefault(host.address, host) is not host:
+            raise ValueError(f"{host.address} is given twice; to pick several of its devices, write {host.name}#0,1")
+    return Cluster(list(wanted.values()), timeout, lease)
 
 
 def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT) -> Cluster:
     """Starts `hosts` daemons on this machine, with `devices` CPU devices each. They end with the cluster."""
     if hosts < 1 or devices < 1:
         raise ValueError(f"a local cluster needs at least one host and one device, not {hosts} and {devices}")
-    _check_seconds(timeout=timeout)
+    check_seconds(timeout=timeout)
     return _private(hosts, devices, timeout)
 
 
@@ -60,13 +54,15 @@ def default_device() -> Device:
 def _private(count: int, cpu_devices: int, timeout: float) -> Cluster:
     daemons = PrivateDaemons(count, cpu_devices)
     try:
-        return Cluster(dict.fromkeys(daemons.addresses), timeout, PRIVATE_LEASE, daemons.stop)
+        return Cluster(
+            [Host(str(address), address) for address in daemons.addresses], timeout, PRIVATE_LEASE, daemons.stop
+        )
     except BaseException:
         daemons.stop()
         raise
 
 
-def _check_seconds(**durations: float) -> None:
+def check_seconds(**durations: float) -> None:
     for name, seconds in durations.items():
         if not 0 < seconds < math.inf:
             raise ValueError(f"{name} has to be a positive number of seconds, not {seconds}")

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from tgd.daemon.session.graphs import Burst, Run
 from tgd.daemon.session.memory import Region
-from tgd.runtime.wire.commands import Copy, Launch, Meet, Report
-from tgd.runtime.wire.peers import Envelope
+from tgd.runtime.wire.commands import Copy, Forget, Launch, Meet, Report
+from tgd.runtime.wire.peers import Chunk, Grant
 
 
 class Compile(NamedTuple):
@@ -52,7 +52,20 @@ class Move(NamedTuple):
     source: Region
 
 
-DeviceAction: TypeAlias = Compile | EnqueueStep | EnqueueBurst | Drain | Store | Load | Move
+class Keep(NamedTuple):
+    """Put data in the weight cache."""
+
+    data: memoryview
+
+
+class Fetch(NamedTuple):
+    """Results in bytes from the weight cache, or None."""
+
+    digest: bytes
+    size: int
+
+
+DeviceAction: TypeAlias = Compile | EnqueueStep | EnqueueBurst | Drain | Store | Load | Move | Keep | Fetch
 
 
 class TellClient(NamedTuple):
@@ -62,8 +75,8 @@ class TellClient(NamedTuple):
 
 class TellPeer(NamedTuple):
     peer: int
-    envelope: Envelope
+    body: Chunk | Grant
     payload: memoryview | None
 
 
-NetworkAction: TypeAlias = TellClient | TellPeer | Meet
+NetworkAction: TypeAlias = TellClient | TellPeer | Meet | Forget

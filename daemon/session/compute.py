@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
-from tgd.daemon.session.actions import Compile, Drain, EnqueueBurst, EnqueueStep, Load, Move, Store
+from tgd.daemon.session.actions import Compile, Drain, EnqueueBurst, EnqueueStep, Fetch, Keep, Load, Move, Store
 from tgd.daemon.session.graphs import Burst, Run, reads, writes
 from tgd.daemon.session.ledger import Ledger
 from tgd.daemon.session.memory import Code, Region
@@ -14,12 +14,15 @@ from tgd.runtime.errors import Error
 from tgd.runtime.wire.base import Failure
 from tgd.runtime.wire.commands import Copy, Launch
 
+_MAX_LOG = 16 << 10
 
-def build(ledger: Ledger, code: Code, source: str) -> Work:
+
+def build(ledger: Ledger, code: Code, source: str, origin: str) -> Work:
     try:
         code.binary = yield Compile(code.device, source)
     except Error as error:
-        code.failure = ledger.fail(error, code.device)
+        subject = f"the program for {origin}" if origin else "a program"
+        code.failure = ledger.fail(type(error)(f"cannot build {subject}:\n{str(error)[:_MAX_LOG]}"), code.device)
 
 
 def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
@@ -69,8 +72,17 @@ def store(ledger: Ledger, target: Region, data: memoryview) -> Generator[Any, An
     return None
 
 
-def write(ledger: Ledger, target: Region, data: memoryview) -> Work:
+def write(ledger: Ledger, target: Region, data: memoryview, is_kept: bool) -> Work:
+    if is_kept:
+        yield Keep(data)
     target.overwrite((yield from store(ledger, target, data)))
+
+
+def recall(ledger: Ledger, target: Region, digest: bytes) -> Generator[Any, Any, bool]:
+    data = yield Fetch(digest, target.size)
+    if data is not None:
+        yield from write(ledger, target, memoryview(data), is_kept=False)
+    return data is not None
 
 
 def load(ledger: Ledger, source: Region) -> Generator[Any, Any, memoryview | Failure]:

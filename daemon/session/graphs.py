@@ -8,10 +8,13 @@ from typing import Any, TypeAlias
 
 from tgd.daemon.session.memory import Allocation, Code, Region
 from tgd.runtime import dtypes
+from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import ProtocolError
-from tgd.runtime.expr import Expr, Values, length
-from tgd.runtime.items import Symbol
+from tgd.runtime.expr import MAX_DEPTH, Expr, Values, is_within, length
+from tgd.runtime.items import Symbol, check_launch
 from tgd.runtime.wire.commands import Capture, Copy, Launch, Receive, Replay, Send, Step
+
+_MAX_SCALAR = 1024
 
 
 class Burst:
@@ -53,14 +56,18 @@ class Run:
 
 
 class Graph:
-    def __init__(self, capture: Capture, find_program: Callable[[int], Code]) -> None:
+    def __init__(
+        self, capture: Capture, devices: Mapping[int, DeviceInfo], find_program: Callable[[int], Code]
+    ) -> None:
+        if any(device not in devices for device, _ in capture.slots):
+            raise ProtocolError("a slot is on a device that there is not")
         self._devices = [device for device, _ in capture.slots]
         self._sizes = [size for _, size in capture.slots]
         self._handles = [-1] * len(capture.slots)
         self._offsets = [0] * len(capture.slots)
         self._programs = {s.program: find_program(s.program) for s in capture.steps if isinstance(s, Launch)}
         for step in capture.steps:
-            self._check(step)
+            self._check(step, devices)
         self.parts = self._cut(capture.steps)
 
     def bind(self, replay: Replay, buffers: Mapping[int, Allocation]) -> Run:
@@ -76,18 +83,26 @@ class Graph:
         except LookupError:
             raise ProtocolError(f"graph {replay.handle} is replayed with an unknown slot or buffer") from None
 
-    def _check(self, step: Step) -> None:
+    def _check(self, step: Step, devices: Mapping[int, DeviceInfo]) -> None:
         if any(slot >= len(self._sizes) for slot in (*reads(step), *writes(step))):
             raise ProtocolError("a step names a slot that its graph does not have")
+        if not all(is_within(expr, MAX_DEPTH) for expr in _expressions(step)):
+            raise ProtocolError(f"a size nests more than {MAX_DEPTH} deep")
         if not isinstance(step, Launch):
             return
+        if not (step.name.isascii() and step.name.isidentifier()):
+            raise ProtocolError(f"{step.name!r} is not a kernel's name")
         slots = {arg for arg in step.args if isinstance(arg, int)}
         if slots != {*step.reads, *step.writes}:
             raise ProtocolError(f"kernel {step.name} does not read or write exactly its arguments")
         if any(self._devices[slot] != self._programs[step.program].device for slot in slots):
             raise ProtocolError(f"kernel {step.name} takes a buffer of another device")
-        if len(step.global_size) != len(step.local_size):
-            raise ProtocolError(f"kernel {step.name} has global and local sizes of different lengths")
+        try:
+            check_launch(devices[self._programs[step.program].device], step.name, step.global_size, step.local_size)
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+        if any(isinstance(arg, bytes) and not 0 < len(arg) <= _MAX_SCALAR for arg in step.args):
+            raise ProtocolError(f"kernel {step.name} has a scalar that is empty, or longer than {_MAX_SCALAR} bytes")
         if any(isinstance(arg, Symbol) and arg.dtype not in dtypes.BY_NAME for arg in step.args):
             raise ProtocolError(f"kernel {step.name} has an argument of an unknown type")
 
@@ -132,6 +147,12 @@ class Graph:
                 parts.append(Burst(device, gathered, self._programs))
                 gathered = []
         return parts
+
+
+def _expressions(step: Step) -> Sequence[Expr]:
+    if isinstance(step, Launch):
+        return [*step.global_size, *(arg.value for arg in step.args if isinstance(arg, Symbol))]
+    return [step.size]
 
 
 def reads(step: Step) -> Sequence[int]:

@@ -15,11 +15,11 @@ from tgd.daemon.session.memory import Allocation, Block, Code, Region
 from tgd.daemon.session.ordering import Scheduler, Task, Work
 from tgd.daemon.session.transfers import Listen, Peer
 from tgd.runtime.devices import DeviceInfo
-from tgd.runtime.errors import Error, HostLost, OutOfMemory, ProtocolError
+from tgd.runtime.errors import Error, OutOfMemory, ProtocolError
 from tgd.runtime.pool import Allowance, Pool
 from tgd.runtime.wire import commands as wire
-from tgd.runtime.wire.base import BATCH_COST, CHUNK, INLINE, WINDOW, Failure
-from tgd.runtime.wire.peers import Envelope
+from tgd.runtime.wire.base import CHUNK, INLINE, MAX_HANDLES, MAX_PEERS, MAX_QUEUED, MAX_TASKS, WINDOW, Failure
+from tgd.runtime.wire.peers import Chunk, Grant
 
 T = TypeVar("T")
 
@@ -43,40 +43,46 @@ class Session:
         self._pools = [
             Pool(info, partial(new_block, number), partial(claim, number)) for number, info in enumerate(devices)
         ]
-        self._ledger = Ledger(host)
+        self.ledger = Ledger(host)
         self._scheduler = Scheduler()
         self._outbox: deque[NetworkAction] = deque()
         self._buffers: dict[int, Allocation] = {}
         self._programs: dict[int, Code] = {}
         self._graphs: dict[int, Graph] = {}
         self._peers: dict[int, Peer] = {}
-        self._batches = self._reports = 0
-        self._credit = self._credit_told = 0
+        self._spent = self._credit = self._credit_told = 0
         self._fatal: wire.Fatal | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._scheduler.unfinished) and not self._fatal
+
+    def memory_used(self) -> list[int]:
+        return [pool.used for pool in self._pools]
 
     def on_batch(self, batch: wire.Batch, payload: memoryview | None) -> None:
         if self._fatal:
             return
+        self._spent += (cost := batch.cost(payload))
         try:
-            if batch.sequence != self._batches + 1:
-                raise HostLost(f"missed commands while its connection was cut (batch {self._batches + 1})")
-            self._batches += 1
+            if self._spent - self._credit > MAX_QUEUED:
+                raise ProtocolError(f"the client has overrun its credit, with more than {MAX_QUEUED} bytes queued")
             tasks = [task for command in batch.commands for task in self._apply(command, payload)]
-        except Error as error:
+        except ProtocolError as error:
             self.abort(error)
             return
-        inline = sum(len(command.data or b"") for command in batch.commands if isinstance(command, wire.Write))
-        self._refund_after(tasks, BATCH_COST + inline + len(payload or b""))
+        self._refund_after(tasks, cost)
 
-    def on_ping(self) -> None:
-        self._tell(self._fatal)
+    def on_peer(self, peer: int, body: Chunk | Grant, payload: memoryview | None) -> None:
+        try:
+            if not self._fatal:
+                self._peers[peer].deliver(body, payload)
+        except ProtocolError as error:
+            self.abort(error)
 
-    def on_envelope(self, peer: int, envelope: Envelope, payload: memoryview | None) -> None:
-        if not self._peers[peer].deliver(envelope, payload):
-            self.abort(HostLost("missed data from another host while their connection was cut"))
-
-    def on_unreachable(self, peer: int, error: Error) -> None:
-        self._peers[peer].lose(self._ledger.fail(error))
+    def tell(self, reply: wire.Reply | None, payload: memoryview | None = None) -> None:
+        self._credit_told = self._credit
+        self._outbox.append(TellClient(wire.Report(self._credit, reply), payload))
 
     def trim(self) -> None:
         for pool in self._pools:
@@ -90,8 +96,8 @@ class Session:
         """Ends the session, and tells the client why."""
         if not self._fatal:
             text = f"was sent a bad message: {error}" if isinstance(error, ProtocolError) else str(error)
-            self._fatal = wire.Fatal(self._ledger.fail(type(error)(text)))
-            self._tell(self._fatal)
+            self._fatal = wire.Fatal(self.ledger.fail(type(error)(text)))
+            self.tell(self._fatal)
 
     def actions(self) -> Iterator[NetworkAction | tuple[Task, DeviceAction]]:
         scheduler, outbox = self._scheduler, self._outbox
@@ -121,8 +127,6 @@ class Session:
                 run = graph.bind(command, self._buffers)
                 tasks = [self._task_for(part, run, command) for part in graph.parts]
             case wire.Read():
-                if command.size > CHUNK:
-                    raise ProtocolError(f"a read of {command.size} bytes is past the limit of {CHUNK}")
                 source = self._region(command.handle, command.offset, command.size)
                 tasks = [Task(self._read(command.request, source), reads=[source.allocation.block])]
             case wire.Alloc():
@@ -137,29 +141,39 @@ class Session:
                 if data is None:
                     raise ProtocolError("a write came without its data")
                 target = self._region(command.handle, command.offset, len(data))
-                tasks = [Task(compute.write(self._ledger, target, data), writes=[target.allocation.block])]
+                tasks = [
+                    Task(compute.write(self.ledger, target, data, command.is_kept), writes=[target.allocation.block])
+                ]
+            case wire.Recall():
+                target = self._region(command.handle, command.offset, command.size)
+                tasks = [Task(self._recall(command, target), writes=[target.allocation.block])]
             case wire.Build():
                 if command.format not in _find(self._devices, command.device, "device").formats:
                     raise ProtocolError(f"device {command.device} takes no programs in {command.format!r}")
                 code = self._programs[self._fresh(command.handle)] = Code(command.device)
-                tasks = [Task(compute.build(self._ledger, code, command.source), writes=[code])]
+                tasks = [Task(compute.build(self.ledger, code, command.source, command.origin), writes=[code])]
             case wire.Capture():
-                graph = Graph(command, lambda handle: _find(self._programs, handle, "program"))
+                graph = Graph(command, self._devices, lambda handle: _find(self._programs, handle, "program"))
                 self._graphs[self._fresh(command.handle)] = graph
             case wire.Sync():
-                earlier = self._scheduler.unfinished if command.wait else ()
-                self._scheduler.add(Task(self._synced(command)), after=earlier)
+                tasks = [Task(self._synced(command))]
+                self._scheduler.add(tasks[0], after=self._scheduler.unfinished if command.wait else ())
+                return tasks
             case wire.Meet():
-                if command.peer in self._peers:
-                    raise ProtocolError(f"peer {command.peer} was introduced twice")
-                self._peers[command.peer] = Peer(command.peer, self._ledger, self._outbox.append, self.complete)
+                if command.peer >= MAX_PEERS or (command.peer in self._peers and not self._peers[command.peer].is_lost):
+                    raise ProtocolError(f"peer {command.peer} is introduced twice, or is past the limit of {MAX_PEERS}")
+                self._peers[command.peer] = Peer(command.peer, self.ledger, self._outbox.append, self.complete)
                 self._outbox.append(command)
             case wire.Forget():
-                _find(self._peers, command.peer, "peer").lose(command.failure)
+                if not (peer := _find(self._peers, command.peer, "peer")).is_lost:
+                    peer.lose(command.failure)
+                    self._outbox.append(command)
             case _:
                 assert_never(command)
         for task in tasks:
             self._scheduler.add(task)
+        if len(self._scheduler.unfinished) > MAX_TASKS:
+            raise ProtocolError(f"more than {MAX_TASKS} tasks are unfinished")
         return tasks
 
     def _task_for(self, part: Part, run: Run, replay: wire.Replay) -> Task:
@@ -167,10 +181,10 @@ class Session:
             allocations = run.allocations
             reads = [*[allocations[slot].block for slot in part.only_reads], *part.programs.values()]
             writes = [allocations[slot].block for slot in part.writes]
-            return Task(compute.run_burst(self._ledger, part, run), reads, writes, part.device)
+            return Task(compute.run_burst(self.ledger, part, run), reads, writes, part.device)
         if isinstance(part, wire.Copy):
             target, source = run.region(part.dst, part.size), run.region(part.src, part.size)
-            work = compute.move(self._ledger, target, source, run.covered(part.dst, part.size))
+            work = compute.move(self.ledger, target, source, run.covered(part.dst, part.size))
             return Task(work, [source.allocation.block], [target.allocation.block])
         peer, transfer = _find(self._peers, part.peer, "peer"), (replay.handle, replay.number, part.index)
         if isinstance(part, wire.Send):
@@ -184,7 +198,7 @@ class Session:
         try:
             return Allocation(device, size, self._pools[device].take(size, origin))
         except OutOfMemory as error:
-            return Allocation(device, size, Block(None), self._ledger.fail(error, device))
+            return Allocation(device, size, Block(None), self.ledger.fail(error, device))
 
     def _free(self, handle: int) -> None:
         if buffer := self._buffers.pop(handle, None):
@@ -196,30 +210,36 @@ class Session:
     def _fresh(self, handle: int) -> int:
         if handle in self._buffers or handle in self._programs or handle in self._graphs:
             raise ProtocolError(f"handle {handle} is in use")
+        if len(self._buffers) + len(self._programs) + len(self._graphs) >= MAX_HANDLES:
+            raise ProtocolError(f"a session has at most {MAX_HANDLES} buffers, programs and graphs")
         return handle
 
     def _region(self, handle: int, offset: int, size: int) -> Region:
         buffer = _find(self._buffers, handle, "buffer")
+        if size > CHUNK:
+            raise ProtocolError(f"a read or write of {size} bytes is past the limit of {CHUNK}")
         if offset + size > buffer.size:
             raise ProtocolError(f"{size} bytes at offset {offset} are past the end of buffer {handle}")
         return Region(buffer, offset, size)
 
     def _read(self, request: int, source: Region) -> Work:
-        data = yield from compute.load(self._ledger, source)
+        data = yield from compute.load(self.ledger, source)
         if isinstance(data, Failure):
-            self._tell(wire.Data(request, data))
+            self.tell(wire.Data(request, data))
         elif len(data) <= INLINE:
-            self._tell(wire.Data(request, bytes(data)))
+            self.tell(wire.Data(request, bytes(data)))
         else:
             # Not copied: the client waits for a large read, so it sends nothing that writes the source meanwhile.
-            self._tell(wire.Data(request, None), data)
+            self.tell(wire.Data(request, None), data)
+
+    def _recall(self, recall: wire.Recall, target: Region) -> Work:
+        self.tell(wire.Recalled(recall.request, (yield from compute.recall(self.ledger, target, recall.digest))))
 
     def _synced(self, sync: wire.Sync) -> Work:
-        ledger = self._ledger
+        ledger = self.ledger
         failures, ledger.failures = ledger.failures, []
-        used = [pool.used for pool in self._pools]
         free = [] if sync.wait else [pool.free() for pool in self._pools]
-        self._tell(wire.Synced(sync.request, ledger.kernels, ledger.peer_bytes, used, free, failures))
+        self.tell(wire.Synced(sync.request, ledger.kernels, ledger.peer_bytes, self.memory_used(), free, failures))
         yield from ()
 
     def _refund_after(self, tasks: list[Task], cost: int) -> None:
@@ -232,16 +252,11 @@ class Session:
             if not remaining:
                 self._credit += cost
                 if self._credit - self._credit_told >= WINDOW // 4:
-                    self._tell(None)
+                    self.tell(None)
 
         for task in tasks:
             task.on_done = count_down
         count_down()
-
-    def _tell(self, reply: wire.Reply | None, payload: memoryview | None = None) -> None:
-        self._reports += 1
-        self._credit_told = self._credit
-        self._outbox.append(TellClient(wire.Report(self._reports, self._batches, self._credit, reply), payload))
 
 
 def _find(table: Mapping[int, T], number: int, what: str) -> T:

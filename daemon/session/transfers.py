@@ -16,8 +16,8 @@ from tgd.daemon.session.ledger import Ledger
 from tgd.daemon.session.memory import Region
 from tgd.daemon.session.ordering import Task, Work
 from tgd.runtime.errors import ProtocolError
-from tgd.runtime.wire.base import CHUNK, INLINE, PEER_WINDOW, Failure
-from tgd.runtime.wire.peers import Chunk, Envelope, Grant, TransferId
+from tgd.runtime.wire.base import CHUNK, INLINE, MAX_EARLY, PEER_WINDOW, Failure
+from tgd.runtime.wire.peers import Chunk, Grant, TransferId
 
 
 class Listen(NamedTuple):
@@ -38,19 +38,21 @@ class Peer:
         self._wake = wake
         self._failure: Failure | None = None
         self._inbox: defaultdict[TransferId, deque[tuple[Chunk | Grant, memoryview | None]]] = defaultdict(deque)
-        self._sent = self._received = 0
+        self._waiting = 0  # bytes in the inbox
 
-    def deliver(self, envelope: Envelope, payload: memoryview | None) -> bool:
-        """Takes a message from the peer. Returns False if an earlier one went missing."""
+    @property
+    def is_lost(self) -> bool:
+        return self._failure is not None
+
+    def deliver(self, body: Chunk | Grant, payload: memoryview | None) -> None:
         if self._failure:
-            return True
-        if envelope.sequence != self._received + 1:
-            return False
-        self._received += 1
-        self._inbox[envelope.body.transfer].append((envelope.body, payload))
-        if task := self.listeners.pop(envelope.body.transfer, None):
+            return
+        self._waiting += _weight(body, payload)
+        if self._waiting > MAX_EARLY:
+            raise ProtocolError(f"another host has sent more than {MAX_EARLY} bytes that nothing receives")
+        self._inbox[body.transfer].append((body, payload))
+        if task := self.listeners.pop(body.transfer, None):
             self._wake(task)
-        return True
 
     def lose(self, failure: Failure) -> None:
         self._failure = self._failure or failure
@@ -115,6 +117,7 @@ class Peer:
         waiting = self._inbox[transfer]
         if len(waiting) == 1:
             del self._inbox[transfer]
+        self._waiting -= _weight(*waiting[0])
         return waiting.popleft()
 
     def _post_data(self, transfer: TransferId, offset: int, data: bytes | memoryview | Failure) -> None:
@@ -127,5 +130,9 @@ class Peer:
 
     def _post(self, body: Chunk | Grant, payload: memoryview | None = None) -> None:
         if not self._failure:
-            self._sent += 1
-            self._emit(TellPeer(self._number, Envelope(self._sent, self._received, body), payload))
+            self._emit(TellPeer(self._number, body, payload))
+
+
+def _weight(body: Chunk | Grant, payload: memoryview | None) -> int:
+    inline = body.data if isinstance(body, Chunk) and isinstance(body.data, bytes) else b""
+    return 1024 + len(inline) + len(payload or b"")

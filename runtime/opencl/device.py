@@ -85,7 +85,7 @@ class Binary:
         try:
             self._program.build(devices=[device.handle])
         except cl.Error as error:
-            raise CompileError(f"cannot build a program:\n{_build_log(str(error))}") from None
+            raise CompileError(_build_log(str(error))) from None
 
     def new_kernel(self, name: str) -> cl.Kernel:
         try:

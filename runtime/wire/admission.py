@@ -1,38 +1,51 @@
-"""Messages between a client and a supervisor. Hello and Refused keep their form in every version."""
+"""Messages between a client and a supervisor. Hello, Inquire and Refused keep their form in every version."""
 
-from typing import Annotated, TypeAlias
+from typing import TypeAlias
 
-from msgspec import Meta
+from msgspec import Struct
 
 from tgd.runtime.devices import DeviceInfo
-from tgd.runtime.wire.base import Count, Failure, Message
+from tgd.runtime.wire.base import Count, Failure, Key, Label, Message, Seconds
 
 
 class Hello(Message, frozen=True):
     versions: tuple[Count, Count]
-    lease: Annotated[float, Meta(gt=0)]  # how many seconds of the client's silence to sit out
+    lease: Seconds  # how much of the client's silence to sit out
+    key: Key  # a secret of the client's choosing, which names the session and opens its engine
+    host: Label  # what the client calls this host, for error messages
+    client: Label  # what it calls itself, for the log
 
 
 class Renew(Message, frozen=True):
     """Keeps a session's lease."""
 
     epoch: bytes
-    key: bytes
+    key: Key
 
 
 class Goodbye(Message, frozen=True):
-    epoch: bytes
-    key: bytes
+    key: Key
+
+
+class Inquire(Message, frozen=True):
+    versions: tuple[Count, Count]
+
+
+class Relay(Message, frozen=True):
+    """The frames that follow are for the engine whose ticket has this public key."""
+
+    engine: Key
 
 
 class Welcome(Message, frozen=True):
     version: Count
     epoch: bytes  # new at each start of the daemon
-    key: bytes  # names the session, and opens its engine
-    offset: Count  # of the engine's address from the daemon's
-    lease: float
+    ticket: Key  # the CURVE secret with which the client, and its other engines, dial this engine
+    offset: int  # of the engine's address from the daemon's
+    lease: Seconds
     devices: list[DeviceInfo]
     advertised: str | None  # the daemon's address for other hosts, if not the one that the client dialled
+    has_cache: bool
 
 
 class Alive(Message, frozen=True):
@@ -45,5 +58,43 @@ class Refused(Message, frozen=True):
     failure: Failure
 
 
-ToSupervisor: TypeAlias = Hello | Renew | Goodbye
-FromSupervisor: TypeAlias = Welcome | Alive | Refused
+# The parts of a Status are maps, so that they can grow.
+
+
+class DeviceStatus(Struct, frozen=True):
+    name: str
+    kind: str
+    memory_total: int
+    memory_used: int
+
+
+class ClientStatus(Struct, frozen=True):
+    name: str  # of its invitation
+    label: str  # its own word
+    engine: int  # a process id
+    seconds: float
+    silence: float
+    is_busy: bool
+    memory_used: int
+    kernels: int
+    peer_bytes: int
+
+
+class HostStatus(Struct, frozen=True):
+    version: str
+    seconds: float
+    is_encrypted: bool
+    is_draining: bool
+    devices: list[DeviceStatus]
+    clients: list[ClientStatus]
+    cache_used: int
+    cache_limit: int
+    totals: dict[str, int]  # since the start: sessions_started, refusals, crashes, expiries, kernels and peer_bytes
+
+
+class Status(Message, frozen=True):
+    host: HostStatus
+
+
+ToSupervisor: TypeAlias = Hello | Renew | Goodbye | Inquire | Relay
+FromSupervisor: TypeAlias = Welcome | Alive | Refused | Status

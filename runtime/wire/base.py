@@ -10,15 +10,27 @@ from tgd.runtime import errors
 
 VERSIONS = (1, 1)  # the oldest and the newest that this side speaks
 
-MAX_FRAME = 64 << 20
-MAX_ARRAY = 1 << 20
 CHUNK = 1 << 20  # bulk data travels in frames of this size
 INLINE = 32 << 10  # data up to this size travels inside a message, and between engines without waiting for credit
 WINDOW = 32 << 20  # the credit that a client starts with
 BATCH_COST = 128 << 10  # what a batch costs beyond its data, which bounds how far a client runs ahead
 PEER_WINDOW = 8 << 20  # how far one transfer may run ahead of its receiver
 
+MAX_FRAME = 16 << 20
+MAX_SMALL_FRAME = 4 << 10  # for a supervisor, and from whoever has shown no key
+MAX_ARRAY = 1 << 20
+MAX_SOURCE = 4 << 20  # bytes of a program
+MAX_STEPS = 1 << 16  # of a graph, on one host
+MAX_HANDLES = 1 << 20
+MAX_PEERS = 256
+MAX_TASKS = 1 << 21  # that are unfinished
+MAX_QUEUED = 4 * WINDOW  # of a client's unfinished batches, and again of the replies that it has not read
+MAX_EARLY = 1 << 30  # of a peer's data that has come before its Receive
+
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=1e12)]
+Key: TypeAlias = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Label: TypeAlias = Annotated[str, Meta(max_length=512)]
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True, forbid_unknown_fields=True):

@@ -20,11 +20,14 @@ def encode(message: Message) -> bytes:
 class Decoder(Generic[T]):
     """Decodes the messages of one union."""
 
-    def __init__(self, union: Any) -> None:
+    def __init__(self, union: Any, max_size: int = MAX_FRAME) -> None:
+        self._max_size = max_size
         # Inside a struct, msgspec works out how to check the union once, not for each message.
         self._wrapper = msgspec.defstruct("Frame", [("message", union)], array_like=True)
 
     def __call__(self, frame: bytes | memoryview) -> T:
+        if len(frame) > self._max_size:
+            raise ProtocolError(f"a message of {len(frame)} bytes is past the limit of {self._max_size}")
         try:
             data = msgpack.unpackb(
                 frame,

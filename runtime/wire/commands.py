@@ -6,14 +6,15 @@ from msgspec import Meta
 
 from tgd.runtime.expr import Expr
 from tgd.runtime.items import Symbol
-from tgd.runtime.wire.base import Count, Failure, Message
+from tgd.runtime.wire.base import BATCH_COST, MAX_STEPS, Count, Failure, Key, Label, Message, Seconds
+from tgd.runtime.wire.door import Door
 
 # The steps of a graph. They name buffers by slot: a position in the graph's table of bindings.
 
 
 class Launch(Message, frozen=True):
     program: Count
-    name: str
+    name: Label
     args: list[Count | bytes | Symbol]  # a slot, a scalar's bytes, or a scalar that each replay gives
     global_size: Annotated[tuple[Expr, ...], Meta(min_length=1, max_length=3)]
     local_size: tuple[Annotated[int, Meta(gt=0, lt=1 << 31)], ...]
@@ -51,7 +52,7 @@ class Alloc(Message, frozen=True):
     handle: Count
     device: Count
     size: Count
-    origin: str = ""
+    origin: Label = ""  # the user's line, for an error
 
 
 class Free(Message, frozen=True):
@@ -64,6 +65,17 @@ class Write(Message, frozen=True):
     handle: Count
     offset: Count
     data: bytes | None  # None: the frame that follows the batch
+    is_kept: bool = False  # in the weight cache
+
+
+class Recall(Message, frozen=True):
+    """A Write from the weight cache. It is answered with Recalled."""
+
+    request: Count
+    handle: Count
+    offset: Count
+    size: Count
+    digest: Key  # BLAKE3
 
 
 class Read(Message, frozen=True):
@@ -78,12 +90,13 @@ class Build(Message, frozen=True):
     device: Count
     format: str
     source: str
+    origin: Label = ""
 
 
 class Capture(Message, frozen=True):
     handle: Count
     slots: list[tuple[Count, Count]]  # the device and size of each
-    steps: list[Step]
+    steps: Annotated[list[Step], Meta(max_length=MAX_STEPS)]
 
 
 class Replay(Message, frozen=True):
@@ -102,36 +115,35 @@ class Meet(Message, frozen=True):
     """Introduces another engine of this client's. Both get the same key, and both dial."""
 
     peer: Count
-    name: str
-    address: str
-    own_address: str  # that the peer is told to dial
-    key: bytes
-    timeout: Annotated[float, Meta(gt=0)]
+    door: Door
+    key: Key
+    timeout: Seconds
 
 
 class Forget(Message, frozen=True):
-    """The client has lost a peer: fail all transfers with it."""
+    """The client has lost a peer: fail all transfers with it, until they Meet again."""
 
     peer: Count
     failure: Failure
 
 
-Command: TypeAlias = Alloc | Free | Write | Read | Build | Capture | Replay | Sync | Meet | Forget
-
-
-class Attach(Message, frozen=True):
-    key: bytes
-    name: str  # what the client calls this host, for error messages
+Command: TypeAlias = Alloc | Free | Write | Recall | Read | Build | Capture | Replay | Sync | Meet | Forget
 
 
 class Batch(Message, frozen=True):
-    sequence: Count
-    acknowledged: Count  # the last report that the client has seen
     commands: list[Command]
 
-
-class Ping(Message, frozen=True):
-    """Asks for a report, even an empty one."""
+    def cost(self, payload: memoryview | None) -> int:
+        """In credit: about the bytes that an engine holds until the batch is done."""
+        total = BATCH_COST + len(payload or b"")
+        for command in self.commands:
+            if isinstance(command, Read | Recall):
+                total += command.size
+            elif isinstance(command, Write):
+                total += len(command.data or b"")
+            elif isinstance(command, Build):
+                total += len(command.source)
+        return total
 
 
 # Replies.
@@ -140,6 +152,11 @@ class Ping(Message, frozen=True):
 class Data(Message, frozen=True):
     request: Count
     data: bytes | Failure | None  # None: the frame that follows the report
+
+
+class Recalled(Message, frozen=True):
+    request: Count
+    is_found: bool
 
 
 class Synced(Message, frozen=True):
@@ -151,17 +168,23 @@ class Synced(Message, frozen=True):
     failures: list[Failure]  # since the last Sync
 
 
+class Hearing(Message, frozen=True):
+    """The engine has heard nothing from a peer for the timeout, or hears it again."""
+
+    peer: Count
+    key: Key  # of their meeting
+    is_heard: bool
+
+
 class Fatal(Message, frozen=True):
     """The engine takes no more commands."""
 
     failure: Failure
 
 
-Reply: TypeAlias = Data | Synced | Fatal
+Reply: TypeAlias = Data | Recalled | Synced | Hearing | Fatal
 
 
 class Report(Message, frozen=True):
-    sequence: Count
-    acknowledged: Count  # the last batch that the engine has seen
     credit: Count  # the cost of all batches finished so far
     reply: Reply | None

@@ -1,4 +1,4 @@
-"""Messages between two engines of one client."""
+"""What two engines of one client send each other, as the bodies of their stream's packets."""
 
 from typing import TypeAlias
 
@@ -7,16 +7,10 @@ from tgd.runtime.wire.base import Count, Failure, Message
 TransferId: TypeAlias = tuple[Count, Count, Count]  # graph, replay number, index
 
 
-class Greeting(Message, frozen=True):
-    """Sent by the engine that dials, and sent back by the other."""
-
-    key: bytes
-
-
 class Chunk(Message, frozen=True):
     transfer: TransferId
     offset: Count
-    data: bytes | Failure | None  # None: the frame that follows the envelope
+    data: bytes | Failure | None  # None: the frame that follows the packet
 
 
 class Grant(Message, frozen=True):
@@ -24,9 +18,3 @@ class Grant(Message, frozen=True):
 
     transfer: TransferId
     stored: Count
-
-
-class Envelope(Message, frozen=True):
-    sequence: Count
-    acknowledged: Count
-    body: Chunk | Grant

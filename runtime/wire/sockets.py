@@ -3,41 +3,103 @@
 from __future__ import annotations
 
 import socket as net
+from collections.abc import Callable
 from typing import TypeAlias
 
 import zmq
+from zmq.utils import z85
 
 from tgd.runtime.address import Address
+from tgd.runtime.tokens import Token
 from tgd.runtime.wire.base import MAX_FRAME
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
+WAIT_MS = 25
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
-_MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_NOW = int(zmq.DONTWAIT)
+_MORE = int(zmq.SNDMORE) | _NOW
 
 
-def dial(address: Address) -> Socket:
+def public_key(secret: bytes) -> bytes:
+    return z85.decode(zmq.curve_public(z85.encode(secret)))
+
+
+def dial(address: Address, token: Token | None = None, monitor: str | None = None) -> Socket:
+    """`monitor` is an inproc endpoint on which to hear of handshakes that fail."""
     socket = _open(zmq.DEALER, address)
-    socket.reconnect_ivl = 20
-    socket.reconnect_ivl_max = 500
-    socket.connect(address.endpoint)
+    try:
+        socket.reconnect_ivl = 20
+        socket.reconnect_ivl_max = 200
+        socket.rcvtimeo = WAIT_MS
+        if token:
+            socket.curve_serverkey = token.host_key
+            socket.curve_publickey, socket.curve_secretkey = public_key(token.secret), token.secret
+        if monitor:
+            failed = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+            socket.monitor(monitor, failed | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL)
+        socket.connect(address.endpoint)
+    except zmq.ZMQError:
+        socket.close()
+        raise
     return socket
 
 
-def listen(address: Address) -> tuple[Socket, Address]:
+def listen(address: Address, gate: Gate | None = None) -> tuple[Socket, Address]:
     """A bound ROUTER and its address, with the port filled in. Raises OSError if the address cannot be had."""
     socket = _open(zmq.ROUTER, address)
     try:
+        if gate:
+            socket.set(zmq.CURVE_SERVER, 1)
+            socket.curve_secretkey = gate.secret
+            socket.set(zmq.ZAP_DOMAIN, b"tgd")
+            socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)  # or, with no handler, any key at all would do
         if address.port is None:
             socket.bind(address.endpoint)
             return socket, address
-        # ZeroMQ takes a name to bind to for that of an interface.
-        numeric = address.location if address.is_ipv6 else net.gethostbyname(address.location)
-        socket.bind(Address(numeric, address.port).endpoint)
-        return socket, Address(address.location, Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT)).port)
+        numeric = address.resolve()[0]  # ZeroMQ takes a name to bind to for that of an interface
+        socket.ipv6 = numeric.is_ipv6
+        socket.bind(numeric.endpoint)
+        return socket, Address(address.location, int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
     except (zmq.ZMQError, OSError) as error:
         socket.close()
         raise OSError(error.errno, (error.strerror or "").partition(" (addr=")[0]) from None
+
+
+class Gate:
+    """The process's ZAP handler, which decides on each CURVE handshake. Call `answer` when `socket` is readable."""
+
+    def __init__(self, secret: bytes) -> None:
+        self.secret = secret
+        self.key = public_key(secret)
+        self.socket: Socket = zmq.Context.instance().socket(zmq.REP)
+        self.socket.set(zmq.LINGER, 0)
+        self.socket.bind("inproc://zeromq.zap.01")
+
+    def answer(self, admits: Callable[[bytes, str], bool]) -> None:
+        """`admits` is given the caller's public key and IP address."""
+        version, request, _, caller, _, mechanism, *credentials = self.socket.recv_multipart()
+        if mechanism == b"CURVE" and admits(credentials[0], caller.decode()):
+            self.socket.send_multipart([version, request, b"200", b"OK", credentials[0].hex().encode(), b""])
+        else:
+            self.socket.send_multipart([version, request, b"400", b"not invited", b"", b""])
+
+    @staticmethod
+    def sender(frame: zmq.Frame) -> bytes:
+        """The public key behind a message that has come through a gate."""
+        return bytes.fromhex(str(frame["User-Id"]))
+
+
+def mechanism_at(address: Address, timeout: float) -> bytes | None:
+    """NULL or CURVE, as the greeting of a ZeroMQ server has it; None if that is not what listens there."""
+    try:
+        with net.create_connection((address.location, address.port), timeout) as connection:
+            connection.sendall(b"\xff" + bytes(8) + b"\x7f\x03")
+            with connection.makefile("rb") as stream:
+                greeting = stream.read(32)
+    except OSError:
+        return None
+    return greeting[12:].rstrip(b"\0") if len(greeting) == 32 and greeting[0] == 0xFF else None
 
 
 def _open(kind: int, address: Address) -> Socket:
@@ -45,24 +107,27 @@ def _open(kind: int, address: Address) -> Socket:
     socket.linger = 0
     socket.maxmsgsize = MAX_FRAME
     socket.ipv6 = address.is_ipv6
-    # A full queue would make a ROUTER drop messages. Credits bound the queues instead, in bytes.
-    socket.sndhwm = socket.rcvhwm = 0
+    # These count messages. Credits bound the bytes, and keep whoever heeds them far from a full queue.
+    socket.sndhwm, socket.rcvhwm = 1 << 14, 64
     return socket
 
 
-def send(socket: Socket, route: bytes | None, header: bytes, payload: memoryview | zmq.Frame | None = None) -> None:
-    """Sends a message. `payload` is not copied: it must not change until the other side has it."""
-    if route is not None:
-        socket.send(route, _MORE)
-    if payload is None:
-        socket.send(header)
-    else:
-        socket.send(header, _MORE)
-        socket.send(payload, copy=False)
+def send(socket: Socket, prefix: bytes | None, header: bytes, payload: memoryview | None = None) -> None:
+    """Sends a message, or drops it if the queue is full. `payload` is not copied, so it must not change."""
+    try:
+        if prefix is not None:
+            socket.send(prefix, _MORE)
+        if payload is None:
+            socket.send(header, _NOW)
+        else:
+            socket.send(header, _MORE)
+            socket.send(payload, _NOW, copy=False)
+    except zmq.Again:
+        pass
 
 
 def receive(socket: Socket, wait: bool = False) -> list[zmq.Frame]:
-    """The frames of the next message, or none if there is none. `wait` waits as long as the socket's RCVTIMEO."""
+    """The frames of the next message, or none if there is none. `wait` waits WAIT_MS for it."""
     try:
         frames = [socket.recv(0 if wait else _NOW, copy=False)]
     except zmq.Again:

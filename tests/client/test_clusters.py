@@ -1,34 +1,16 @@
 """Opening and closing clusters, and what happens when a process dies."""
 
 import os
-import signal
 import socket
-import subprocess
-import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
-from support.daemons import eventually, family, have_ended, serving
+from support.daemons import eventually, family, have_ended, python, serving, spinning
 
 import tgd
 from tgd import ExecItem, Tensor
-
-SPIN = "__kernel void spin(__global volatile int *x) { while (x[0] == 0) {} }"
-
-
-def spinning(device):
-    """A buffer, and a kernel on it that never ends."""
-    flag = device.alloc(4)
-    flag.write(bytes(4))
-    return flag, ExecItem.kernel(device.compile(SPIN), "spin", [flag], global_size=(1,))
-
-
-def python(script, **environment):
-    return subprocess.Popen(
-        [sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, env=os.environ | environment
-    )
 
 
 def test_a_local_cluster_is_the_default_and_leaves_nothing_behind(cluster):
@@ -79,48 +61,6 @@ def test_an_absent_daemon_is_named():
             tgd.connect(address, timeout=0.3)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_host_fails_what_waits_for_it_and_nothing_else(blow):
-    with serving() as (_, healthy), serving() as (victim, doomed), tgd.connect(healthy, doomed, timeout=2) as cluster:
-        a, b = cluster.devices
-        safe, waiting = Tensor([1, 2], a), a.alloc(4)
-        flag, spin = spinning(b)
-        cluster.run([spin, ExecItem.copy(waiting, flag)])
-        engines = family(victim.pid)
-        victim.send_signal(blow)
-        for wait in (waiting.read, flag.read, cluster.synchronize):
-            with pytest.raises(tgd.HostLost, match=doomed):
-                wait()
-        assert safe.tolist() == [1, 2]
-        victim.kill()
-        eventually(lambda: have_ended(engines))
-
-
-def test_a_restarted_daemon_is_not_taken_for_the_old_one(tmp_path_factory):
-    listen = ("--listen", f"ipc://{tmp_path_factory.mktemp('s')}/d")
-    with serving(*listen) as (first, address), tgd.connect(address, timeout=60):
-        x = Tensor([1, 2]).realize()
-        first.kill()
-        first.wait()
-        with serving(*listen), pytest.raises(tgd.HostLost, match="restarted"):
-            x.numpy()
-
-
-def test_a_long_kernel_is_no_fault_and_a_crash_costs_only_its_client():
-    with serving() as (daemon, address), tgd.connect(address, timeout=1) as bystander:
-        kept = Tensor([1, 2]).realize()
-        bystander.run([spinning(bystander.devices[0])[1]])
-        with tgd.connect(address) as culprit:
-            [device] = culprit.devices
-            crash = device.compile("__kernel void f(__global int *x, long far) { x[far] = 1; }")
-            culprit.run([ExecItem.kernel(crash, "f", [device.alloc(4), np.int64(1 << 55)], global_size=(1,))])
-            with pytest.raises(tgd.DeviceError, match=address):
-                culprit.synchronize()
-        time.sleep(1.5)
-        assert kept.tolist() == [1, 2]
-        assert daemon.poll() is None
-
-
 def test_transfers_end_while_an_unrelated_kernel_runs():
     with tgd.local(hosts=2) as cluster:
         a, b = cluster.devices
@@ -163,6 +103,43 @@ def test_ctrl_c_leaves_a_cluster_usable():
     assert python(INTERRUPTED).communicate()[0] == "2 0\n"
 
 
+FORKED = """
+import os, threading, tgd
+cluster = tgd.local()
+x = tgd.Tensor([1, 2]).realize()
+with cluster._network.lock:  # as if the keep-alive thread had it
+    thread = threading.Thread(target=lambda: os.fork() or child())
+    def child():
+        for use in (x.tolist, (x + 1).tolist, cluster.synchronize, lambda: tgd.Tensor([3]).tolist()):
+            try:
+                use()
+            except tgd.Error as error:
+                print("fork" in str(error), flush=True)
+        cluster.close()
+        with tgd.local():
+            print(tgd.Tensor([4]).tolist(), flush=True)
+        os._exit(0)
+    thread.start(), thread.join(), os.wait()
+print(x.tolist())
+"""
+
+
+def test_a_forked_child_is_told_to_connect_again_and_leaves_its_parent_alone():
+    assert python(FORKED).communicate()[0] == "True\n" * 4 + "[4]\n[1, 2]\n"
+
+
+def test_threads_share_a_cluster(hosts):
+    def work(seed):
+        values = np.random.default_rng(seed).integers(0, 999, 600_000, np.int32)
+        x = Tensor(values, hosts[seed % 3])
+        for step in range(10):
+            x = (x + 1).to(hosts[(seed + step) % 3]).realize()
+        return np.array_equal(x.numpy(), values + 10)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(work, range(12)))
+
+
 def test_hosts_that_are_introduced_long_before_their_first_transfer():
     with tgd.local(hosts=2, timeout=0.5) as cluster:
         x, y = (device.alloc(4) for device in cluster.devices)
@@ -174,20 +151,9 @@ def test_hosts_that_are_introduced_long_before_their_first_transfer():
         assert y.read() == b"data"
 
 
-def test_a_silent_clients_engine_ends_with_its_lease():
-    with serving() as (daemon, address):
-        with python(
-            f"import tgd, time; c = tgd.connect({address!r}, lease=1); print(flush=True); time.sleep(99)"
-        ) as client:
-            client.stdout.readline()
-            engine = min(family(daemon.pid), key=psutil.Process.create_time)
-            time.sleep(1.5)
-            assert not have_ended([engine])
-            client.kill()
-        eventually(lambda: have_ended([engine]))
-
-
-@pytest.mark.parametrize("hosts", [(), ("a b",), ("gpu:99999",), ("gpu#x",), ("127.0.0.1:1", "tgd://127.0.0.1:1")])
+@pytest.mark.parametrize(
+    "hosts", [(), ("a b",), ("gpu:99999",), ("gpu#x",), ("[::g]",), ("gpu..1",), ("127.0.0.1:1", "tgd://127.0.0.1:1")]
+)
 def test_a_bad_address_is_refused(hosts):
     with pytest.raises(ValueError):
         tgd.connect(*hosts)

@@ -3,14 +3,9 @@ import stat
 import sys
 
 import pytest
-from support.daemons import assert_refused, family, have_ended, run_tgd, serving
+from support.daemons import assert_refused, family, have_ended, run_tgd, secure, serving
 
 import tgd
-from tgd.runtime.address import Address
-from tgd.runtime.wire import sockets
-from tgd.runtime.wire.admission import FromSupervisor, Hello
-from tgd.runtime.wire.codec import Decoder, encode
-from tgd.runtime.wire.commands import Attach, Batch, Free
 
 
 @pytest.fixture
@@ -37,7 +32,7 @@ def test_by_default_it_listens_on_a_private_socket_and_stops_cleanly(home):
 def test_mistakes_get_a_short_message(home):
     home.mkdir()
     (home / "notes").write_text("keep")
-    assert_refused(run_tgd("serve", "--listen", "127.0.0.1:0"), "--insecure")
+    assert_refused(run_tgd("serve", "--cache-size", "plenty"), "not a size")
     assert_refused(run_tgd("serve", "--listen", "no such thing"), "not an address")
     assert_refused(run_tgd("serve", "--listen", home / "notes"), "not a socket")
     assert_refused(run_tgd("serve", "--cpu-devices", "many"), "--cpu-devices")
@@ -52,21 +47,25 @@ def test_with_no_driver_it_says_what_to_install(home, tmp_path):
     assert_refused(result, "no working OpenCL device", "pocl-opencl-icd")
 
 
-def ask(address, frame):
-    with sockets.dial(Address.parse(address)) as socket:
-        socket.send(frame)
-        assert socket.poll(10_000)
-        return Decoder(FromSupervisor)(socket.recv())
-
-
-def test_what_it_cannot_accept_leaves_it_serving():
-    with serving() as (_, address), tgd.connect(address) as cluster:
+def test_a_taken_port_is_refused_and_its_neighbour_is_left_free():
+    with serving() as (_, address), tgd.connect(address):
         assert_refused(run_tgd("serve", "--listen", address, "--insecure"), "cannot listen")
-        assert ask(address, b"\xc1 not a message").failure.kind == "ProtocolError"
-        assert "versions 1 to 1, and this client 7 to 9" in ask(address, encode(Hello((7, 9), 1))).failure.text
-        kept = tgd.Tensor([1, 2]).realize()
-        with sockets.dial(cluster.devices[0]._link.address) as stranger:
-            for frame in (b"\xc1", encode(Attach(b"wrong", "x")), encode(Batch(1, 0, [Free([1])]))):
-                stranger.send(frame)
-            assert not stranger.poll(300)
-        assert kept.tolist() == [1, 2]
+        host, _, port = address.rpartition(":")
+        with serving("--listen", f"{host}:{int(port) + 1}", "--insecure") as (_, neighbour), tgd.connect(neighbour):
+            assert tgd.Tensor([1]).tolist() == [1]
+
+
+@pytest.mark.parametrize("listen", ["[::1]:0", "localhost:0"])
+def test_addresses_work_as_people_type_them(tmp_path, listen):
+    with secure(tmp_path, listen=listen) as daemon:
+        port, token = daemon.address.port, daemon.token.reveal()
+        place = f"{listen[:-2]}:{port}"
+        for typed in (f" tgd://{place}/{token}\n", f"{place}/{token[:50]}\n  {token[50:]}/ # 0\r\n"):
+            with tgd.connect(typed) as cluster:
+                assert tgd.Tensor([7]).tolist() == [7]
+                assert cluster.devices[0].host == f"tgd://{place}"
+
+
+@pytest.mark.parametrize("size", ["lots", "0", "-1G", "3X"])
+def test_a_bad_size_is_refused(size):
+    assert_refused(run_tgd("serve", f"--memory-limit={size}"), "not a size")

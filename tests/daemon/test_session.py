@@ -1,19 +1,25 @@
 """An engine's rules, driven by hand: no socket and no device."""
 
-from functools import partial
+from functools import partial, reduce
 
 import pytest
+from msgspec.structs import replace
 from support.devices import SMALL
 
 from tgd.daemon.accounts import Accounts
 from tgd.daemon.session.actions import Compile, Drain, EnqueueStep, Load, Store, TellClient, TellPeer
 from tgd.daemon.session.state import Session
 from tgd.runtime.devices import OPENCL_C
+from tgd.runtime.expr import MAX_DEPTH, Apply
+from tgd.runtime.items import Symbol
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire.base import BATCH_COST, CHUNK, PEER_WINDOW, WINDOW, Failure
-from tgd.runtime.wire.peers import Chunk, Envelope, Grant
+from tgd.runtime.wire.door import Door
+from tgd.runtime.wire.peers import Chunk, Grant
 
 SIZE = 12 * CHUNK
+MEET = wire.Meet(0, Door("tgd://peer", 1, bytes(32), None), bytes(32), 1)
+DEEP = reduce(lambda expr, _: Apply("+", expr, 1), range(MAX_DEPTH + 1), 1)
 
 
 class Rig:
@@ -23,13 +29,12 @@ class Rig:
         self.session = Session(
             "host", [SMALL], lambda device, size: object(), partial(Accounts([SMALL.memory_total]).claim, "it")
         )
-        self.batches, self.envelopes, self.handles, self.running = 0, 0, 10, []
+        self.handles, self.running = 10, []
         buffers = [wire.Alloc(handle, 0, SIZE) for handle in (1, 2)]
-        self.send(*buffers, wire.Build(3, 0, OPENCL_C, ""), wire.Meet(0, "peer", "tgd://peer", "tgd://host", b"key", 1))
+        self.send(*buffers, wire.Build(3, 0, OPENCL_C, ""), MEET)
 
     def send(self, *commands):
-        self.batches += 1
-        self.session.on_batch(wire.Batch(self.batches, 0, list(commands)), None)
+        self.session.on_batch(wire.Batch(list(commands)), None)
         return self.actions()
 
     def run(self, *steps):
@@ -38,8 +43,7 @@ class Rig:
         return self.send(capture, wire.Replay(self.handles, 1, [(0, 1, 0), (1, 2, 0)], {}))
 
     def hear(self, body):
-        self.envelopes += 1
-        self.session.on_envelope(0, Envelope(self.envelopes, 0, body), None)
+        self.session.on_peer(0, body, None)
         return self.actions()
 
     def end_kernels(self):
@@ -52,8 +56,8 @@ class Rig:
         seen = []
         for action in self.session.actions():
             if isinstance(action, TellClient | TellPeer):
-                seen.append(action.report if isinstance(action, TellClient) else action.envelope.body)
-            elif not isinstance(action, wire.Meet):
+                seen.append(action.report if isinstance(action, TellClient) else action.body)
+            elif not isinstance(action, wire.Meet | wire.Forget):
                 task, request = action
                 if isinstance(request, Drain):
                     self.running.append(task)
@@ -134,6 +138,23 @@ def test_credit_returns_only_for_finished_work(rig):
         wire.Write(1, 0, None),
         wire.Build(9, 0, "ptx", ""),
         wire.Capture(9, [], [kernel(0)]),
+        wire.Capture(9, [(1, 4)], []),
+        wire.Capture(9, [(0, 4)] * 2, [wire.Copy(0, 1, DEEP)]),
+        *(
+            wire.Capture(9, [(0, 4)], [replace(kernel(0), **change)])
+            for change in (
+                {"name": "f\0"},
+                {"local_size": (SMALL.max_work_group + 1,), "global_size": (SMALL.max_work_group + 1,)},
+                {"local_size": (2,)},
+                {"local_size": (1, 1)},
+                {"global_size": (-1,)},
+                {"args": [0, b""]},
+                {"args": [0, Symbol(1, "object")]},
+                {"program": 1},
+            )
+        ),
+        wire.Recall(1, 1, SIZE, 1, bytes(32)),
+        MEET,
         wire.Replay(9, 1, [], {}),
         wire.Forget(4, Failure("HostLost", "")),
     ],
@@ -145,8 +166,18 @@ def test_a_bad_command_ends_the_session_with_a_reason(rig, command):
     assert rig.send(wire.Read(1, 1, 0, 4)) == []
 
 
-def test_a_copy_past_its_buffer_and_a_missed_batch_are_fatal(rig):
+def test_a_copy_past_its_buffer_is_fatal(rig):
     assert rig.run(wire.Send(0, SIZE + 1, 0, 0))[0].reply.failure.kind == "ProtocolError"
-    rig = Rig()
-    rig.batches += 1
-    assert rig.send()[0].reply.failure.kind == "HostLost"
+
+
+def test_a_client_that_overruns_its_credit_is_stopped(rig):
+    rig.run(kernel(0))
+    reports = [report for request in range(200) for report in rig.send(wire.Read(request, 1, 0, CHUNK))]
+    assert ["overrun its credit" in report.reply.failure.text for report in reports] == [True]
+
+
+def test_peers_that_were_parted_can_meet_again(rig):
+    rig.send(wire.Forget(0, Failure("HostLost", "cut off")))
+    assert rig.run(wire.Send(0, 4, 0, 0)) == []
+    rig.send(MEET)
+    assert kinds(rig.run(wire.Send(0, 4, 0, 0))) == [Chunk]

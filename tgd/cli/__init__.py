@@ -7,14 +7,21 @@ from typing import Annotated
 import typer
 
 import tgd
+from tgd.cli.admission import add, invite, revoke
 from tgd.cli.bench import bench
+from tgd.cli.detached import start_detached, stop_detached
+from tgd.cli.doctor import doctor
 from tgd.cli.generate import generate
+from tgd.cli.remote import down, up
 from tgd.cli.serve import serve
+from tgd.cli.status import status, top
+from tgd.runtime.tokens import redacted
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(generate)
-app.command()(serve)
-app.command()(bench)
+for _command in (generate, serve, invite, revoke, add, up, down, status, top, doctor, bench):
+    app.command()(_command)
+app.command(hidden=True)(start_detached)
+app.command(hidden=True)(stop_detached)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -39,7 +46,7 @@ def main() -> None:
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except typer.TyperException as error:
-        message = error.format_message()
+        message = redacted(error.format_message())
         hint = "\nAn argument that starts with a dash goes last, after `--`." * message.startswith("No such option")
         print(message if len(sys.argv) == 1 else f"tgd: {message}{hint}", file=sys.stderr)
         sys.exit(2)

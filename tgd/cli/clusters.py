@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -12,6 +15,10 @@ if TYPE_CHECKING:
     from tgd.client.cluster import Cluster
 
 Hosts = Annotated[str | None, Option(metavar="A,B", help="Running daemons. Default: $TGD_HOSTS, or a private one.")]
+KnownHosts = Annotated[
+    str | None,
+    Option(metavar="A,B", help="Running daemons. Default: $TGD_HOSTS, or else all aliases and the user's own."),
+]
 Local = Annotated[int | None, Option(metavar="N", min=1, max=64, help="Start N daemons here, with a CPU device each.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="How long a host may be silent before it counts as lost.")]
 
@@ -19,10 +26,32 @@ Timeout = Annotated[float, Option(metavar="SECONDS", help="How long a host may b
 def open_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluster:
     from tgd.client import cluster
 
-    if hosts is not None and local:
-        raise ValueError("give --hosts or --local, not both")
+    addresses = _named(hosts, local)
     if local:
         return cluster.local(local, timeout=timeout)
-    if addresses := settings.hosts() if hosts is None else settings.split_hosts(hosts) or [hosts]:
+    if addresses:
         return cluster.connect(*addresses, timeout=timeout)
     return cluster.Cluster.of(cluster.default_device())
+
+
+@contextlib.contextmanager
+def known_hosts(hosts: str | None, local: int | None) -> Iterator[list[str]]:
+    """The daemons to look at, with no session on any."""
+    from tgd.client.cluster.daemons import PrivateDaemons
+    from tgd.client.cluster.hosts import aliases
+
+    addresses, own = _named(hosts, local), settings.own_daemon()
+    if not local:
+        yield addresses or aliases() + [str(own)] * os.path.exists(own.location)
+        return
+    daemons = PrivateDaemons(local, 1)
+    try:
+        yield list(map(str, daemons.addresses))
+    finally:
+        daemons.stop()
+
+
+def _named(hosts: str | None, local: int | None) -> list[str]:
+    if hosts is not None and local:
+        raise ValueError("give --hosts or --local, not both")
+    return settings.hosts() if hosts is None else settings.split_hosts(hosts) or [hosts]

@@ -1,10 +1,13 @@
 """`tgd serve`."""
 
 import logging
+import math
 from typing import Annotated
 
 from typer import Option
 
+import tgd
+from tgd.daemon.options import Options
 from tgd.runtime.devices import parse_bytes
 
 
@@ -18,7 +21,9 @@ def serve(
     advertise: Annotated[
         str | None, Option(metavar="ADDR", help="The address for other hosts, if not the one that clients dial.")
     ] = None,
-    insecure: Annotated[bool, Option("--insecure", help="Let anyone who can reach the TCP port run code.")] = False,
+    insecure: Annotated[
+        bool, Option("--insecure", help="No encryption, and anyone who reaches the port can run code.")
+    ] = False,
     devices: Annotated[
         str, Option(metavar="LIST", help="Numbers, parts of names, gpu or cpu. Default: every GPU, or else the CPU.")
     ] = "",
@@ -26,16 +31,44 @@ def serve(
     memory_limit: Annotated[
         str | None, Option(metavar="SIZE", help="For each device, over all clients, as in 300M or 8G.")
     ] = None,
+    client_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The most of each device that one client may hold.")
+    ] = None,
+    max_clients: Annotated[int, Option(metavar="N", min=1, help="How many it serves at once.")] = 64,
     lease: Annotated[
         float, Option(metavar="SECONDS", min=0.1, help="The longest that a silent client's tensors are kept.")
     ] = 3600.0,
+    drain: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="How long busy clients may go on after SIGTERM.")
+    ] = 30.0,
+    cache_size: Annotated[str, Option(metavar="SIZE", help="Of the weight cache on disk; 0 for none.")] = "20G",
+    metrics: Annotated[
+        str | None,
+        Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics, on the loopback unless HOST is given."),
+    ] = None,
     owner: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None:
     """Offer this machine's devices to clients."""
     from tgd.daemon import serve as daemon
 
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     logging.getLogger("tgd").setLevel(logging.INFO)
-    picks = tuple(filter(None, map(str.strip, devices.split(","))))
-    limit = None if memory_limit is None else parse_bytes(memory_limit)
-    daemon.serve(daemon.Options(listen, advertise, insecure, picks, cpu_devices, limit, lease, owner))
+    if math.isnan(lease) or math.isnan(drain):
+        raise ValueError("--lease and --drain take a number of seconds")
+    options = Options(
+        version=tgd.__version__,
+        listen=listen,
+        advertise=advertise,
+        insecure=insecure,
+        devices=tuple(filter(None, map(str.strip, devices.split(",")))),
+        cpu_devices=cpu_devices,
+        memory_limit=None if memory_limit is None else parse_bytes(memory_limit),
+        client_memory=None if client_memory is None else parse_bytes(client_memory),
+        max_clients=max_clients,
+        lease=lease,
+        drain=drain,
+        cache_size=0 if cache_size.strip() == "0" else parse_bytes(cache_size),
+        metrics=metrics,
+        owner=owner,
+    )
+    daemon.serve(options)

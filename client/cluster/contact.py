@@ -1,0 +1,155 @@
+"""A connection to a host's supervisor, dialled anew whenever it falls silent, and the reason if there can be none."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Iterator, Sequence
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from tgd.client.cluster.hosts import Host
+from tgd.runtime.address import Address
+from tgd.runtime.errors import HostLost, ProtocolError
+from tgd.runtime.wire import sockets
+from tgd.runtime.wire.admission import FromSupervisor, Refused, ToSupervisor
+from tgd.runtime.wire.base import Failure
+from tgd.runtime.wire.codec import Decoder, encode
+
+_decode: Decoder[FromSupervisor] = Decoder(FromSupervisor)
+_MAX_ATTEMPTS = 16
+_TELLING_FAILURES = 3  # a single handshake may just have been cut
+
+
+class _Attempt:
+    def __init__(self, address: Address, host: Host) -> None:
+        self.address = address
+        endpoint = f"inproc://handshakes-{secrets.token_hex(8)}"
+        # It is connected first and closed last: with nobody to tell, ZeroMQ's I/O thread would wait.
+        self._monitor: sockets.Socket = zmq.Context.instance().socket(zmq.PAIR)
+        self._monitor.connect(endpoint)
+        try:
+            self.socket = sockets.dial(address, host.token, endpoint)
+        except zmq.ZMQError:
+            self._monitor.close(0)
+            raise
+
+    def failed_handshakes(self) -> Iterator[int]:
+        while self._monitor.poll(0):
+            yield recv_monitor_message(self._monitor)["event"]
+
+    def close(self) -> None:
+        self.socket.monitor(None, 0)
+        self.socket.close()
+        self._monitor.close(0)
+
+
+class Contact:
+    """One thread at a time may use it."""
+
+    def __init__(self, host: Host, timeout: float) -> None:
+        self.host = host
+        self.failure: Failure | None = None
+        self.reached: Address | None = None  # the address, by number, that has answered
+        self._timeout = timeout
+        self._silence = self._until_next = self._until_dial = 0.0
+        self._failed_handshakes = 0
+        self._attempts: list[_Attempt] = []
+        try:
+            self._addresses = host.address.resolve()
+            self._dial()
+        except (OSError, zmq.ZMQError) as error:
+            self.close()
+            raise HostLost(f"{host.name} cannot be dialled: {error.strerror}") from None
+
+    def exchange(self, message: ToSupervisor, interval: float, elapsed: float) -> FromSupervisor | None:
+        """Repeats a message at an interval, and gives the latest answer, if there is a new one."""
+        self._silence += elapsed
+        self._until_next -= elapsed
+        self._until_dial -= elapsed
+        answer = self.listen()
+        if not self.failure and self._silence >= self._timeout:
+            hint = "" if self.reached else "; is `tgd serve` running there?"
+            self._fail(Failure("HostLost", f"has not answered for {self._timeout:g} s{hint}"))
+        if self.failure:
+            return None
+        # TCP backs off for seconds in a black hole, and never returns to a connection that a NAT has forgotten.
+        if self._silence > 2.5 * interval and self._until_dial <= 0:
+            self._until_dial, self._until_next = 1.25 * interval, 0.0
+            with contextlib.suppress(zmq.ZMQError):
+                self._dial()
+        if self._until_next <= 0:
+            self._until_next = interval
+            self.send(message)
+        return answer
+
+    def send(self, message: ToSupervisor) -> None:
+        for attempt in self._attempts:
+            sockets.send(attempt.socket, None, encode(message))
+
+    def listen(self) -> FromSupervisor | None:
+        answer = None
+        for attempt in self._attempts:
+            while not self.failure and (frames := sockets.receive(attempt.socket)):
+                answer = self._hear(frames[0].buffer)
+            if self.failure:
+                return None
+            if answer:
+                self.reached, self._addresses = attempt.address, [attempt.address]
+                self._keep_only([attempt])
+                return answer
+            for event in list(attempt.failed_handshakes()):
+                self._diagnose(attempt.address, event)
+        return None
+
+    def close(self) -> None:
+        self._keep_only([])
+
+    def _hear(self, frame: memoryview) -> FromSupervisor:
+        self._silence = 0.0
+        try:
+            message = _decode(frame)
+        except ProtocolError as error:
+            message = Refused(Failure("ProtocolError", f"does not speak tgd's protocol: {error}"))
+        if isinstance(message, Refused):
+            self._fail(message.failure)
+        return message
+
+    def _diagnose(self, address: Address, event: int) -> None:
+        """Only a refused key is told apart by ZeroMQ. For the rest, the other side's greeting shows what it expects."""
+        self._failed_handshakes += 1
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            self._fail(Failure("AuthError", "does not admit this client: its invitation was revoked, or never made"))
+        elif not (self.reached or self.failure) and address.port is not None:
+            mechanism = sockets.mechanism_at(address, min(self._timeout, 1.0))
+            if mechanism == b"CURVE" and not self.host.token:
+                text = "admits only invited clients: run `tgd invite NAME` there, and use the address that it prints"
+            elif mechanism == b"NULL" and self.host.token:
+                text = "runs with --insecure, so it cannot prove who it is: to use it even so, leave the token out"
+            elif mechanism == b"CURVE" and self._failed_handshakes >= _TELLING_FAILURES:
+                text = "is not the host that made this invitation, or has a new key since"
+            else:
+                return
+            self._fail(Failure("AuthError", text))
+
+    def _dial(self) -> None:
+        for address in self._addresses:
+            self._attempts.append(_Attempt(address, self.host))
+        self._keep_only(self._attempts[-_MAX_ATTEMPTS:])
+
+    def _keep_only(self, kept: list[_Attempt]) -> None:
+        for attempt in self._attempts:
+            if attempt not in kept:
+                attempt.close()
+        self._attempts = kept
+
+    def _fail(self, failure: Failure) -> None:
+        name = self.host.name
+        self.failure = self.failure or Failure(failure.kind, f"{name} {failure.text}", f"lost {name}")
+        self.close()
+
+
+def await_any(contacts: Sequence[Contact]) -> None:
+    """Returns when one of them has something to hear, or after a moment."""
+    zmq.zmq_poll([(attempt.socket, zmq.POLLIN) for contact in contacts for attempt in contact._attempts], 20)

@@ -1,0 +1,37 @@
+"""Asks daemons how they are, without becoming their client."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tgd.client.cluster.contact import Contact, await_any
+from tgd.client.cluster.hosts import Host
+from tgd.runtime.errors import Error
+from tgd.runtime.stopwatch import Stopwatch
+from tgd.runtime.wire.admission import HostStatus, Inquire, Status
+from tgd.runtime.wire.base import VERSIONS
+
+
+def inquire(hosts: Sequence[Host], timeout: float) -> list[HostStatus | Error]:
+    """All are asked at once."""
+    answers: dict[int, HostStatus | Error] = {}
+    contacts: dict[int, Contact] = {}
+    try:
+        for number, host in enumerate(hosts):
+            try:
+                contacts[number] = Contact(host, timeout)
+            except Error as error:
+                answers[number] = error
+        stopwatch = Stopwatch()
+        while waiting := {number: contact for number, contact in contacts.items() if number not in answers}:
+            elapsed = stopwatch.lap()
+            for number, contact in waiting.items():
+                if isinstance(answer := contact.exchange(Inquire(VERSIONS), 0.2, elapsed), Status):
+                    answers[number] = answer.host
+                elif contact.failure:
+                    answers[number] = contact.failure.exception()
+            await_any(list(waiting.values()))
+    finally:
+        for contact in contacts.values():
+            contact.close()
+    return [answers[number] for number in range(len(hosts))]

@@ -1,0 +1,98 @@
+"""The weight cache."""
+
+import fcntl
+import subprocess
+
+import numpy as np
+import pytest
+from blake3 import blake3
+from safetensors.numpy import save_file
+from support.daemons import secure
+
+import tgd
+from tgd.client.cluster.hosts import join_token
+from tgd.daemon.cache import WeightCache
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    pick = np.random.default_rng(0)
+    shapes = {"large": (3000, 1000), "middle": (100, 1000), "small": (2000,), "tiny": (3,)}
+    arrays = {name: pick.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    save_file(arrays, path := tmp_path_factory.mktemp("model") / "weights.safetensors")
+    return path, arrays
+
+
+def share_sent(address, model):
+    path, arrays = model
+    with tgd.connect(address) as cluster:
+        tensors = tgd.load(path)
+        tgd.Tensor.realize(*tensors.values())
+        sent = cluster.stats()["bytes_sent"]
+        assert all(np.array_equal(tensors[name].numpy(), array) for name, array in arrays.items())
+    return sent / sum(array.nbytes for array in arrays.values())
+
+
+def pieces(folder):
+    return sorted(folder.glob("**/for-*/*"))
+
+
+def test_a_second_load_sends_next_to_nothing_even_after_damage_or_a_restart(tmp_path, model):
+    with secure(tmp_path) as daemon:
+        assert share_sent(daemon.invited, model) > 1
+        assert share_sent(daemon.invited, model) < 0.01
+        assert daemon.status().cache_used == sum(path.stat().st_size for path in pieces(tmp_path))
+        flipped, short, absent = [path for path in pieces(tmp_path) if path.stat().st_size == MIB][:3]
+        flipped.write_bytes(flipped.read_bytes()[::-1])
+        short.write_bytes(short.read_bytes()[:-1])
+        absent.unlink()
+        assert share_sent(daemon.invited, model) == pytest.approx(3 * MIB / model[0].stat().st_size, abs=0.01)
+        assert share_sent(join_token(daemon.address, daemon.invitations.invite("other")), model) > 1
+    with secure(tmp_path) as daemon:
+        assert share_sent(daemon.invited, model) < 0.01
+
+
+def test_a_full_disk_costs_only_an_upload(tmp_path, model):
+    (disk := tmp_path / "cache").mkdir()
+    if subprocess.run(["sh", "-c", 'mount -t tmpfs -o size=5m tgd-test "$0"', disk], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        with secure(tmp_path) as daemon:
+            assert share_sent(daemon.invited, model) > 1
+            assert 0.5 < share_sent(daemon.invited, model) < 0.8
+            assert all(path.name == blake3(path.read_bytes()).hexdigest() for path in pieces(disk))
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_it_keeps_within_its_limit_and_drops_what_was_used_longest_ago(tmp_path):
+    blocks = [bytes([number]) * 100 for number in range(12)]
+
+    def session():
+        return WeightCache(tmp_path, 800, "ada")
+
+    def held():
+        names = {path.name for path in pieces(tmp_path)}
+        return [number for number, block in enumerate(blocks) if blake3(block).hexdigest() in names]
+
+    first = session()
+    for block in blocks:
+        first.keep(memoryview(block))
+    assert held() == list(range(8))  # a model that is too large does not push out its own start
+    assert session().fetch(blake3(blocks[0]).digest(), 100) == blocks[0]
+    session().keep(memoryview(blocks[9]))
+    assert held() == [0, 3, 4, 5, 6, 7, 9]
+    (tmp_path / "weights-1" / "total").write_text("nonsense, and longer than any number that is written here")
+    session().keep(memoryview(blocks[10]))
+    assert session().used() == 100 * len(held()) == 800
+
+
+def test_a_frozen_engine_holds_up_nobody_elses_load(tmp_path):
+    cache = WeightCache(tmp_path, 800)
+    cache.keep(memoryview(b"one"))
+    with (tmp_path / "weights-1" / "total").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        cache.keep(memoryview(b"two"))
+    assert len(pieces(tmp_path)) == 1

@@ -1,0 +1,114 @@
+"""What one client may take of a host, and what happens past that."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import reduce
+
+import numpy as np
+import psutil
+import pytest
+from support.daemons import eventually, secure, spinning
+
+import tgd
+from tgd import ExecItem, Tensor
+from tgd.runtime.expr import Apply
+from tgd.runtime.wire.base import CHUNK, MAX_QUEUED, MAX_SOURCE, MAX_STEPS, WINDOW
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    flags = ("--memory-limit", "64M", "--client-memory", "48M", "--max-clients", "4")
+    with secure(tmp_path_factory.mktemp("host"), *flags) as started:
+        yield started
+
+
+def use(cluster, size):
+    buffer = cluster.devices[0].alloc(size)
+    buffer.view(0, 1).read()
+    return buffer
+
+
+def test_the_limit_holds_for_all_together_the_share_for_each_and_spare_memory_is_given_up(daemon):
+    with tgd.connect(daemon.invited) as first:
+        assert first.devices[0].memory_total == 48 * MIB
+        held = use(first, 40 * MIB)
+        with pytest.raises(tgd.OutOfMemory, match=r"8\.0 MiB of 48\.0 MiB is free"):
+            use(first, 16 * MIB)
+        with tgd.connect(daemon.invited) as second:
+            with pytest.raises(tgd.OutOfMemory, match=r"cannot hold 32\.0 MiB for alloc \(test_limits.py:\d+\); 24\.0"):
+                use(second, 32 * MIB)
+            assert second.devices[0].memory_free == 24 * MIB
+            held.free()
+            first.synchronize()
+            held = use(second, 48 * MIB)
+        assert use(first, 48 * MIB).size == 48 * MIB
+
+
+def test_running_out_spoils_only_what_depends_on_it(daemon):
+    with tgd.connect(daemon.invited):
+        small = Tensor(np.ones((4096, 1), np.float32))
+        large = (small @ small.T).realize()
+        with pytest.raises(tgd.OutOfMemory, match=r"64\.0 MiB for matmul \(test_limits.py:\d+\)"):
+            large.sum().item()
+        assert small.sum().item() == 4096
+
+
+def test_clients_are_served_side_by_side_up_to_the_cap(daemon):
+    clusters = [tgd.connect(daemon.invited) for _ in range(4)]
+    try:
+        tensors = [Tensor([number], cluster.devices[0]).realize() for number, cluster in enumerate(clusters)]
+        with pytest.raises(tgd.AuthError, match="4 clients at most"):
+            tgd.connect(daemon.invited)
+        clusters[0].close()
+        with tgd.connect(daemon.invited):
+            assert [tensor.item() for tensor in (*tensors[1:], Tensor([9]))] == [1, 2, 3, 9]
+    finally:
+        for cluster in clusters:
+            cluster.close()
+
+
+def test_a_client_that_runs_ahead_is_held_back(daemon):
+    with tgd.connect(daemon.invited) as cluster, ThreadPoolExecutor(1) as pool:
+        [device] = cluster.devices
+        flag, _ = spinning(device)
+        stuck = device.alloc(CHUNK)
+        program = device.compile("__kernel void f(__global volatile int *x, __global int *y) { while (!x[0]) {} }")
+        cluster.run([ExecItem.kernel(program, "f", [flag, stuck], global_size=(1,))])
+        written = []
+        writer = pool.submit(lambda: [written.append(stuck.write(bytes(CHUNK))) for _ in range(1000)])
+        eventually(lambda: len(written) > 20)
+        assert not wait([writer], 1).done
+        assert len(written) <= WINDOW // CHUNK
+        cluster.close()
+        with pytest.raises(tgd.Error, match="closed"):
+            writer.result(30)
+
+
+def test_a_client_that_ignores_its_credit_and_never_reads_is_refused(daemon):
+    with tgd.connect(daemon.invited) as cluster:
+        buffer = use(cluster, CHUNK)
+        link, engine = buffer.device._link, psutil.Process(daemon.status().clients[0].engine)
+        before = engine.memory_info().rss
+        with cluster._network.lock:
+            for _ in range(2000):
+                link.read(buffer.handle, 0, CHUNK)
+                link.flush()
+            eventually(lambda: not daemon.status().clients[0].is_busy)
+            assert engine.memory_info().rss - before < 2 * MAX_QUEUED
+        with pytest.raises(tgd.ProtocolError, match="left unread"):
+            cluster.synchronize()
+
+
+def test_what_is_too_large_is_refused_before_it_is_sent(cluster):
+    device = cluster.devices[0]
+    x, y = device.alloc(4), device.alloc(4)
+    with pytest.raises(ValueError, match=f"limited to {MAX_SOURCE} bytes"):
+        device.compile("é" * (MAX_SOURCE // 2 + 1))
+    with pytest.raises(ValueError, match=f"the limits are {MAX_STEPS}"):
+        cluster.run([ExecItem.copy(y, x)] * (MAX_STEPS + 1))
+    with pytest.raises(ValueError, match="nest"):
+        ExecItem.copy(y, x, reduce(lambda size, _: Apply("min", size, 4), range(100), 4))
+    x.write(b"fine")
+    cluster.run([ExecItem.copy(y, x)] * 2)
+    assert y.read() == b"fine"

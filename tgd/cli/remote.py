@@ -1,0 +1,124 @@
+"""`tgd up` and `tgd down`: daemons on other machines, by way of ssh. The far end is in `detached.py`."""
+
+from __future__ import annotations
+
+import getpass
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from tgd.runtime import records
+from tgd.runtime.address import DEFAULT_PORT, Address
+from tgd.runtime.errors import AuthError, Error, HostLost
+from tgd.runtime.tokens import Token, redacted
+
+_PATIENCE = 300  # for ssh, and then for slow drivers or a drain
+
+
+def up(
+    machines: Annotated[list[str], Argument(metavar="[ALIAS=][USER@]HOST...", help="As ssh takes them.")],
+    port: Annotated[int, Option(min=0, max=65535, help="That each daemon listens on; 0 for any.")] = DEFAULT_PORT,
+    bind: Annotated[str, Option(metavar="IP", help="The interface that each daemon listens on.")] = "0.0.0.0",
+    command: Annotated[str, Option(help="What starts tgd there, as in '~/venv/bin/tgd'.")] = "tgd",
+    serve: Annotated[str, Option(metavar="FLAGS", help="For `tgd serve`, as in '--memory-limit 8G'.")] = "",
+    ssh: Annotated[str, Option(metavar="COMMAND", help="With any options, as in 'ssh -p 2222'.")] = "ssh",
+) -> None:
+    """Start a daemon on each machine, be invited by it, and keep it under an alias."""
+    from tgd.client.cluster.hosts import alias_path
+
+    jobs: dict[str, Callable[[], str]] = {}
+    for machine in machines:
+        alias, _, destination = machine.strip().rpartition("=")
+        if not re.fullmatch(r"[^\s-]\S*", destination):
+            raise ValueError(f"{machine!r} is not a machine for ssh: write HOST or USER@HOST")
+        alias = alias or destination.rpartition("@")[2]
+        alias_path(alias)
+        if alias in jobs:
+            raise ValueError(f"{alias} is given twice")
+        flags = [Address(bind.strip("[]"), port).endpoint, *shlex.split(serve)]
+        jobs[alias] = partial(_start, alias, (*shlex.split(ssh), destination), command, flags)
+    _side_by_side(jobs)
+
+
+def down(
+    aliases: Annotated[list[str] | None, Argument(metavar="[ALIAS]...", help="Default: all that `up` started.")] = None,
+) -> None:
+    """Stop daemons that `tgd up` started, and forget their invitations and aliases."""
+    from tgd.client.cluster import hosts
+
+    names = aliases or [name for name in hosts.aliases() if (alias := hosts.read_alias(name)) and alias.shell]
+    _side_by_side({name: partial(_stop, name) for name in names})
+
+
+def _start(name: str, shell: tuple[str, ...], command: str, flags: list[str]) -> str:
+    from tgd.client.cluster import hosts
+    from tgd.client.cluster.inquiry import inquire
+
+    if earlier := hosts.read_alias(name):
+        if not isinstance(inquire([hosts.Host.parse(name)], 2.0)[0], Error):
+            return f"{name} is up already"
+        if not earlier.shell:
+            raise ValueError(f"{name} is an alias from `tgd add`: choose another, as in other={shell[-1]}")
+    # The name that ssh dials, which its own configuration may put behind another.
+    settings = dict(line.partition(" ")[::2] for line in _ssh([*shell[:-1], "-G", shell[-1]]).splitlines())
+    answer = _ssh([*shell, f"{command} {shlex.join(['start-detached', '--', _invitation(name), *flags])}"])
+    port, _, text = answer.strip().rpartition("\n")[2].partition(" ")  # a login script may print before it
+    if not port.isdecimal() or (token := Token.parse(text)) is None:
+        raise AuthError(f"{name} did not answer with an invitation: is {command!r} tgd there?")
+    address = Address.parse(settings.get("hostname", name), int(port))
+    records.write(hosts.alias_path(name), hosts.Alias(hosts.join_token(address, token), shell, command))
+    if isinstance(status := inquire([hosts.Host.parse(name)], 10.0)[0], Error):
+        raise HostLost(f"{name} is started, but {address} is out of reach: is there a firewall? ({status})")
+    return f"{name} is up at {address}: {', '.join(device.name for device in status.devices)}"
+
+
+def _stop(name: str) -> str:
+    from tgd.client.cluster import hosts
+
+    if not (alias := hosts.read_alias(name)) or not alias.shell:
+        raise ValueError(f"{redacted(name)} is not a daemon that `tgd up` started")
+    port = hosts.split_token(alias.address)[0].port
+    _ssh([*alias.shell, f"{alias.command} {shlex.join(['stop-detached', _invitation(name), str(port)])}"])
+    hosts.alias_path(name).unlink()
+    return f"{name} is down"
+
+
+def _invitation(alias: str) -> str:
+    """It has the alias in it, since machines may share a home, and so their invitations."""
+    user, machine = getpass.getuser()[:16], socket.gethostname().partition(".")[0][:20]
+    return re.sub(r"[^\w.@-]|^\W", "_", f"{user}@{machine}.{alias[-25:]}", flags=re.ASCII)
+
+
+def _ssh(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_PATIENCE
+        )
+    except subprocess.TimeoutExpired:
+        raise HostLost(f"{command[-2]} did not answer over ssh in {_PATIENCE} s") from None
+    if done.returncode:
+        reason = " ".join(done.stderr.splitlines()[-2:]).removeprefix("tgd: ") or f"exit status {done.returncode}"
+        hint = " Install tgd there, and say where with --command." * (done.returncode == 127)
+        raise HostLost(f"{command[-2]}: {reason.rstrip('.')}.{hint}")
+    return done.stdout
+
+
+def _side_by_side(jobs: dict[str, Callable[[], str]]) -> None:
+    """One machine's failure does not hold the others back."""
+    has_failed = False
+    with ThreadPoolExecutor(16) as pool:
+        for future in [pool.submit(job) for job in jobs.values()]:
+            try:
+                print(future.result(), flush=True)
+            except (Error, ValueError, OSError) as error:
+                print(f"tgd: {error}", file=sys.stderr)
+                has_failed = True
+    raise Exit(has_failed)
