@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test test-slow lint bench device clean
+.PHONY: run test test-slow soak lint bench device clean
 
 run: .venv/installed
 	$(BIN)/tgd generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --local 2
@@ -13,6 +13,9 @@ test: .venv/installed-dev device
 
 test-slow: .venv/installed-dev device
 	$(BIN)/pytest -q -m slow
+
+soak: .venv/installed-dev device
+	cd tests && ../$(BIN)/python -m soak $(MINUTES)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -19,7 +19,7 @@ from tgd.runtime.wire.codec import Decoder, encode
 
 _decode: Decoder[FromSupervisor] = Decoder(FromSupervisor)
 _MAX_ATTEMPTS = 16
-_TELLING_FAILURES = 3  # a single handshake may just have been cut
+_TELLING_FAILURES = 4  # fewer may have been cut, or be from before the daemon was up
 
 
 class _Attempt:
@@ -54,11 +54,11 @@ class Contact:
         self.reached: Address | None = None  # the address, by number, that has answered
         self._timeout = timeout
         self._silence = self._until_next = self._until_dial = 0.0
-        self._failed_handshakes = 0
+        self._failures_in_a_row = 0
         self._attempts: list[_Attempt] = []
         try:
             self._addresses = host.address.resolve()
-            self._dial()
+            self._dial(self._addresses)
         except (OSError, zmq.ZMQError) as error:
             self.close()
             raise HostLost(f"{host.name} cannot be dialled: {error.strerror}") from None
@@ -78,7 +78,7 @@ class Contact:
         if self._silence > 2.5 * interval and self._until_dial <= 0:
             self._until_dial, self._until_next = 1.25 * interval, 0.0
             with contextlib.suppress(zmq.ZMQError):
-                self._dial()
+                self._dial(self._addresses)
         if self._until_next <= 0:
             self._until_next = interval
             self.send(message)
@@ -99,8 +99,11 @@ class Contact:
                 self.reached, self._addresses = attempt.address, [attempt.address]
                 self._keep_only([attempt])
                 return answer
-            for event in list(attempt.failed_handshakes()):
-                self._diagnose(attempt.address, event)
+        failures = {
+            attempt.address: events for attempt in self._attempts if (events := set(attempt.failed_handshakes()))
+        }
+        for address, events in failures.items():
+            self._diagnose(address, events)
         return None
 
     def close(self) -> None:
@@ -116,25 +119,29 @@ class Contact:
             self._fail(message.failure)
         return message
 
-    def _diagnose(self, address: Address, event: int) -> None:
+    def _diagnose(self, address: Address, events: set[int]) -> None:
         """Only a refused key is told apart by ZeroMQ. For the rest, the other side's greeting shows what it expects."""
-        self._failed_handshakes += 1
-        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+        if zmq.EVENT_HANDSHAKE_FAILED_AUTH in events:
             self._fail(Failure("AuthError", "does not admit this client: its invitation was revoked, or never made"))
         elif not (self.reached or self.failure) and address.port is not None:
             mechanism = sockets.mechanism_at(address, min(self._timeout, 1.0))
+            self._failures_in_a_row = self._failures_in_a_row + 1 if mechanism else 0
             if mechanism == b"CURVE" and not self.host.token:
                 text = "admits only invited clients: run `tgd invite NAME` there, and use the address that it prints"
             elif mechanism == b"NULL" and self.host.token:
                 text = "runs with --insecure, so it cannot prove who it is: to use it even so, leave the token out"
-            elif mechanism == b"CURVE" and self._failed_handshakes >= _TELLING_FAILURES:
+            elif mechanism == b"CURVE" and self._failures_in_a_row >= _TELLING_FAILURES:
                 text = "is not the host that made this invitation, or has a new key since"
             else:
+                if mechanism:  # only a handshake that starts from now on tells more
+                    self._keep_only([attempt for attempt in self._attempts if attempt.address != address])
+                    self._until_next = 0.0
+                    self._dial([address])
                 return
             self._fail(Failure("AuthError", text))
 
-    def _dial(self) -> None:
-        for address in self._addresses:
+    def _dial(self, addresses: list[Address]) -> None:
+        for address in addresses:
             self._attempts.append(_Attempt(address, self.host))
         self._keep_only(self._attempts[-_MAX_ATTEMPTS:])
 

@@ -107,6 +107,8 @@ def _open(kind: int, address: Address) -> Socket:
     socket.linger = 0
     socket.maxmsgsize = MAX_FRAME
     socket.ipv6 = address.is_ipv6
+    # Or a listener would keep for ever the connection of a laptop that has gone to sleep.
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 60, 10
     # These count messages. Credits bound the bytes, and keep whoever heeds them far from a full queue.
     socket.sndhwm, socket.rcvhwm = 1 << 14, 64
     return socket

@@ -5,6 +5,7 @@ import itertools
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -135,3 +136,12 @@ def test_one_forwarded_port_under_another_number_is_enough(daemons):
         rounds = stir_rounds(cluster)
         next(rounds), next(rounds)
         assert [device._link.channel.is_relayed for device in cluster.devices] == [True, False]
+
+
+def test_a_tunnel_whose_daemon_comes_up_late_is_not_taken_for_a_wrong_key(daemons):
+    with Proxy(daemons[0].address) as tunnel, ThreadPoolExecutor(1) as pool:
+        with tunnel.cut("reset"):
+            connecting = pool.submit(tgd.connect, daemons[0].by(tunnel.address), timeout=30)
+            time.sleep(1)
+        with connecting.result():
+            assert Tensor([1]).tolist() == [1]
