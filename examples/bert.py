@@ -81,7 +81,7 @@ def tokenize(sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
 
 if __name__ == "__main__":
     sentences = sys.argv[1:] or SENTENCES
-    embed = tgd.jit(Bert())
+    embed = tgd.jit(Bert(), precompute=True)
     vectors = embed(*map(Tensor, tokenize(sentences))).numpy()
     for sentence, likeness in zip(sentences, vectors @ vectors[0]):
         print(f"{likeness:5.2f}  {sentence}")

@@ -76,7 +76,7 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     labels = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())["id2label"]
     model = ResNet50()
-    classify = tgd.jit(lambda images: model(images).softmax())
+    classify = tgd.jit(lambda images: model(images).softmax(), precompute=True)  # folds and packs the weights once
     for path in sys.argv[1:]:
         [chances] = classify(Tensor(preprocess(Image.open(path))[None])).numpy()
         print(path)

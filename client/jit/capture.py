@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tgd.client.jit.captured import Captured, Effect, Input, Ref, Value
-from tgd.client.jit.recorder import Argument, Draw, Recording, Source, Variables
+from tgd.client.jit.precomputed import Precomputed
+from tgd.client.jit.recorder import Argument, Draw, GradientOf, Recording, Source, Variables
+from tgd.client.jit.splitting import split
 from tgd.client.jit.trees import Leaf, describe, rebuild
 from tgd.client.lazy.plans import Plan, Planner, to_read, value_of
 from tgd.client.lazy.tracing import RECORDER
@@ -77,7 +79,12 @@ class _Outcome:
 
 
 def capture(
-    function: Callable[..., Any], name: str, call: tuple[Any, Any], leaves: list[Leaf], sizes: Variables
+    function: Callable[..., Any],
+    name: str,
+    call: tuple[Any, Any],
+    leaves: list[Leaf],
+    sizes: Variables,
+    precompute: bool,
 ) -> Capture:
     recording = Recording(name, sizes)
     outcome = _Outcome(recording)
@@ -97,7 +104,7 @@ def capture(
             outcome.finals.append(replace(outcome.finals[number], sets_grad=False))
             number = len(outcome.finals) - 1
         survivors[number] = tensor
-    return Capture(_compile(recording, outcome.finals, template), recording.originals, survivors)
+    return Capture(_compile(recording, outcome.finals, template, precompute), recording.originals, survivors)
 
 
 def _trace(
@@ -134,7 +141,7 @@ def _snapshot(tree: Any) -> object:
     return describe(tree, leaves, []), list(map(id, leaves))
 
 
-def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captured:
+def _compile(recording: Recording, finals: list[_Final], template: Any, precompute: bool) -> Captured:
     sources = recording.sources
     changed = {
         at: final.node for at, final in enumerate(finals) if at >= len(sources) or final.node is not sources[at].start
@@ -143,6 +150,10 @@ def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captu
     if len(planners) > 1:
         raise CaptureError(f"{recording.name} works on several clusters, and one graph can only span one")
     planner = planners.pop() if planners else None
+    ahead: dict[UOp, Precomputed] = {}
+    if precompute and planner:
+        with planner.lock:
+            changed, ahead = _split(recording, changed)
     flat = flatten(roots := list(changed.values()))
     # Only the old value of a tensor that is assigned to can be overwritten.
     given_up = {source.placeholder for at, source in enumerate(sources) if at in changed}
@@ -156,7 +167,7 @@ def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captu
     written = {buffer for slot in schedule.results.values() for buffer in slot.buffers}
     written |= {buffer.base or buffer for item in schedule.items for buffer in item.writes}
     given = {buffer for slot in schedule.inputs.values() for buffer in slot.buffers}
-    placeholders = {source.placeholder for source in sources}
+    placeholders = {source.placeholder for source in sources} | ahead.keys()
     returned: list[Any] = []
     rebuild(template, returned.append)
     outputs = [slots[storage_of(changed[p.number])] for p in returned if isinstance(p, Ref) and p.number in changed]
@@ -164,6 +175,7 @@ def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captu
         Plan(planner, schedule) if planner else None,
         inputs=[_input(source, slots.get(source.placeholder), written) for source in sources],
         constants={slot: node for node, slot in slots.items() if node.op is Op.BUFFER and node not in placeholders},
+        precomputed={slots[node]: value for node, value in ahead.items() if node in slots},
         fresh=list(written.union(schedule.temporaries) - given),
         arguments=arguments,
         guards=[(_with_values(size).to_expr(), complaint) for size, complaint in recording.guards.items()],
@@ -175,6 +187,18 @@ def _compile(recording: Recording, finals: list[_Final], template: Any) -> Captu
     )
 
 
+def _split(recording: Recording, changed: dict[int, UOp]) -> tuple[dict[int, UOp], dict[UOp, Precomputed]]:
+    """A weight is a tensor that the function only closes over, and leaves as it was."""
+    weights = {
+        source.placeholder: tensor
+        for at, (source, tensor) in enumerate(zip(recording.sources, recording.originals))
+        if at not in changed and not any(isinstance(route, Argument | GradientOf) for route in source.routes)
+    }
+    inputs = {source.placeholder for source in recording.sources} - weights.keys()
+    roots, ahead = split(list(changed.values()), inputs, weights)
+    return dict(zip(changed, roots)), ahead
+
+
 def _input(source: Source, slot: Slot | None, written: set[Buffer]) -> Input:
     kind = None if isinstance(source.routes[0], Argument) else source.kind
     return Input(
@@ -183,12 +207,12 @@ def _input(source: Source, slot: Slot | None, written: set[Buffer]) -> Input:
 
 
 def _effects(
-    recording: Recording, finals: list[_Final], changed: Container[int], slots: dict[UOp, Slot]
+    recording: Recording, finals: list[_Final], changed: dict[int, UOp], slots: dict[UOp, Slot]
 ) -> Iterator[Effect]:
     for at, final in enumerate(finals):
-        node, storage, value = final.node, storage_of(final.node), None
+        node, value = changed.get(at, final.node), None
         if at in changed:
-            had_gradient = node.lineage >= Lineage.CAPTURED and not final.requires_grad
+            storage, had_gradient = storage_of(node), node.lineage >= Lineage.CAPTURED and not final.requires_grad
             value = Value(slots[storage], storage.shape, node.shape, node.device, node.dtype, had_gradient)
         if value and at < len(recording.sources) and value.slot == slots.get(recording.sources[at].placeholder):
             # In place, its own node holds the new value where it held the old. Nothing is left to do, as a rule.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tgd.client.cluster.interrupts import uninterrupted
+from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.jit.trees import Leaf, rebuild
 from tgd.client.lazy.plans import Plan, bound_to, value_of
@@ -68,6 +69,7 @@ class Captured:
     plan: Plan | None  # None if the call computes no tensors
     inputs: list[Input]
     constants: dict[Slot, UOp]
+    precomputed: dict[Slot, Precomputed]
     fresh: list[Buffer]  # the results and the temporaries that need a new buffer at each replay
     arguments: dict[str, UOp]  # the scalars and variables that change between replays
     guards: list[tuple[Expr, str]]
@@ -120,6 +122,9 @@ class Captured:
             if source.is_overwritten:
                 tensor._make_private()
         nodes = {source.slot: storage_of(tensor._uop) for tensor, source in used if source.slot} | self.constants
+        if self.precomputed:
+            bring_up_to_date(self.precomputed.values())
+            nodes |= {slot: value.node for slot, value in self.precomputed.items()}
         bindings = {old: new for slot, node in nodes.items() for old, new in zip(slot.buffers, buffers_of(node))}
         bound_to(self.fresh, bindings)
         return bindings, nodes

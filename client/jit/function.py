@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, overload
 
 from tgd.client.cluster.core import OPEN
 from tgd.client.jit.capture import capture
@@ -33,21 +33,29 @@ class _Entry(NamedTuple):
     captured: Captured
 
 
-def jit(function: F) -> F:
+@overload
+def jit(function: F, *, precompute: bool = False) -> F: ...
+@overload
+def jit(*, precompute: bool = False) -> Callable[[F], F]: ...
+def jit(function: Any = ..., *, precompute: bool = False) -> Any:
     """Captures the function's work as one graph at its first call, and replays that at later ones.
 
     It gives what the plain function gives, or raises CaptureError. It cannot see Python state that is not an
     argument: a global number, say, keeps the value that it had at the capture.
+
+    With `precompute`, work that depends only on the tensors that it closes over is run once and kept, and again
+    whenever one of those has changed.
     """
-    return cast(F, _Jitted(function))
+    return functools.partial(jit, precompute=precompute) if function is ... else _Jitted(function, precompute)
 
 
 class _Jitted:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], precompute: bool) -> None:
         if not callable(function):
             raise TypeError(f"jit needs a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
+        self._precompute = precompute
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._lock = threading.Lock()
         self._entries: list[_Entry] = []  # the most recently used first
@@ -76,7 +84,8 @@ class _Jitted:
                     self._remember(entry)
                 return entry.captured.replay(tensors, bound)
         self._warn_if_restless()
-        captured, tensors, survivors = capture(self._function, self._name, (args, kwargs), leaves, sizes)
+        call = args, kwargs
+        captured, tensors, survivors = capture(self._function, self._name, call, leaves, sizes, self._precompute)
         if not survivors:
             # The call may have been the one to start the default cluster.
             key = *key[:-1], Identity(OPEN[-1]) if OPEN else None

@@ -11,7 +11,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 from support.examples import load_example
 
-from tgd import Tensor
+from tgd import Tensor, jit
 
 
 @torch.inference_mode()
@@ -22,7 +22,7 @@ def test_bert_embeds_sentences_as_transformers_does(cluster):
     )
     hidden = transformers.AutoModel.from_pretrained(example.MODEL)(**batch).last_hidden_state
     expected = torch.nn.functional.normalize((hidden * batch.attention_mask[..., None]).sum(1))
-    vectors = example.Bert()(*map(Tensor, example.tokenize(example.SENTENCES))).numpy()
+    vectors = jit(example.Bert(), precompute=True)(*map(Tensor, example.tokenize(example.SENTENCES))).numpy()
     np.testing.assert_allclose(vectors, expected, atol=1e-5)
 
 
@@ -32,7 +32,7 @@ def test_resnet_classifies_as_transformers_does(cluster):
     pixels = transformers.AutoImageProcessor.from_pretrained(example.MODEL)(photo, return_tensors="pt").pixel_values
     np.testing.assert_allclose(example.preprocess(photo), pixels[0], atol=1e-6)
     expected = transformers.AutoModelForImageClassification.from_pretrained(example.MODEL)(pixels).logits
-    np.testing.assert_allclose(example.ResNet50()(Tensor(pixels)).numpy(), expected, atol=1e-4)
+    np.testing.assert_allclose(jit(example.ResNet50(), precompute=True)(Tensor(pixels)).numpy(), expected, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -1,0 +1,97 @@
+"""Values that are computed ahead of a graph's replays, and again when a tensor that they are made from changes."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+
+from tgd.client.jit.trees import Identity
+from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_unsent, reshaped, stored
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.schedule.structure import flatten, storage_of
+from tgd.compiler.shard.pieces import size_in_bytes
+
+_BATCHES = 16  # a batch's results take at most this share of a device's memory, as its sources need room beside them
+
+_shared: weakref.WeakValueDictionary[object, Precomputed] = weakref.WeakValueDictionary()
+_sharing = threading.Lock()
+
+
+class Precomputed:
+    """`recipe` makes the value from constants, and from the tensors that `sources` gives for its placeholders."""
+
+    node: UOp  # the value, as a BUFFER
+
+    def __init__(self, recipe: UOp, sources: Mapping[UOp, Tensor]) -> None:
+        self.recipe = recipe
+        self.sources = {placeholder: weakref.ref(tensor) for placeholder, tensor in sources.items()}
+        self.made_from: list[object] | None = None
+
+    @staticmethod
+    def of(recipe: UOp, weights: Mapping[UOp, Tensor]) -> Precomputed:
+        """Graphs that need the same value share it, so a model's weights are packed once for all shapes of input."""
+        flat = flatten([recipe])
+        leaves = [node for node in flat.positions if node.op is Op.BUFFER]
+        origins = tuple([Identity(weights.get(leaf, leaf)) for leaf in leaves])
+        fresh = Precomputed(recipe, {leaf: weights[leaf] for leaf in leaves if leaf in weights})
+        with _sharing:
+            return _shared.setdefault((flat.entries, *flat.arguments.values(), origins), fresh)
+
+    def tensors(self) -> list[Tensor]:
+        """A graph is only replayed while they all exist."""
+        return [tensor for ref in self.sources.values() if (tensor := ref()) is not None]
+
+    def versions(self) -> list[object]:
+        """A tensor changes by getting another node, or by a write to its memory."""
+        found: list[object] = []
+        for tensor in self.tensors():
+            found.append(weakref.ref(tensor._uop))
+            if (storage := storage_of(tensor._uop)).op is Op.BUFFER and not is_unsent(storage):
+                found += [(buffer.base or buffer)._version for buffer in buffers_of(storage)]
+        return found
+
+
+def bring_up_to_date(values: Iterable[Precomputed]) -> None:
+    stale = [value for value in dict.fromkeys(values) if value.made_from != value.versions()]
+    if lazy := [tensor for value in stale for tensor in value.tensors() if not is_computed(tensor._uop)]:
+        Tensor.realize(*lazy)
+    for batch in _batches(sorted(stale, key=lambda value: -size_in_bytes(value.recipe))):
+        results = _applied(batch)
+        Tensor.realize(*results)
+        for value, result in zip(batch, results):
+            value.node, value.made_from = storage_of(result._uop), value.versions()
+
+
+def _batches(values: list[Precomputed]) -> Iterator[list[Precomputed]]:
+    batch: list[Precomputed] = []
+    size = 0
+    for value in values:
+        batch.append(value)
+        size += size_in_bytes(value.recipe)
+        if value is values[-1] or size * _BATCHES >= devices_of(value.recipe)[0].memory_total:
+            yield batch
+            batch, size = [], 0
+
+
+def _applied(values: list[Precomputed]) -> list[Tensor]:
+    """The recipes on the present values of their sources, with no gradient to follow them."""
+    sources = {node: tensor for value in values for node, tensor in zip(value.sources, value.tensors())}
+    done: dict[UOp, UOp] = {}
+    for node in toposort(value.recipe for value in values):
+        if node.op is Op.BUFFER:
+            done[node] = reshaped(_on_loan(storage_of(sources[node]._uop) if node in sources else node), node.shape)
+        else:
+            inner = tuple([done[source] for source in node.src])
+            done[node] = inner[0] if node.op is Op.MARK else node.with_src(inner)
+    return [Tensor(done[value.recipe]) for value in values]
+
+
+def _on_loan(leaf: UOp) -> UOp:
+    """What is still in a file goes to its device for this computation alone, and takes no memory there afterwards."""
+    if not is_unsent(leaf):
+        return leaf
+    buffers = leaf.arg.storage.send(devices_of(leaf), leaf.shape, leaf.arg.split)
+    return stored(buffers, leaf.shape, leaf.dtype, leaf.device, leaf.arg.split)
