@@ -35,6 +35,9 @@ def generate(
     layers: Annotated[
         str | None, Option(metavar="N,N", help="The layers on each device of a pipeline. Default: by free memory.")
     ] = None,
+    quantize: Annotated[
+        Literal["q8_0", "q4_0"] | None, Option(help="Pack the weights in ggml's blocks of 8 or 4 bits each.")
+    ] = None,
     hosts: Hosts = None,
     local: Local = None,
     timeout: Timeout = 10.0,
@@ -65,7 +68,8 @@ def generate(
         files.weights()
         with _progress_bars(cluster) as progress:
             positions = len(ids) + max_tokens - 1
-            generator = Generator(load(files, split=split, layers=counts, positions=positions, progress=progress))
+            loaded = load(files, split=split, layers=counts, quantize=quantize, positions=positions, progress=progress)
+            generator = Generator(loaded)
             cluster.synchronize()
             weight_bytes = cluster.stats()["bytes_sent"]
         with _console().status("compiling"):

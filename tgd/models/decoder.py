@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tgd.client.cluster import Device
-from tgd.client.lazy.values import devices_of
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
-from tgd.models.weights import Home, place
+from tgd.models.weights import Home, Matrix, place
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Decoder(ABC):
     already where the next step needs it.
     """
 
-    embedding: Tensor
+    embedding: Matrix
     blocks: Sequence[Block]
     vocabulary: int
     context: int  # the most positions that it was trained for
@@ -51,7 +50,7 @@ class Decoder(ABC):
 
     @property
     def first_device(self) -> Device:
-        return devices_of(self.embedding.uop)[0]
+        return self.device[0] if isinstance(self.device, tuple) else self.device
 
     @abstractmethod
     def embed(self, tokens: Tensor, start: Size) -> Tensor: ...

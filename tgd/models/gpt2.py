@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
+from tgd.models.blocks import BLOCK, Packed
 from tgd.models.decoder import Cache, Decoder, attend
-from tgd.models.weights import Count, Home, Weights, place
+from tgd.models.weights import Count, Home, Matrix, Weights, place
 from tgd.runtime.errors import FormatError
 
 
@@ -37,35 +38,47 @@ class Config(Struct):
     def context(self) -> int:
         return self.n_positions
 
+    def inputs_axis(self, name: str) -> int | None:
+        """Of the matrix of this name, if it is one to quantise."""
+        return None if name.endswith("wpe.weight") else 1 if name.endswith(("wte.weight", "lm_head.weight")) else 0
+
 
 @dataclass
 class Affine:
-    """GPT-2 stores a matrix as (inputs, outputs), and has a bias everywhere."""
+    """GPT-2 stores a matrix as (inputs, outputs), and has a bias everywhere. Packed, it is the other way round."""
 
-    weight: Tensor
+    weight: Matrix
     bias: Tensor
 
     @staticmethod
     def take(
         weights: Weights, name: str, shape: tuple[int, ...], home: Home, axis: int | None = None, unit: int = 1
     ) -> Affine:
-        weight = weights.take(f"{name}.weight", shape, home, axis, unit)
+        packed = None if axis is None else weights.packed(f"{name}.weight", shape, home, 1 - axis, unit)
+        weight = packed or weights.take(f"{name}.weight", shape, home, axis, unit)
         return Affine(weight, weights.take(f"{name}.bias", shape[-1:], home, 0 if axis == 1 else None, unit))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.linear(self.weight, self.bias)
+        return x.linear(self.weight.T if isinstance(self.weight, Packed) else self.weight, self.bias)
+
+    def part(self, number: int) -> Affine:
+        """One of several that are side by side."""
+        weight = self.weight[number].T if isinstance(self.weight, Packed) else self.weight[:, number]
+        return Affine(weight, self.bias[number])
 
 
 class GPT2Block:
     def __init__(self, config: Config, weights: Weights, name: str, home: Home) -> None:
         width, inner = config.n_embd, config.n_inner or 4 * config.n_embd
-        head, lanes = width // config.n_head, math.gcd(inner, 16)
+        head, lanes = width // config.n_head, math.gcd(inner, BLOCK)
         self.config = config
         self.attention_norm = Affine.take(weights, f"{name}.ln_1", (width,), home)
         # Queries, keys and values are stored side by side. With an axis for that, each can be split by heads.
-        merged = weights.find(f"{name}.attn.c_attn.weight", (width, 3 * width)).reshape(width, 3, width)
+        merged = f"{name}.attn.c_attn.weight", (width, 3 * width)
+        packed = weights.packed(*merged, home, 1, head, stacked=(3, width))
+        weight = packed or place(weights.find(*merged).reshape(width, 3, width), home, 2, head)
         biases = weights.find(f"{name}.attn.c_attn.bias", (3 * width,)).reshape(3, width)
-        self.attention = Affine(place(merged, home, 2, head), place(biases, home, 1, head))
+        self.attention = Affine(weight, place(biases, home, 1, head))
         self.output = Affine.take(weights, f"{name}.attn.c_proj", (width, width), home, 0, head)
         self.mlp_norm = Affine.take(weights, f"{name}.ln_2", (width,), home)
         self.up = Affine.take(weights, f"{name}.mlp.c_fc", (width, inner), home, 1, lanes)
@@ -77,9 +90,9 @@ class GPT2Block:
         return home
 
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor:
-        config, weight, bias = self.config, self.attention.weight, self.attention.bias
+        config = self.config
         h = self.attention_norm(x.layernorm(eps=config.layer_norm_epsilon))
-        q, k, v = (h.linear(weight[:, part], bias[part]).unflatten(-1, (config.n_head, -1)) for part in range(3))
+        q, k, v = (self.attention.part(part)(h).unflatten(-1, (config.n_head, -1)) for part in range(3))
         x = x + self.output(attend(q, k, v, start, cache))
         h = self.up(self.mlp_norm(x.layernorm(eps=config.layer_norm_epsilon)))
         return x + self.down(h.gelu("none" if config.activation_function == "gelu" else "tanh"))

@@ -62,10 +62,19 @@ class ModelFiles:
             return path
         if (index := self.find(_INDEX)) is None:
             raise self._lacks(f"{_WEIGHTS} (whole or in shards)")
-        shards = self.settings(_INDEX).get("weight_map")
-        for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ():
-            self.require(shard)
+        self.shards()
         return index
+
+    def shards(self) -> list[Path]:
+        """The files that hold the weights."""
+        if path := self.find(_WEIGHTS):
+            return [path]
+        shards = self.settings(_INDEX).get("weight_map")
+        return (
+            [self.require(shard) for shard in sorted(set(map(str, shards.values())))]
+            if isinstance(shards, dict)
+            else []
+        )
 
     @cached_property
     def _listing(self) -> list[str]:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
+from tgd.models.blocks import BLOCK
 from tgd.models.decoder import Cache, Decoder, attend
 from tgd.models.weights import Count, Home, Weights, read_config
 from tgd.runtime.errors import FormatError
@@ -60,6 +61,10 @@ class Config(Struct):
     def context(self) -> int:
         return self.max_position_embeddings
 
+    def inputs_axis(self, name: str) -> int | None:
+        """Of the matrix of this name, if it is one to quantise."""
+        return 1
+
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
@@ -78,7 +83,7 @@ class Linear:
     """Over several devices, it is split by outputs (axis 0) or by inputs (axis 1)."""
 
     def __init__(self, weights: Weights, name: str, shape: tuple[int, int], home: Home, axis: int, unit: int) -> None:
-        self.weight = weights.take(f"{name}.weight", shape, home, axis, unit)
+        self.weight = weights.matrix(f"{name}.weight", shape, home, axis, unit)
         has_bias = f"{name}.bias" in weights
         self.bias = weights.take(f"{name}.bias", shape[:1], home, None if axis else 0, unit) if has_bias else None
 
@@ -131,9 +136,9 @@ class LlamaBlock:
         self.head_norms = [norm(f"self_attn.{x}_norm", head) for x in "qk"] if config.model_type == "qwen3" else None
         self.output = linear("self_attn.o_proj", (width, queries), 1, group)
         self.mlp_norm = norm("post_attention_layernorm", width)
-        self.gate = linear("mlp.gate_proj", (inner, width), 0, math.gcd(inner, 16))
-        self.up = linear("mlp.up_proj", (inner, width), 0, math.gcd(inner, 16))
-        self.down = linear("mlp.down_proj", (width, inner), 1, math.gcd(inner, 16))
+        self.gate = linear("mlp.gate_proj", (inner, width), 0, math.gcd(inner, BLOCK))
+        self.up = linear("mlp.up_proj", (inner, width), 0, math.gcd(inner, BLOCK))
+        self.down = linear("mlp.down_proj", (width, inner), 1, math.gcd(inner, BLOCK))
 
     @property
     def device(self) -> Home:

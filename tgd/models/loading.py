@@ -10,10 +10,12 @@ from tgd.client import files
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.tensor import Tensor
 from tgd.models import gpt2, llama
+from tgd.models.blocks import FORMATS
 from tgd.models.decoder import Decoder
 from tgd.models.generation import cache_capacity
 from tgd.models.hub import ModelFiles
 from tgd.models.placement import bytes_by_device, check_fit, pick_front, share_out
+from tgd.models.quantizing import quantized
 from tgd.models.weights import Home, read_config
 from tgd.nn.state import get_parameters
 from tgd.runtime.errors import FormatError
@@ -39,6 +41,7 @@ def load(
     *,
     split: str = "pipeline",
     layers: Sequence[int] | None = None,
+    quantize: str | None = None,
     positions: int = 0,
     progress: Progress | None = None,
 ) -> Decoder:
@@ -46,7 +49,7 @@ def load(
 
     A "pipeline" split gives each device some of the blocks: so many `layers`, or a share by its free memory. A
     "tensor" split gives each a part of every block. Room is left for generating up to `positions` tokens in all.
-    Weights keep their stored width, and stream from the file.
+    Weights stream from the file, and keep their stored width unless `quantize` is "q8_0" or "q4_0".
     """
     source = name if isinstance(name, ModelFiles) else ModelFiles(name)
     config = read_model_config(source)
@@ -57,7 +60,11 @@ def load(
         )
     if layers is not None and (len(layers) != len(group) or sum(layers) != config.layers or min(layers) < 0):
         raise ValueError(f"layers {list(layers)} do not share {config.layers} out over {len(group)} devices")
+    if quantize is not None and quantize not in FORMATS:
+        raise ValueError(f"weights are quantised to {' or '.join(FORMATS)}, not to {quantize!r}")
     tensors, capacity = files.load(source.weights(), group[0]), cache_capacity(positions, config.context)
+    if quantize:
+        tensors |= files.load(quantized(source.shards(), quantize, config.inputs_axis), group[0])
 
     def build(front: Home, homes: Sequence[Home]) -> Decoder:
         if isinstance(config, gpt2.Config):

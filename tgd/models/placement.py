@@ -9,9 +9,10 @@ from tgd.client.cluster import Device
 from tgd.client.lazy.values import devices_of, split_of
 from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
+from tgd.models.blocks import BLOCK, Packed
 from tgd.models.decoder import Decoder
 from tgd.models.generation import CHUNK
-from tgd.nn.state import get_parameters
+from tgd.nn.state import get_parameters, get_state_dict
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.errors import OutOfMemory
 from tgd.runtime.pool import block_size
@@ -92,4 +93,7 @@ def _working_bytes(model: Decoder, positions: int) -> int:
     size = 4 * chunk * (2 * model.heads * (positions + chunk) + 16 * width)
     if isinstance(model.device, tuple):  # what is exchanged has buffers of its own, twice in each block
         size += 4 * chunk * width * 2 * len(model.device) * len(model.blocks)
+    if isinstance(model.embedding, Packed):  # a chunk is many tokens, so it pays to unpack a matrix once for them all
+        sizes = (bytes_by_device(part) for name, part in get_state_dict(model.blocks[0]).items() if "scales" in name)
+        size += 2 * max((max(held.values()) // 2 * BLOCK * 4 for held in sizes), default=0)
     return block_size(size)

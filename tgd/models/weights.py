@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
@@ -9,10 +10,12 @@ import msgspec
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
+from tgd.models.blocks import BLOCK, Packed
 from tgd.runtime.errors import FormatError
 
 T = TypeVar("T")
 Home: TypeAlias = Device | tuple[Device, ...]
+Matrix: TypeAlias = Tensor | Packed
 Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0)]
 
 _HEAD = "lm_head.weight"
@@ -44,10 +47,30 @@ class Weights:
     def take(self, name: str, shape: tuple[int, ...], home: Home, axis: int | None = None, unit: int = 1) -> Tensor:
         return place(self.find(name, shape), home, axis, unit)
 
-    def tables(self, name: str, shape: tuple[int, int], home: Home, is_tied: bool) -> tuple[Tensor, Tensor]:
-        """The embedding and the output layer. Tied, they are one tensor, which is stored under either name."""
-        embedding = self.take(_HEAD if is_tied and name not in self else name, shape, home, 0)
-        return embedding, embedding if is_tied else self.take(_HEAD, shape, home, 0)
+    def packed(
+        self, name: str, shape: tuple[int, ...], home: Home, axis: int, unit: int = 1, stacked: tuple[int, ...] = ()
+    ) -> Packed | None:
+        """The quantised form of a matrix that is stored in this shape, if it has one.
+
+        `axis` is one of the Packed's own, which are (outputs, inputs), or with `stacked`, (*stacked, inputs).
+        """
+        self.find(name, shape)
+        if f"{name}.codes" not in self:
+            return None
+        parts = [self._tensors[f"{name}.{field}"] for field in ("scales", "codes")]
+        parts = [part.unflatten(0, stacked) if stacked else part for part in parts]
+        if axis == parts[0].ndim - 2:  # a block cannot be split
+            unit = math.gcd(unit // math.gcd(unit, BLOCK), int(parts[0].shape[axis]))
+        return Packed(*(place(part, home, axis, unit).requires_grad_(False) for part in parts))
+
+    def matrix(self, name: str, shape: tuple[int, int], home: Home, axis: int, unit: int = 1) -> Matrix:
+        """One that is stored as (outputs, inputs)."""
+        return self.packed(name, shape, home, axis, unit) or self.take(name, shape, home, axis, unit)
+
+    def tables(self, name: str, shape: tuple[int, int], home: Home, is_tied: bool) -> tuple[Matrix, Matrix]:
+        """The embedding and the output layer. Tied, they are one matrix, which is stored under either name."""
+        embedding = self.matrix(_HEAD if is_tied and name not in self else name, shape, home, 0)
+        return embedding, embedding if is_tied else self.matrix(_HEAD, shape, home, 0)
 
 
 def place(tensor: Tensor, home: Home, axis: int | None = None, unit: int = 1) -> Tensor:
