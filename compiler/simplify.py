@@ -155,6 +155,12 @@ def fold_known_load_condition(load: UOp, pointer: UOp, x: UOp, c: UOp) -> UOp:
     return load.with_src((pointer, x)) if c is TRUE else load.like(0)
 
 
+@rule(UPat(Op.STORE, src=(UPat(), UPat(), UPat(), _c), name="store"))
+def fold_known_store_condition(store: UOp, c: UOp) -> UOp | None:
+    """One that never happens stays, since others may come after what it comes after."""
+    return store.with_src(store.src[:3]) if c is TRUE else None
+
+
 @rule(UPat((*CLOSERS, Op.AFTER), name="x"))
 def drop_single_turns(x: UOp) -> UOp:
     """A range of one turn has become the constant 0."""
@@ -175,6 +181,7 @@ SIMPLIFY = PatternMatcher(
         fold_known_condition,
         fold_known_choice,
         fold_known_load_condition,
+        fold_known_store_condition,
         drop_single_turns,
     ]
 )

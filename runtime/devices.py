@@ -6,6 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 OPENCL_C = "opencl-c-1.2"
+# A kernel that takes a buffer as an image2d_t gets rows of this many pixels, each of four float32.
+IMAGE_WIDTH = 1024
+PIXEL = 16
 
 
 class DeviceInfo(Struct, frozen=True):
@@ -23,6 +26,8 @@ class DeviceInfo(Struct, frozen=True):
     local_memory: int
     max_argument_bytes: int
     has_float64: bool
+    max_image_rows: int = 0  # 0 if it has no images
+    compute_capability: int = 0  # of an NVIDIA GPU: 86 for 8.6
 
 
 def format_bytes(count: int) -> str:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from tgd.client.cluster import Cluster, Device, Graph
+from tgd.client.kernels.choices import CHOICES, compile_as_chosen
 from tgd.compiler.ir.ops import Op, Split
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.schedule.compile import Compiler, Schedule
+from tgd.compiler.library import Library
+from tgd.compiler.schedule.compile import Schedule, compile_schedule
 from tgd.compiler.schedule.memory import origin_of
 from tgd.compiler.schedule.structure import Structure
 from tgd.runtime.buffer import Buffer
@@ -22,13 +26,24 @@ _PLAN_COST = 200
 class Plan:
     def __init__(self, planner: Planner, schedule: Schedule) -> None:
         self.planner = planner
-        self.schedule = schedule
+        self._schedule = schedule
+        self._version = CHOICES.version
         self._graph: Graph | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        """With its kernels as they are compiled now: a search may have found faster ones."""
+        if self._version != (version := CHOICES.version):
+            self._schedule, self._graph, self._version = self.planner.refreshed(self._schedule), None, version
+        return self._schedule
 
     def replay(
         self, bindings: Mapping[Buffer, Buffer], values: Mapping[str, Number], prefetch: Iterable[Buffer]
     ) -> None:
-        graph = self._graph = self._graph or self.planner.cluster.capture(self.schedule.items)
+        schedule = self.schedule
+        for watch in CHOICES.watchers:
+            watch(schedule, values)
+        graph = self._graph = self._graph or self.planner.cluster.capture(schedule.items)
         used = {old: new for old, new in bindings.items() if old in graph.buffers}
         graph.replay(used, {name: values[name] for name in graph.variables}, prefetch)
 
@@ -39,7 +54,8 @@ class Planner:
     def __init__(self, cluster: Cluster) -> None:
         self.lock = threading.RLock()  # held from looking at who shares a graph's nodes until they are settled
         self.cluster = cluster
-        self._compiler = Compiler()
+        self._library = Library(compile_as_chosen)
+        self._version = CHOICES.version
         self._plans: OrderedDict[Structure, Plan] = OrderedDict()
         self._entries = 0
 
@@ -50,10 +66,21 @@ class Planner:
         return planner
 
     def compile(self, structure: Structure) -> Schedule:
+        with self._compiling() as library:
+            return compile_schedule(structure, library)
+
+    def refreshed(self, schedule: Schedule) -> Schedule:
+        with self._compiling() as library:
+            return replace(schedule, items=library.refreshed(schedule.items, schedule.kernels))
+
+    @contextmanager
+    def _compiling(self) -> Iterator[Library]:
         with self.lock:
-            schedule = self._compiler.schedule(structure)
-            self.cluster._compiles = self._compiler.rendered
-        return schedule
+            if self._version != CHOICES.version:
+                self._version = CHOICES.version
+                self._library.clear()
+            yield self._library
+            self.cluster._compiles = self._library.rendered
 
     def plan(self, structure: Structure) -> Plan:
         if plan := self._plans.get(structure):

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tgd.client.cluster.interrupts import uninterrupted
+from tgd.client.lazy.constants import settle_constants
 from tgd.client.lazy.plans import Plan, Planner, bound_to, to_read, value_of
-from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, settle
+from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, output, settle
 from tgd.compiler.ir.ops import Lineage, Op, Split
 from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.schedule.compile import Schedule
 from tgd.compiler.schedule.structure import Flat, flatten, storage_of
 from tgd.compiler.shard.pieces import size_in_bytes
 from tgd.runtime.buffer import Buffer
@@ -68,6 +70,12 @@ def schedule(roots: Sequence[UOp], live: Live) -> list[ExecItem]:
     return items
 
 
+def schedules(roots: Sequence[UOp]) -> list[Schedule]:
+    """What computing the roots would take on each of their clusters. Nothing is allocated."""
+    groups = _by_cluster(roots).items()
+    return [planner.compile(flatten(group).structure(group, [])) for planner, group in groups]
+
+
 def _collect_promises() -> None:
     for node, result in list(_promised.items()):
         if _versions(result.buffers) != result.versions:
@@ -86,10 +94,13 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
     if not (roots := [root for root in wanted if not is_computed(root)]):
         return None
     flat = flatten(roots)
+    if settle_constants(roots, flat):
+        del flat
+        return _bind(planner, roots, live)
     held = flat.shared()
-    if readers := _readers_in_the_way(flat, held, live):
+    if others := _readers_in_the_way(flat, held, live) + _other_outputs(flat):
         del flat, held
-        roots += readers
+        roots += others
         flat = flatten(roots)
         held = flat.shared()
     # A gradient may yet be asked of these, so all that they were computed from has to stay as it is.
@@ -115,6 +126,13 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
 
 def _versions(buffers: tuple[Buffer, ...]) -> list[int]:
     return [buffer._version for buffer in buffers]
+
+
+def _other_outputs(flat: Flat) -> list[UOp]:
+    """A custom kernel's outputs are kept together, or it would run again for each."""
+    several = [node for node in flat.positions if node.op is Op.CUSTOM and len(node.arg.outputs) > 1]
+    outputs = (output(node.src, node.arg, at) for node in several for at in node.arg.outputs)
+    return [node for node in outputs if node not in flat.positions]
 
 
 def _readers_in_the_way(flat: Flat, held: list[UOp], live: Live) -> list[UOp]:

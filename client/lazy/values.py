@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 from tgd.client.cluster import Device
-from tgd.compiler.ir.ops import Lineage, Op, Shape, Split, Stored
+from tgd.compiler.ir.ops import Custom, Lineage, Op, Shape, Split, Stored
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.runtime.buffer import Buffer
@@ -70,6 +70,14 @@ def scalar(value: Number, dtype: DType) -> UOp:
     value = dtype.convert(value)
     is_special = value in (0, 1, -1) or not math.isfinite(value)
     return UOp(Op.CONST if is_special else Op.SCALAR, dtype, (), value)
+
+
+def output(tensors: tuple[UOp, ...], custom: Custom, position: int) -> UOp:
+    """One of the tensors, as a custom kernel leaves it."""
+    if position not in custom.outputs:
+        return tensors[position]
+    # Each gets a tuple of its own, since who holds a node is told from its count of references.
+    return UOp(Op.CUSTOM, tensors[position].dtype, (*tensors,), custom._replace(position=position))
 
 
 def devices_of(node: UOp) -> tuple[Device, ...]:

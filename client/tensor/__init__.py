@@ -1,7 +1,7 @@
 """Tensor, assembled from a file for each topic. Each builds on the one before:
 
 base, storage, movement, arithmetic, functions, creation, reductions, joining, indexing, ordering, random,
-products, spatial, networks, autograd.
+products, spatial, networks, custom, autograd.
 """
 
 from tgd.client.tensor.autograd import Autograd

@@ -75,14 +75,14 @@ class TensorBase:
         else:
             node = data.cast(kind or data.dtype)
             node = node if device is None else placed(node, pick_device(device))
+        if not node.origin and node.op not in _UNNAMED:
+            node.origin = user_line()
         self._start(node)
         if requires_grad is not None:
             self.requires_grad = requires_grad
 
     def _start(self, node: UOp) -> None:
         self._uop = node
-        if not node.origin and node.op not in _UNNAMED:
-            node.origin = user_line()
         self._grad = self._requires_grad = self._assigned_at = None
         self._recorder = recorder = RECORDER.get()
         if recorder:
@@ -92,6 +92,8 @@ class TensorBase:
 
     @classmethod
     def _wrap(cls, node: UOp) -> Self:
+        if not node.origin and node.op not in _UNNAMED:
+            node.origin = user_line(1)
         tensor = object.__new__(cls)
         tensor._start(node)
         return tensor

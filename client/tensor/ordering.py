@@ -6,9 +6,9 @@ import math
 from typing import Self
 
 from tgd.client.tensor.indexing import Indexing
+from tgd.compiler.algebra import identity
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.kernel.types import identity
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DTypeLike
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tgd.compiler.ir.ops import ARITHMETIC, Home, Lineage, Op, Shape
+from tgd.compiler.ir.ops import ARITHMETIC, IDENTITIES, OVERWRITES, Home, Lineage, Op, Shape
 
 if TYPE_CHECKING:
     from tgd.compiler.ir.uop import UOp
 
 _PLACED = frozenset({Op.BUFFER, Op.EMPTY, Op.IOTA, Op.FILL})
-_LIKE_FIRST = frozenset({Op.COPY, Op.SHARD, Op.ASSIGN, Op.UPDATE, Op.SCATTER, Op.CONTIGUOUS, Op.MARK, Op.REDUCE})
+_LIKE_FIRST = OVERWRITES | IDENTITIES | {Op.COPY, Op.SHARD, Op.REDUCE, Op.AFTER}
 
 
 def broadcast(a: Shape, b: Shape) -> Shape:
@@ -53,6 +53,12 @@ def shape(op: Op, src: tuple[UOp, ...], arg: Any) -> Shape:
     elif op is Op.LOAD or op is Op.VECTOR or op is Op.LANES:
         lanes = arg if op is Op.LOAD else len(src) if op is Op.VECTOR else arg.width
         result = (lanes,) if lanes > 1 else ()
+    elif op is Op.CUSTOM:
+        result = src[arg.position].shape
+    elif op is Op.OUTPUT:
+        result = src[0].src[arg].shape
+    elif op is Op.MMA:
+        result = (arg.product.elements,)
     return result
 
 
@@ -90,10 +96,11 @@ def bounds(op: Op, src: tuple[UOp, ...], arg: Any) -> tuple[int, int]:
             return 0, arg.hi
         case Op.RANGE:
             # A loop that may not run at all must not be taken for the constant 0, or its loads would leave it.
-            return 0, max(src[0].hi - 1, 0 if src[0].op is Op.CONST else 1)
+            return 0, max(src[0].hi - 1, 0 if src[0].lo > 0 else 1)
         case Op.CAST:
+            kind = src[0].dtype
             return (
-                (-(1 << 63), (1 << 63) - 1) if src[0].dtype.is_float else (int(src[0].dtype.min), int(src[0].dtype.max))
+                (-(1 << 63), (1 << 63) - 1) if kind.itemsize == 8 or kind.is_float else (int(kind.min), int(kind.max))
             )
         case Op.WHERE | Op.VECTOR | Op.LANES:
             choices = src[1:] if op is Op.WHERE else src

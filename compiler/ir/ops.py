@@ -73,23 +73,29 @@ class Op(IntEnum):
     ASSIGN = auto()  # old, new: the new value, in the old one's memory if that is free
     UPDATE = auto()  # old, new; Lattice: the old value, with the new one in that part of it
     SCATTER = auto()  # old, indices, new; Scatter. An index out of range is skipped
+    OWN = auto()  # old; a note that keeps it apart: the old value, in memory that its one user may overwrite
+    CUSTOM = auto()  # tensors; Custom: one of them, as a user's kernel leaves it. It is scheduled as the next two
+    CALL = auto()  # tensors; the kernel to run on their buffers
+    OUTPUT = auto()  # a CALL; the position of a tensor that it has written
     CONTIGUOUS = auto()  # x: x, which is to be stored
     MARK = auto()  # x; anything with a `lineage`: x, with a note for autograd that the compiler ignores
 
     # Kernels.
     PARAM = auto()  # ; Param. A pointer, with the type of its elements
+    SCRATCH = auto()  # indices; Scratch. A pointer to memory of the kernel's own, a new one for each of their values
     RANGE = auto()  # extent; Axis
     HOLE = auto()  # ranges; Hole. An index that depends on data, until that data has been lowered
-    AFTER = auto()  # pointer, ...: the pointer, to be read after these hints, and anew in each turn of these ranges
+    AFTER = auto()  # pointer, ...: the pointer, to be used after these, and anew in each turn of the ranges among them
     PREFETCH = auto()  # pointer, index: a hint, which may be out of bounds
     LOAD = auto()  # pointer, index, and maybe a condition without which it is zero; the number of lanes
-    STORE = auto()  # pointer, index, value; the number of lanes
+    STORE = auto()  # pointer, index, value, and maybe a condition without which it is skipped; the number of lanes
     REDUCE = auto()  # value, ranges; the Op that combines
     END = auto()  # effect, ranges
     GROUP = auto()  # effects
     SINK = auto()  # effect; KernelInfo
     VECTOR = auto()  # scalars
     LANES = auto()  # vector; Lanes
+    MMA = auto()  # this work-item's registers of two tiles; TensorCore: its lanes of their product
     QUOTIENT = auto()  # C's integer division
     REMAINDER = auto()
 
@@ -104,10 +110,11 @@ def _between(first: Op, last: Op) -> frozenset[Op]:
 ARITHMETIC = _between(Op.NEG, Op.THREEFRY) | {Op.QUOTIENT, Op.REMAINDER}
 COMPARISONS = _between(Op.LT, Op.NE)
 MOVEMENTS = _between(Op.RESHAPE, Op.UNWINDOW)
-OVERWRITES = _between(Op.ASSIGN, Op.SCATTER)
+OVERWRITES = _between(Op.ASSIGN, Op.OWN)
 IDENTITIES = frozenset({Op.CONTIGUOUS, Op.MARK})
 TENSOR_OPS = _between(Op.BUFFER, Op.MARK)
 CLOSERS = frozenset({Op.REDUCE, Op.END})  # their sources after the first are the ranges that they end
+EFFECTS = frozenset({Op.STORE, Op.END, Op.GROUP})
 
 
 class Lineage(IntEnum):
@@ -179,9 +186,24 @@ class Scatter(NamedTuple):
     op: Op | None  # how a new element combines with the old one; None replaces it
 
 
+class Custom(NamedTuple):
+    kernels: tuple[UOp, ...]  # one for each device
+    splits: tuple[Split | None, ...]  # of each tensor, as the kernels expect it
+    outputs: tuple[int, ...]  # the positions of those that they write
+    position: int
+    gradient: Any = None  # a note for autograd, which the compiler ignores
+
+
 class Param(NamedTuple):
     position: int
     size: int  # in elements
+    is_image: bool = False  # then it is indexed by pixels of four lanes
+
+
+class Scratch(NamedTuple):
+    number: int
+    size: int
+    is_local: bool  # shared by a work-group, rather than private to a work-item
 
 
 class Hole(NamedTuple):
@@ -199,9 +221,11 @@ class AxisType(IntEnum):
 
     GLOBAL = auto()  # by work-groups
     LOCAL = auto()  # by the work-items of a group
+    GROUP = auto()  # by work-items that share one reduction or loop, rather than have a result each
     LOOP = auto()
     UPCAST = auto()  # side by side in one work-item: as lanes of a vector, or as copies of the code
     REDUCE = auto()
+    STAGE = auto()  # as REDUCE, on operands that were copied to local memory first
     UNROLL = auto()  # as UPCAST, with an accumulator each
 
     def __repr__(self) -> str:
@@ -214,13 +238,18 @@ class Axis(NamedTuple):
 
 
 class OptOps(Enum):
-    """The first four split a range, and give the inner part the AxisType of the same name."""
+    """The first six split a range, and give the inner part the AxisType of the same name."""
 
     UPCAST = auto()
     UNROLL = auto()
     LOCAL = auto()
     LOOP = auto()
+    GROUP = auto()
+    STAGE = auto()  # the reduction's later ranges become STAGE too
+    GROUPTOP = auto()  # as GROUP, but that is the outer part
+    PADTO = auto()  # rounds the extent up to a multiple, and masks what is new
     SWAP = auto()
+    TC = auto()  # has tensor cores run the reduction over the axis
     PREFETCH = auto()  # has reductions ask for what they will stream from memory so many turns of the axis later
 
     def __repr__(self) -> str:
@@ -230,7 +259,7 @@ class OptOps(Enum):
 class Opt(NamedTuple):
     op: OptOps
     axis: int  # a range's number. The outer part of a split keeps it, and the inner part takes the next free one
-    amount: int  # the inner part's extent; for SWAP, the other axis
+    amount: int  # the new part's extent. For SWAP, the other axis; for TC, the instruction's depth, or 0 for the best
 
 
 class KernelInfo(NamedTuple):

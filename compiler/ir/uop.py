@@ -7,20 +7,39 @@ has been computed is overwritten with the result (`settle`), which lets go of al
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 from tgd.compiler.ir import derive
-from tgd.compiler.ir.ops import CLOSERS, COMPARISONS, INDEX, VOID, Axis, AxisType, Home, KernelInfo, Lineage, Op, Shape
+from tgd.compiler.ir.ops import (
+    CLOSERS,
+    COMPARISONS,
+    EFFECTS,
+    INDEX,
+    VOID,
+    Axis,
+    AxisType,
+    Home,
+    KernelInfo,
+    Lineage,
+    Op,
+    Scratch,
+    Shape,
+    Size,
+)
 from tgd.runtime import dtypes
-from tgd.runtime.dtypes import DType, Number
+from tgd.runtime.dtypes import DType, DTypeLike, Number, as_dtype
 from tgd.runtime.expr import Apply, Expr, Operator, Var, evaluate
 
 Operand: TypeAlias = "UOp | Number"
 
 _NO_RANGES: frozenset[UOp] = frozenset()
+_placeholders = itertools.count()
 _OPERATORS: dict[Op, Operator] = {Op.ADD: "+", Op.MUL: "*", Op.IDIV: "//", Op.MOD: "%", Op.MIN: "min", Op.MAX: "max"}
 
 
@@ -46,9 +65,26 @@ def _binary(op: Op, is_reflected: bool = False) -> Callable[[UOp, Operand], UOp]
     def apply(self: UOp, other: Operand) -> UOp:
         if not isinstance(other, UOp | float) and not hasattr(other, "__index__"):
             return NotImplemented  # type: ignore[no-any-return]
+        if isinstance(other, float) and not self.dtype.is_float and (self.ranges or self.dtype is not INDEX):
+            self = self.cast(dtypes.float32)
         return self.like(other).apply(op, self) if is_reflected else self.apply(op, other)
 
     return apply
+
+
+def _function(name: str) -> Callable[[UOp], UOp]:
+    def apply(self: UOp) -> UOp:
+        x = self if self.dtype.is_float else self.cast(dtypes.float32)
+        return UOp(Op.MATH, x.dtype, (x,), name)
+
+    return apply
+
+
+def _in_common_type(a: UOp, b: UOp) -> tuple[UOp, UOp]:
+    """An index counts as a 32-bit integer, unless its bounds are wider."""
+    kinds = (n.dtype if n.dtype is not INDEX else dtypes.int64 if is_wide(n) else dtypes.int32 for n in (a, b))
+    dtype = dtypes.promote(*kinds)
+    return a.cast(dtype), b.cast(dtype)
 
 
 class UOp:
@@ -56,6 +92,7 @@ class UOp:
         "__weakref__", "_ranges", "arg", "device", "dtype", "hi", "lineage", "lo", "op", "origin", "shape", "src",
     )  # fmt: skip
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to this class
+    __iter__ = None
 
     op: Op
     dtype: DType
@@ -112,19 +149,23 @@ class UOp:
         return UOp(Op.CONST, dtype, (), operator.index(value) if dtype is INDEX else dtype.convert(value))  # type: ignore[arg-type]
 
     @staticmethod
-    def range(extent: UOp | int, number: int, type: AxisType = AxisType.GLOBAL) -> UOp:
-        """A loop variable from 0 up to `extent`."""
-        return UOp(Op.RANGE, INDEX, (as_index(extent),), Axis(number, type))
+    def range(extent: UOp | int, number: int, axis_type: AxisType = AxisType.GLOBAL) -> UOp:
+        """A loop variable from 0 up to `extent`. The number tells it from a kernel's others."""
+        return UOp(Op.RANGE, INDEX, (as_index(extent),), Axis(operator.index(number), AxisType(axis_type)))
 
     def like(self, value: Operand) -> UOp:
         """A number as a constant of this node's type."""
         return value if isinstance(value, UOp) else UOp.const(self.dtype, value)
 
     def apply(self, op: Op, other: Operand) -> UOp:
-        right = self.like(other)
-        if op is Op.SUB and self.dtype is INDEX:
-            return self + -right
-        return UOp(op, dtypes.bool if op in COMPARISONS else self.dtype, (self, right))
+        left, right = self, self.like(other)
+        if left.dtype is not right.dtype:
+            left, right = _in_common_type(left, right)
+        if op is Op.SUB and left.dtype is INDEX:
+            return left + -right
+        if op is Op.DIV and not left.dtype.is_float and (left.ranges or right.ranges or left.dtype is not INDEX):
+            left, right = left.cast(dtypes.float32), right.cast(dtypes.float32)
+        return UOp(op, dtypes.bool if op in COMPARISONS else left.dtype, (left, right))
 
     __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, True)
     __sub__, __rsub__ = _binary(Op.SUB), _binary(Op.SUB, True)
@@ -137,38 +178,113 @@ class UOp:
     __lt__, __gt__ = _binary(Op.LT), _binary(Op.LT, True)
     __le__, __ge__ = _binary(Op.LE), _binary(Op.LE, True)
     eq, ne, minimum, maximum = _binary(Op.EQ), _binary(Op.NE), _binary(Op.MIN), _binary(Op.MAX)
+    exp, exp2, log, log2 = _function("exp"), _function("exp2"), _function("log"), _function("log2")
+    sqrt, sin, cos, tanh = _function("sqrt"), _function("sin"), _function("cos"), _function("tanh")
+    erf, sigmoid, floor = _function("erf"), _function("sigmoid"), _function("floor")
 
     def __neg__(self) -> UOp:
         return self * -1 if self.dtype is INDEX else UOp(Op.NEG, self.dtype, (self,))
 
-    def where(self, then: UOp, otherwise: Operand) -> UOp:
-        return UOp(Op.WHERE, then.dtype, (self, then, then.like(otherwise)))
+    def __invert__(self) -> UOp:
+        return self ^ (True if self.dtype is dtypes.bool else -1)
 
-    def cast(self, dtype: DType) -> UOp:
-        return self if dtype is self.dtype else UOp(Op.CAST, dtype, (self,))
+    def abs(self) -> UOp:
+        return UOp(Op.MATH, self.dtype, (self,), "fabs") if self.dtype.is_float else self.maximum(-self)
+
+    def where(self, then: Operand, otherwise: Operand) -> UOp:
+        if not isinstance(then, UOp):
+            kind = dtypes.float32 if float in (type(then), type(otherwise)) else dtypes.int32
+            then = otherwise.like(then) if isinstance(otherwise, UOp) else UOp.const(kind, then)
+        if (otherwise := then.like(otherwise)).dtype is not then.dtype:
+            then, otherwise = _in_common_type(then, otherwise)
+        return UOp(Op.WHERE, then.dtype, (self.cast(dtypes.bool), then, otherwise))
+
+    def cast(self, dtype: DTypeLike) -> UOp:
+        if dtype is self.dtype or (kind := as_dtype(dtype)) is self.dtype:
+            return self
+        return UOp(Op.CAST, kind, (self,))
 
     def bitcast(self, dtype: DType) -> UOp:
         return self if dtype is self.dtype else UOp(Op.BITCAST, dtype, (self,))
 
+    # Memory and loops. A pointer with a shape is a RESHAPE of one without.
+
+    @staticmethod
+    def placeholder(shape: Sequence[int], dtype: DTypeLike, memory: Literal["local", "private"] = "local") -> UOp:
+        """Memory of a kernel's own: shared by the work-items of a group, or private to each."""
+        sizes = tuple(map(operator.index, shape))
+        if memory not in ("local", "private") or min(sizes, default=1) < 1:
+            raise ValueError(f'a placeholder has sizes above 0, in "local" or "private" memory: not {sizes} {memory!r}')
+        scratch = UOp(
+            Op.SCRATCH, as_dtype(dtype), (), Scratch(next(_placeholders), math.prod(sizes), memory == "local")
+        )
+        return UOp(Op.RESHAPE, scratch.dtype, (scratch,), sizes)
+
+    def numel(self) -> Size:
+        return functools.reduce(operator.mul, self.shape) if self.shape else 1
+
+    def reshape(self, *shape: Size) -> UOp:
+        """The same memory, in another shape."""
+        view = UOp(Op.RESHAPE, self.dtype, (self,), shape[0] if shape and isinstance(shape[0], tuple) else shape)
+        if view.shape != self.shape and (view.numel() != self.numel() or isinstance(self.numel(), UOp)):
+            raise ValueError(f"cannot view shape {self.shape} as {view.shape}: the sizes differ, or vary")
+        return view
+
+    def flatten(self) -> UOp:
+        return self.reshape(self.numel())
+
+    def __getitem__(self, key: UOp | int | tuple[UOp | int, ...]) -> UOp:
+        """An element of this pointer. Out of range, it reads as zero and a store to it is skipped."""
+        if base_of(self).op not in (Op.PARAM, Op.SCRATCH):
+            raise TypeError(f"{self!r} is not one of a kernel's tensors or placeholders, so it cannot be indexed")
+        if len(indices := key if isinstance(key, tuple) else (key,)) != len(self.shape):
+            raise IndexError(f"shape {self.shape} takes {len(self.shape)} indices, not {len(indices)}: see flatten()")
+        offset, conditions = as_index(0), []
+        for index, size in zip(map(as_index, indices), map(as_index, self.shape)):
+            if index.op is Op.CONST and not 0 <= index.arg < size.hi:
+                raise IndexError(f"index {index} is out of range for shape {self.shape}")
+            if not (index.op is Op.RANGE and index.src[0] is size):
+                conditions += [index >= 0, index < size]
+                index = index.minimum(size.hi - 1).maximum(0)
+            offset = offset * size.hi + index
+        return self.load(offset, functools.reduce(operator.and_, conditions) if conditions else None)
+
     def load(self, index: UOp | int, condition: UOp | None = None) -> UOp:
-        """An element of this pointer."""
         return UOp(Op.LOAD, self.dtype, (self, as_index(index), *([] if condition is None else [condition])), 1)
 
-    def store(self, value: Operand) -> UOp:
-        """Writes where this load reads."""
-        return UOp(Op.STORE, VOID, (*self.src[:2], self.like(value)), self.arg)
+    def store(self, value: Operand, where: UOp | None = None) -> UOp:
+        """Writes where this load reads, unless `where` is false."""
+        if self.op is not Op.LOAD:
+            raise TypeError(f"only an element, such as out[i], can be stored to, and this is {self!r}")
+        pointer, index, *conditions = self.src
+        if where is not None:
+            conditions = [functools.reduce(operator.and_, conditions, where.cast(dtypes.bool))]
+        return UOp(Op.STORE, VOID, (pointer, index, self.like(value).cast(self.dtype), *conditions), self.arg)
 
-    def reduce(self, op: Op, *ranges: UOp) -> UOp:
-        return UOp(Op.REDUCE, self.dtype, (self, *ranges), op) if ranges else self
+    def set(self, value: Operand, end: UOp | Sequence[UOp] = (), where: UOp | None = None) -> UOp:
+        """Stores, ends those ranges, and gives the pointer as it is after that."""
+        effect = self.store(value, where).end(*([end] if isinstance(end, UOp) else end))
+        return UOp(Op.RESHAPE, self.dtype, (base_of(self.src[0]),), self.src[0].shape).after(effect)
+
+    def after(self, *earlier: UOp) -> UOp:
+        """This pointer, to be used after those stores or values, and anew in each turn of those ranges."""
+        return UOp(Op.AFTER, self.dtype, (self, *earlier))
+
+    def reduce(self, *ranges: UOp, op: Op = Op.ADD) -> UOp:
+        if op not in (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR):
+            raise ValueError(f"a reduction combines by Op.ADD, MUL, MAX, MIN, AND or OR, not by {op!r}")
+        value = self.cast(dtypes.int64) if self.dtype is INDEX else self
+        return UOp(Op.REDUCE, value.dtype, (value, *ranges), op) if ranges else self
 
     def end(self, *ranges: UOp) -> UOp:
-        return UOp(Op.END, VOID, (self, *ranges)) if ranges else self
+        return UOp(Op.END, VOID, (_as_effect(self), *ranges)) if ranges else _as_effect(self)
 
     def group(self, *others: UOp) -> UOp:
-        return UOp(Op.GROUP, VOID, (self, *others))
+        """Stores that happen together: all of their values are computed first."""
+        return UOp(Op.GROUP, VOID, tuple(map(_as_effect, (self, *others))))
 
-    def sink(self, info: KernelInfo | None = None) -> UOp:
-        return UOp(Op.SINK, VOID, (self,), info or KernelInfo())
+    def sink(self, arg: KernelInfo | None = None) -> UOp:
+        return UOp(Op.SINK, VOID, (_as_effect(self),), arg or KernelInfo())
 
     # Sizes.
 
@@ -212,7 +328,35 @@ class UOp:
 
 
 def as_index(size: UOp | int) -> UOp:
-    return size if isinstance(size, UOp) else UOp.const(INDEX, size)
+    if not isinstance(size, UOp):
+        return UOp.const(INDEX, size)
+    if not size.dtype.is_integer:
+        raise TypeError(f"an index is an integer, not {size!r}")
+    return size.cast(INDEX)
+
+
+def is_wide(index: UOp) -> bool:
+    """Whether an index may not fit 32 bits."""
+    return max(~index.lo, index.hi) >= 1 << 31
+
+
+def base_of(pointer: UOp) -> UOp:
+    while pointer.op is Op.AFTER or pointer.op is Op.RESHAPE:
+        pointer = pointer.src[0]
+    return pointer
+
+
+def _as_effect(node: UOp) -> UOp:
+    """A pointer stands for the stores that it comes after."""
+    if node.op in EFFECTS:
+        return node
+    effects, pointer = [], node
+    while pointer.op is Op.AFTER or pointer.op is Op.RESHAPE:
+        effects += [_as_effect(other) for other in pointer.src[1:] if other.op in EFFECTS or other.op is Op.AFTER]
+        pointer = pointer.src[0]
+    if not effects:
+        raise TypeError(f"a store is needed here, not {node!r}")
+    return effects[0].group(*effects[1:]) if effects[1:] else effects[0]
 
 
 def toposort(roots: Iterable[UOp], descend: Callable[[UOp], bool] | None = None) -> dict[UOp, None]:

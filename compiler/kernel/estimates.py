@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from tgd.compiler.ir.ops import ARITHMETIC, INDEX, Op
-from tgd.compiler.ir.uop import UOp, as_index
-from tgd.compiler.kernel.survey import Survey, extent
+from tgd.compiler.ir.uop import UOp, as_index, toposort
+from tgd.compiler.kernel.survey import Survey, extent, pointer
 from tgd.compiler.simplify import simplify
 from tgd.runtime.items import Estimates
 
@@ -25,14 +25,15 @@ def estimate(ast: UOp) -> Estimates:
     # An element that is loaded again comes from a cache, so each buffer counts at most once in each direction.
     touched: defaultdict[tuple[UOp, Op], UOp] = defaultdict(lambda: as_index(0))
     for access in survey.accesses:
-        if access.src[0].op is Op.PARAM:
-            touched[access.src[0], access.op] += _turns(access.src[1].ranges)
+        if pointer(access).op is Op.PARAM:
+            touched[pointer(access), access.op] += _turns(access.src[1].ranges)
     sizes = (count.minimum(param.arg.size) * param.dtype.itemsize for (param, _), count in touched.items())
     return Estimates(simplify(operations).to_expr(), simplify(sum(sizes, start=as_index(0))).to_expr())
 
 
 def _turns(ranges: frozenset[UOp]) -> UOp:
     total = as_index(1)
-    for axis in ranges:
-        total *= extent(axis).hi if extent(axis).ranges else extent(axis)
+    for size in map(extent, ranges):
+        if not any(node.op is Op.LOAD for node in toposort([size])):  # one that is data counts as a single turn
+            total *= size.hi if size.ranges else size
     return total

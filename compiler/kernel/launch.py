@@ -1,4 +1,4 @@
-"""Maps a kernel's GLOBAL and LOCAL ranges onto the three dimensions of a launch."""
+"""Maps a kernel's GLOBAL and LOCAL ranges onto the three dimensions of a launch, and holds it to a device's limits."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import NamedTuple
 from tgd.compiler.ir.ops import AxisType, Op
 from tgd.compiler.ir.uop import UOp, as_index
 from tgd.compiler.kernel.ranges import reindex
-from tgd.compiler.kernel.survey import extent
+from tgd.compiler.kernel.survey import Survey, extent, size_in_bytes
 from tgd.compiler.simplify import simplify
-from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.devices import DeviceInfo, format_bytes
 from tgd.runtime.errors import KernelOptError
+
+_MAX_OUTER_GROUPS = 65_535  # along the second and the third dimension, on NVIDIA's GPUs. OpenCL has no query for it
+_MAX_PRIVATE = 2 << 20  # bytes for a work-group. A CPU's driver puts them on its thread's stack
 
 
 class Grid(NamedTuple):
@@ -28,17 +31,23 @@ class Grid(NamedTuple):
     @property
     def global_size(self) -> list[UOp]:
         counts = [*map(extent, self.groups), *[as_index(1)] * 3]
-        return [simplify(count * size) for count, size in zip(counts, self.local_size)]
+        return [simplify(count.maximum(0) * size) for count, size in zip(counts, self.local_size)]
 
 
-def fit_grid(ast: UOp) -> UOp:
-    """Folds the outer GLOBAL ranges into one, until there are three."""
-    while len(groups := grid_of(ast).groups) > 3:
-        end, inner, outer = ast.src[0], groups[-2], groups[-1]
+def fit_grid(ast: UOp, info: DeviceInfo) -> UOp:
+    """Folds GLOBAL ranges into one another, until there are three that the device can launch."""
+    while True:
+        groups = grid_of(ast).groups
+        if len(groups) > 3:
+            inner, outer = groups[-2:]
+        elif info.kind == "gpu" and any(extent(axis).hi > _MAX_OUTER_GROUPS for axis in groups[1:]):
+            inner, outer = groups[:2]
+        else:
+            return ast
         both = UOp.range(simplify(extent(outer) * extent(inner)), -1 - len(groups), AxisType.GLOBAL)
         values = {outer: both // extent(inner), inner: both % extent(inner)}
-        ast = simplify(ast.with_src((reindex(end, values, (both, *end.src[3:])),)))
-    return ast
+        ranges = [both if axis is outer else axis for axis in ast.src[0].src[1:] if axis is not inner]
+        ast = simplify(ast.with_src((reindex(ast.src[0], values, ranges),)))
 
 
 def grid_of(ast: UOp) -> Grid:
@@ -48,7 +57,15 @@ def grid_of(ast: UOp) -> Grid:
     return Grid(groups, items)
 
 
-def check_grid(grid: Grid, info: DeviceInfo) -> None:
-    size = grid.local_size
+def check_limits(ast: UOp, info: DeviceInfo) -> None:
+    size = grid_of(ast).local_size
     if len(size) > 3 or math.prod(size) > info.max_work_group or any(n > m for n, m in zip(size, info.max_work_items)):
-        raise KernelOptError(f"a work-group of {size} is past the limits of {info.name}")
+        limits = f"{info.max_work_group} work-items, and {info.max_work_items[:3]} by dimension"
+        raise KernelOptError(f"a work-group of {size} is past the limits of {info.name}: {limits}")
+    scratches = Survey(ast).scratches
+    local = sum(size_in_bytes(scratch) for scratch in scratches if scratch.arg.is_local)
+    private = (sum(map(size_in_bytes, scratches)) - local) * math.prod(size)
+    for kind, used, limit in (("local", local, info.local_memory), ("private", private, _MAX_PRIVATE)):
+        if used > limit:
+            needs = f"a work-group needs {format_bytes(used)} of {kind} memory"
+            raise KernelOptError(f"{needs}, and {info.name} has {format_bytes(limit)}")

@@ -1,126 +1,135 @@
-"""Applies options. UPCAST, UNROLL, LOCAL and LOOP are one operation: split a range, and label the inner part.
-
-Where the amount does not divide the extent, no lane is ever masked. A loop is followed by a second one for the
-rest. A tile on the grid is moved back to overlap its neighbour, or has its last element repeated.
-"""
+"""Applies an option, or says why it does not apply. Whatever is applied leaves the kernel's result as it was."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from tgd.compiler.ir.ops import CLOSERS, VOID, AxisType, Op, Opt, OptOps
-from tgd.compiler.ir.uop import UOp, as_index
-from tgd.compiler.kernel.ranges import rebuild, reindex
-from tgd.compiler.kernel.survey import Survey, extent
+from tgd.compiler.ir.uop import UOp, substitute
+from tgd.compiler.kernel.groups import turns
+from tgd.compiler.kernel.ranges import rebuild
+from tgd.compiler.kernel.splits import divides, pad, split, split_among
+from tgd.compiler.kernel.survey import SIDE_BY_SIDE, Survey, extent
+from tgd.compiler.kernel.tensor_cores import use_tensor_cores
 from tgd.compiler.linear import stride
 from tgd.compiler.simplify import simplify
+from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import KernelOptError
 
-_SPLITS = {
-    OptOps.UPCAST: (AxisType.UPCAST, (AxisType.GLOBAL, AxisType.LOOP)),
-    OptOps.UNROLL: (AxisType.UNROLL, (AxisType.REDUCE,)),
-    OptOps.LOCAL: (AxisType.LOCAL, (AxisType.GLOBAL,)),
-    OptOps.LOOP: (AxisType.LOOP, (AxisType.GLOBAL,)),
+APPLIES_TO = {
+    OptOps.UPCAST: (AxisType.GLOBAL, AxisType.LOOP),
+    OptOps.UNROLL: (AxisType.REDUCE, AxisType.STAGE),
+    OptOps.LOCAL: (AxisType.GLOBAL,),
+    OptOps.LOOP: (AxisType.GLOBAL,),
+    OptOps.GROUP: (AxisType.REDUCE, AxisType.LOOP),
+    OptOps.GROUPTOP: (AxisType.REDUCE, AxisType.LOOP),
+    OptOps.STAGE: (AxisType.REDUCE,),
+    OptOps.PADTO: (AxisType.GLOBAL, AxisType.LOOP, AxisType.REDUCE),
+    OptOps.SWAP: (AxisType.GLOBAL,),
+    OptOps.TC: (AxisType.REDUCE,),
+    OptOps.PREFETCH: (AxisType.GLOBAL, AxisType.LOOP, AxisType.REDUCE),
 }
-_MAX_COPIES = 64
+_MAX_COPIES = 64  # by one option
+_MAX_SIDE_BY_SIDE = 1024  # by all of them
+_MAX_AMOUNT = 1 << 20
 
 
-def apply_opt(ast: UOp, opt: Opt) -> UOp:
+def apply_opt(ast: UOp, opt: Opt, info: DeviceInfo) -> UOp:
     survey = Survey(ast)
-    axis = _find(survey, opt, opt.axis)
-    if opt.op is OptOps.SWAP:
-        return _swap(survey, opt, axis, _find(survey, opt, opt.amount))
-    if opt.op is OptOps.PREFETCH:
-        return _prefetch(survey, axis, opt.amount)
-    kind, allowed = _SPLITS[opt.op]
-    if axis.arg.type not in allowed:
-        raise KernelOptError(f"{opt} does not apply to a {axis.arg.type.name} axis")
-    if not 1 < opt.amount <= extent(axis).hi:
-        raise KernelOptError(f"{opt} needs an amount from 2 to the axis's extent, {extent(axis).hi}")
-    if kind in (AxisType.UPCAST, AxisType.UNROLL) and opt.amount > _MAX_COPIES:
-        raise KernelOptError(f"{opt} would copy the code more than {_MAX_COPIES} times")
-    if survey.carries(axis):
-        raise KernelOptError(f"{opt}: each turn of that loop depends on the one before")
-
-    def change(_: UOp, node: UOp) -> UOp:
-        if node.op in CLOSERS:
-            for candidate in node.src[1:]:
-                if candidate.arg.number == opt.axis:
-                    return _split(survey, node, candidate, opt, kind)
-        return node
-
-    return simplify(rebuild(survey.nodes, change))
+    try:
+        if not (isinstance(opt, Opt) and isinstance(opt.op, OptOps) and type(opt.axis) is type(opt.amount) is int):
+            raise KernelOptError("an option is an Opt of an OptOps and two ints")
+        return simplify(_apply(survey, opt, _find(survey, opt.op, opt.axis), info))
+    except KernelOptError as reason:
+        raise KernelOptError(f"{opt}: {reason}") from None
 
 
-def _find(survey: Survey, opt: Opt, number: int) -> UOp:
-    for axis in survey.axes:
-        if axis.arg.number == number:
-            return axis
-    raise KernelOptError(f"{opt}: the kernel has no axis {number}, only {[axis.arg.number for axis in survey.axes]}")
+def _find(survey: Survey, op: OptOps, number: int) -> UOp:
+    if (axis := survey.axis(number)) is None:
+        raise KernelOptError(f"the kernel has no axis {number}, only {[axis.arg.number for axis in survey.axes]}")
+    if op not in (OptOps.PADTO, OptOps.PREFETCH) and survey.carries(axis):
+        raise KernelOptError("each turn of that loop depends on the one before")
+    if axis.arg.type not in APPLIES_TO[op]:
+        kinds = " or ".join(kind.name for kind in APPLIES_TO[op])
+        raise KernelOptError(f"it applies to a {kinds} axis, and axis {number} is {axis.arg.type.name}")
+    return axis
 
 
-def _swap(survey: Survey, opt: Opt, first: UOp, second: UOp) -> UOp:
-    if not first.arg.type is second.arg.type is AxisType.GLOBAL:
-        raise KernelOptError(f"{opt} applies to two GLOBAL axes")
-    other = {first: second, second: first}
+def _apply(survey: Survey, opt: Opt, axis: UOp, info: DeviceInfo) -> UOp:
+    op, number, amount = opt
+    if op is OptOps.SWAP:
+        other = _find(survey, op, amount)
+        swap, end = {axis: other, other: axis}, survey.ast.src[0]
+        return survey.ast.with_src((end.with_src(tuple(swap.get(source, source) for source in end.src)),))
+    if op is OptOps.TC:
+        return use_tensor_cores(survey, axis, amount, info)
+    least = 1 if op is OptOps.PREFETCH else 2
+    is_masked = op in (OptOps.PADTO, OptOps.GROUP, OptOps.GROUPTOP)
+    most = _MAX_AMOUNT if is_masked or op is OptOps.PREFETCH else extent(axis).hi
+    if not least <= amount <= most:
+        raise KernelOptError(f"it needs an amount from {least} to {most}")
+    if op is OptOps.PREFETCH:
+        return _prefetch(survey, axis, amount)
+    if op is OptOps.PADTO:
+        return _in_closers(survey, number, lambda closer, axis: pad(closer, axis, amount)[0])
+    inner = UOp.range(amount, survey.next_number, AxisType.GROUP if is_masked else AxisType[op.name])
+    _check_split(survey, axis, inner)
+    if is_masked:
+        return _in_closers(survey, number, lambda closer, axis: split_among(closer, axis, inner, op is OptOps.GROUPTOP))
+    if op is OptOps.STAGE:
+        return _in_closers(survey, number, lambda closer, axis: _stage(closer, axis, inner))
+    return _in_closers(survey, number, lambda closer, axis: split(closer, axis, inner))
 
-    def change(_: UOp, node: UOp) -> UOp:
-        return node.with_src(tuple(other.get(s, s) for s in node.src)) if node.op is Op.END else node
 
-    return rebuild(survey.nodes, change)
+def _check_split(survey: Survey, axis: UOp, inner: UOp) -> None:
+    amount, kind = inner.hi + 1, inner.arg.type
+    if kind in SIDE_BY_SIDE:
+        nests = {node.ranges for node in survey.nodes if axis in node.ranges}
+        copies = max((turns([other for other in nest if other.arg.type in SIDE_BY_SIDE]) for nest in nests), default=1)
+        if amount > _MAX_COPIES or amount * copies > _MAX_SIDE_BY_SIDE:
+            raise KernelOptError("it would copy the code too many times")
+        if axis.arg.type is AxisType.GLOBAL and survey.is_in_place and not divides(amount, axis):
+            raise KernelOptError(f"it would update some of {extent(axis)} elements twice: use PADTO first")
+    if kind in (AxisType.LOCAL, AxisType.GROUP) and any(scratch.arg.is_local for scratch in survey.scratches):
+        raise KernelOptError("the kernel has local memory, so it keeps the work-group that it was written for")
+    if kind is AxisType.GROUP and survey.is_in_place:
+        raise KernelOptError("the kernel reads what it writes, which several work-items would then share")
+    if kind is AxisType.GROUP and any(other.hi != inner.hi for other in survey.of_type(kind)):
+        raise KernelOptError("all of a kernel's GROUP axes run on the same work-items, so they need the same amount")
+    if kind is AxisType.GROUP and any(node.op is Op.MMA for node in survey.nodes):
+        raise KernelOptError("tensor cores already share the reduction among work-items")
+    if {kind, *(other.arg.type for other in survey.axes)} >= {AxisType.GROUP, AxisType.STAGE}:
+        raise KernelOptError("work-items that share a reduction share no operands, so GROUP and STAGE do not mix")
 
 
-def _prefetch(survey: Survey, axis: UOp, turns: int) -> UOp:
+def _in_closers(survey: Survey, number: int, change: Callable[[UOp, UOp], UOp]) -> UOp:
+    """Changes each node that ends the axis. An uneven split has left several."""
+
+    def visit(_: UOp, node: UOp) -> UOp:
+        ranges = node.src[1:] if node.op in CLOSERS else ()
+        axis = next((axis for axis in ranges if axis.arg.number == number), None)
+        return node if axis is None else change(node, axis)
+
+    return rebuild(survey.nodes, visit)
+
+
+def _stage(closer: UOp, axis: UOp, inner: UOp) -> UOp:
+    later = [other for other in closer.src[closer.src.index(axis, 1) + 1 :] if other.arg.type is AxisType.REDUCE]
+    if any(other.ranges != {other} for other in later):
+        raise KernelOptError("a tile needs ranges of fixed extents")
+    staged = {other: UOp.range(extent(other), other.arg.number, AxisType.STAGE) for other in later}
+    return split(substitute(closer, staged), axis, inner)
+
+
+def _prefetch(survey: Survey, axis: UOp, ahead: int) -> UOp:
     streams = survey.streams
 
     def change(original: UOp, node: UOp) -> UOp:
-        if original not in streams or not (step := stride(node.src[1], axis)):
+        if original not in streams or not (step := stride(original.src[1], axis)):
             return node
         pointer, index, *condition = node.src
-        hint = UOp(Op.PREFETCH, VOID, (pointer, index + step * turns))
-        return node.with_src((UOp(Op.AFTER, pointer.dtype, (pointer, hint)), index, *condition))
+        return node.with_src(
+            (pointer.after(UOp(Op.PREFETCH, VOID, (pointer, index + step * ahead))), index, *condition)
+        )
 
-    return simplify(rebuild(survey.nodes, change))
-
-
-def _split(survey: Survey, closer: UOp, axis: UOp, opt: Opt, kind: AxisType) -> UOp:
-    size, amount, number = extent(axis), opt.amount, survey.next_number
-    at = closer.src.index(axis, 1)
-    before, after = closer.src[1:at], closer.src[at + 1 :]
-    inner = UOp.range(amount, number, kind)
-    is_even = simplify(size % amount) is as_index(0)
-
-    def outer_range(count: UOp) -> UOp:
-        return UOp.range(simplify(count), axis.arg.number, axis.arg.type)
-
-    def over(value: UOp, *ranges: UOp) -> UOp:
-        return reindex(closer, {axis: value}, _nested(ranges))
-
-    if is_even or axis.arg.type is not AxisType.GLOBAL:
-        outer = outer_range(size // amount)
-        if is_even:
-            return over(outer * amount + inner, *before, outer, inner, *after)
-        main = over(outer * amount + inner, outer, inner, *after)
-        left = UOp.range(simplify(size % amount), number + 1, axis.arg.type)
-        rest = over(size // amount * amount + left, left, *after)
-        if closer.op is Op.END:
-            return main.group(rest).end(*before)
-        return main.apply(closer.arg, rest).reduce(closer.arg, *before)
-
-    outer = outer_range((size + amount - 1) // amount)
-    start = outer * amount
-    if kind is AxisType.LOOP:
-        inner = UOp.range(simplify((size - start).minimum(amount)), number, kind)
-        return over(start + inner, *before, outer, inner, *after)
-    if kind is AxisType.LOCAL:
-        # Work-items past the end skip the body, as a loop of no turns.
-        is_inside = UOp.range(simplify((size - start - inner).minimum(1)), number + 1, AxisType.LOOP)
-        return over((start + inner).minimum(size - 1), *before, outer, inner, is_inside, *after)
-    if survey.is_in_place:
-        raise KernelOptError(f"{opt} would update some elements twice, since {amount} does not divide {size}")
-    value = start.minimum(size - amount) + inner if size.lo >= amount else (start + inner).minimum(size - 1)
-    return over(value, *before, outer, inner, *after)
-
-
-def _nested(ranges: Sequence[UOp]) -> list[UOp]:
-    return sorted(ranges, key=lambda axis: int(axis.arg.type))
+    return rebuild(survey.nodes, change)

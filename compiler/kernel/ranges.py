@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from tgd.compiler.ir.ops import CLOSERS, INDEX, Op
+from tgd.compiler.ir.ops import CLOSERS, INDEX, AxisType, Op
 from tgd.compiler.ir.uop import UOp, as_index, substitute
 from tgd.compiler.kernel.survey import Survey, extent, static_extent
 from tgd.compiler.linear import Linear
@@ -13,11 +13,13 @@ from tgd.compiler.simplify import simplify
 
 
 def tidy_ranges(ast: UOp) -> UOp:
-    """Afterwards the ranges are numbered from 0, in the order of `Survey.axes`."""
+    """Afterwards the ranges are numbered from 0, in the order of `Survey.axes`, unless options already name them."""
     ast = simplify(ast)
-    for change in (_split_divided, _merge_contiguous):
+    for change in (_split_divided, _merge_contiguous) if ast.arg.opts is None else (_split_divided,):
         while (changed := change(Survey(ast))) is not None:
             ast = simplify(changed)
+    if ast.arg.opts is not None:
+        return ast
     survey = Survey(ast)
     numbers = {axis: number for number, axis in enumerate(survey.axes)}
 
@@ -37,7 +39,7 @@ def rebuild(order: Sequence[UOp], change: Callable[[UOp, UOp], UOp]) -> UOp:
 
 def reindex(closer: UOp, values: dict[UOp, UOp], ranges: Sequence[UOp]) -> UOp:
     """The closer over other ranges, with `values` in the place of the ones that it had."""
-    body, *new_ranges = substitute(closer.src[0].group(*ranges), values).src
+    body, *new_ranges = substitute(UOp(Op.GROUP, src=(closer.src[0], *ranges)), values).src
     return closer.with_src((body, *new_ranges))
 
 
@@ -56,7 +58,7 @@ def _split_divided(survey: Survey) -> UOp | None:
     for node in survey.nodes:
         if node.op in (Op.IDIV, Op.MOD) and node.src[0].op is Op.RANGE and node.src[1].op is Op.CONST:
             axis, inner_size = node.src[0], node.src[1].arg
-            if simplify(extent(axis) % inner_size) is as_index(0):
+            if axis.arg.type is not AxisType.LOCAL and simplify(extent(axis) % inner_size) is as_index(0):
                 outer = UOp.range(simplify(extent(axis) // inner_size), axis.arg.number, axis.arg.type)
                 inner = UOp.range(inner_size, survey.next_number, axis.arg.type)
                 return _replace(survey, {axis: outer * inner_size + inner}, (outer, inner))
@@ -78,7 +80,7 @@ def _merge_contiguous(survey: Survey) -> UOp | None:
             size = static_extent(inner)
             if (
                 size
-                and outer.arg.type is inner.arg.type
+                and outer.arg.type is inner.arg.type is not AxisType.LOCAL
                 and all(f.get(outer, 0) == f.get(inner, 0) * size for f in forms)
             ):
                 merged = UOp.range(simplify(extent(outer) * size), survey.next_number, outer.arg.type)

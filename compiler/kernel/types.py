@@ -10,17 +10,11 @@ from tgd.compiler.ir.ops import ARITHMETIC, COMPARISONS, INDEX, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.rewrite import PatternMatcher, UPat, rule
 from tgd.runtime import dtypes
-from tgd.runtime.dtypes import DType, Number
 
 _HALVES = (dtypes.float16, dtypes.bfloat16)
 _INTEGERS = (*dtypes.SIGNED.values(), *dtypes.UNSIGNED.values())
 _LOGIC = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 _x, _y = UPat.var("x"), UPat.var("y")
-
-
-def identity(op: Op, dtype: DType) -> Number:
-    """What a reduction starts from."""
-    return {Op.ADD: 0, Op.OR: 0, Op.MUL: 1, Op.AND: 1, Op.MAX: dtype.min, Op.MIN: dtype.max}[op]
 
 
 @rule(UPat(ARITHMETIC - {Op.CAST, Op.BITCAST, Op.WHERE} | {Op.REDUCE}, name="node"))
@@ -88,9 +82,10 @@ def load_bool_as_byte(load: UOp) -> UOp:
     return UOp(Op.LOAD, dtypes.uint8, load.src, load.arg).ne(0)
 
 
-@rule(UPat(Op.STORE, src=(UPat(), UPat(), UPat.var("x", dtypes.bool)), name="store"))
-def store_bool_as_byte(store: UOp, x: UOp) -> UOp:
-    return store.with_src((*store.src[:2], x.cast(dtypes.uint8)))
+@rule(UPat(Op.STORE, name="store"))
+def store_bool_as_byte(store: UOp) -> UOp | None:
+    pointer, index, x, *condition = store.src
+    return store.with_src((pointer, index, x.cast(dtypes.uint8), *condition)) if x.dtype is dtypes.bool else None
 
 
 @rule(UPat(Op.CAST, _INTEGERS, (_x,), name="cast"))

@@ -1,4 +1,4 @@
-"""How each operation is spelled in OpenCL C 1.2, on scalars and on vectors.
+"""How each operation is spelled in C: on scalars, and on vectors as OpenCL C 1.2 has them.
 
 A scalar bool is C's. A vector of them is a vector of ints, each 0 or -1, which is what comparisons give.
 """
@@ -12,6 +12,8 @@ import numpy as np
 
 from tgd.compiler.ir.ops import COMPARISONS, INDEX, Op
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.tensor_cores import TensorCore
+from tgd.compiler.render.dialects import Dialect
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, Number
 
@@ -28,24 +30,23 @@ def lanes_of(node: UOp) -> int:
     return int(node.shape[0]) if node.shape else 1
 
 
-def suffix(lanes: int) -> str:
-    return str(lanes) if lanes > 1 else ""
-
-
 class Speller:
     """Spells the expressions of one kernel, and collects the helper functions that they call."""
 
-    def __init__(self, index_type: DType) -> None:
+    def __init__(self, dialect: Dialect, index_type: DType) -> None:
+        self.dialect = dialect
         self.index_type = index_type
         self.helpers: set[str] = set()
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         dtype = self.index_type if dtype is INDEX else dtype
         if dtype is dtypes.bool:
-            return f"int{lanes}" if lanes > 1 else "bool"
-        if dtype.is_float:
-            return {2: "ushort", 4: "float", 8: "double"}[dtype.itemsize] + suffix(lanes)
-        return ("u" if dtype.kind == "uint" else "") + _INTEGERS[dtype.itemsize] + suffix(lanes)
+            name = "int" if lanes > 1 else "bool"
+        elif dtype.is_float:
+            name = {2: "ushort", 4: "float", 8: "double"}[dtype.itemsize]
+        else:
+            name = ("u" if dtype.kind == "uint" else "") + _INTEGERS[dtype.itemsize]
+        return self.dialect.vector.format(type=name, n=lanes) if lanes > 1 else name
 
     def constant(self, value: Number, dtype: DType) -> str:
         if dtype is dtypes.bool:
@@ -65,9 +66,40 @@ class Speller:
 
     def spread(self, text: str, node: UOp, lanes: int) -> str:
         """A value as a vector of so many lanes."""
-        if lanes == 1 or node.shape:
-            return text
-        return f"({self.type(node.dtype, lanes)})({f'-(int){text}' if node.dtype is dtypes.bool else text})"
+        return text if lanes == 1 or node.shape else self.vector(node.dtype, lanes, [text])
+
+    def vector(self, dtype: DType, lanes: int, texts: Sequence[str]) -> str:
+        """From a scalar for each lane, or one for all."""
+        parts = [f"-(int){text}" if dtype is dtypes.bool else text for text in texts]
+        parts *= 1 if self.dialect.computes_on_vectors else lanes // len(parts)
+        return self.dialect.literal.format(type=self.type(dtype, lanes), values=", ".join(parts))
+
+    def zero(self, node: UOp) -> str:
+        return self.vector(node.dtype, lanes_of(node), ["0"]) if node.shape else f"({self.type(node.dtype)})(0)"
+
+    def lanes(self, text: str, vector: UOp, start: int, width: int) -> str:
+        if not vector.shape:
+            return self.spread(text, vector, width)
+        picked = self.dialect.lanes.format(vector=text, digits="0123456789abcdef"[start : start + width])
+        return f"({picked} != 0)" if vector.dtype is dtypes.bool and width == 1 else picked
+
+    def mma(self, core: TensorCore, registers: Sequence[str], total: str) -> str:
+        """`total` plus the product of two fragments, through inline PTX."""
+        name, kind = f"mma_{core.name}_{core.operands}", self.type(dtypes.float32, 4)
+        inputs, sums = [f"r{n}" for n in range(len(registers))], [f"d{n}" for n in range(4)]
+        slots = [f"%{n}" for n in range(4 + len(inputs))]
+        cut = 4 + core.left.elements * core.dtype.itemsize // 4
+        operands = ", ".join(f"{{{', '.join(part)}}}" for part in (slots[:4], slots[4:cut], slots[cut:], slots[:4]))
+        starts = (f"d{n} = {self.dialect.lanes.format(vector='total', digits=n)}" for n in range(4))
+        constraints = (", ".join(f'"{mark}"({n})' for n in names) for mark, names in (("+f", sums), ("r", inputs)))
+        self.helpers.add(
+            f"{self.dialect.function}{kind} {name}({', '.join(f'uint {n}' for n in inputs)}, {kind} total) {{\n"
+            f"  float {', '.join(starts)};\n"
+            f'  __asm__ __volatile__("mma.sync.aligned.{core.name}.row.col.f32.{core.operands}.{core.operands}.f32 '
+            f'{operands};"\n    : {" : ".join(constraints)});\n'
+            f"  return {self.vector(dtypes.float32, 4, sums)};\n}}"
+        )
+        return f"{name}({', '.join(registers)}, {total})"
 
     def arithmetic(self, node: UOp, texts: Sequence[str]) -> str:
         lanes, source = lanes_of(node), node.src[-1].dtype
@@ -80,7 +112,7 @@ class Speller:
             case Op.CAST:
                 return self._cast(operands[0], source, node.dtype, lanes)
             case Op.BITCAST:
-                return f"as_{self.type(node.dtype, lanes)}({operands[0]})"
+                return self._bitcast(operands[0], node.dtype, lanes)
             case Op.MATH:
                 return f"{node.arg}({', '.join(operands)})"
         text = self.operation(node.op, source, lanes, *operands)
@@ -92,14 +124,15 @@ class Speller:
                 return f"(({a} {'>' if op is Op.MAX else '<'} {b}) | ({a} != {a})) ? {a} : {b}"
             return f"{op.name.lower()}({a}, {b})"
         if op in _WRAPPING and dtype.kind == "int" and dtype is not INDEX:  # signed overflow is undefined
-            signed, unsigned = self.type(dtype, lanes), self.type(dtypes.UNSIGNED[dtype.itemsize], lanes)
-            inner = self.operation(
-                op, dtypes.UNSIGNED[dtype.itemsize], lanes, f"as_{unsigned}({a})", f"as_{unsigned}({b})"
-            )
-            return f"as_{signed}({inner})" if lanes > 1 else f"({signed})({inner})"
+            unsigned = dtypes.UNSIGNED[dtype.itemsize]
+            inner = self.operation(op, unsigned, lanes, *(self._bitcast(text, unsigned, lanes) for text in (a, b)))
+            return self._bitcast(inner, dtype, lanes) if lanes > 1 else f"({self.type(dtype)})({inner})"
         if op is Op.MUL and dtype is dtypes.uint16 and lanes == 1:  # which C would multiply as ints
             a = f"(uint){a}"
         return f"-({a})" if op is Op.NEG else f"{a} {_INFIX[op]} {b}"
+
+    def _bitcast(self, text: str, dtype: DType, lanes: int) -> str:
+        return self.dialect.bitcast.format(type=self.type(dtype, lanes), value=text)
 
     def _bytes(self, dtype: DType) -> int:
         return self.index_type.itemsize if dtype is INDEX else 4 if dtype is dtypes.bool else dtype.itemsize
@@ -108,15 +141,12 @@ class Speller:
         return text if has == wanted else f"convert_{_INTEGERS[wanted]}{lanes}({text})"
 
     def _cast(self, text: str, source: DType, target: DType, lanes: int) -> str:
-        n = suffix(lanes)
-        # Without an extension, the only way to and from float16 is through memory.
-        if source is dtypes.float16:
-            self.helpers.add(f"static float{n} widen{n}(ushort{n} x) {{ return vload_half{n}(0, (half *)&x); }}")
-            return f"widen{n}({text})"
-        if target is dtypes.float16:
-            body = f"ushort{n} y; vstore_half{n}_rte(x, 0, (half *)&y); return y;"
-            self.helpers.add(f"static ushort{n} narrow{n}(float{n} x) {{ {body} }}")
-            return f"narrow{n}({text})"
+        if dtypes.float16 in (source, target):
+            n, dialect = lanes if lanes > 1 else "", self.dialect
+            name, body = (f"widen{n}", dialect.widen) if source is dtypes.float16 else (f"narrow{n}", dialect.narrow)
+            signature = f"{self.type(target, lanes)} {name}({self.type(source, lanes)} x)"
+            self.helpers.add(f"{dialect.function}{signature} {{ {body.format(n=n)} }}")
+            return f"{name}({text})"
         return f"convert_{self.type(target, lanes)}({text})" if lanes > 1 else f"({self.type(target)}){text}"
 
 

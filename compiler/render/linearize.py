@@ -1,7 +1,8 @@
 """Orders a kernel's graph into nested blocks of statements.
 
 A value goes in the outermost block that has all of its ranges, so nothing is computed in a loop that it does not
-vary with. Reductions over the same ranges share their loops, each with an accumulator of its own.
+vary with. Reductions over the same ranges share their loops, each with an accumulator of its own. A store
+is placed like a value: before the first thing that comes after it, and otherwise in the order given.
 """
 
 from __future__ import annotations
@@ -10,8 +11,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.ops import EFFECTS, Op
 from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.kernel.survey import Survey
+
+_WHOLE = EFFECTS | {Op.REDUCE, Op.RANGE}  # these see to their own sources
 
 
 class Declare(NamedTuple):
@@ -22,6 +26,10 @@ class Declare(NamedTuple):
 
 class Accumulate(NamedTuple):
     reduction: UOp
+
+
+class Barrier:
+    """Where a group's work-items wait for each other, and then see what the others did to local memory."""
 
 
 @dataclass(eq=False)
@@ -38,18 +46,18 @@ class Block:
         return block
 
 
-Statement: TypeAlias = UOp | Declare | Accumulate | Block
+Statement: TypeAlias = UOp | Declare | Accumulate | Barrier | Block
 
 
-def linearize(ast: UOp) -> Block:
+def linearize(survey: Survey) -> Block:
     siblings: defaultdict[object, list[UOp]] = defaultdict(list)
-    for node in toposort([ast]):
-        if node.op is Op.REDUCE:
-            siblings[node.src[1:], node.ranges].append(node)
+    for node in survey.reductions:
+        siblings[node.src[1:], node.ranges].append(node)
+    is_in_place = survey.is_in_place
 
     def compute(values: tuple[UOp, ...] | list[UOp], block: Block) -> None:
         def is_open(node: UOp) -> bool:
-            return node.op not in (Op.REDUCE, Op.RANGE) and node not in block.home(node).known
+            return node.op not in _WHOLE and node not in block.home(node).known
 
         for node in toposort(values, is_open):
             home = block.home(node)
@@ -57,6 +65,8 @@ def linearize(ast: UOp) -> Block:
                 continue
             if node.op is Op.REDUCE:
                 reduce(siblings[node.src[1:], node.ranges], home)
+            elif node.op in EFFECTS:
+                perform(node, home)
             else:
                 home.statements.append(node)
                 home.known.add(node)
@@ -89,12 +99,15 @@ def linearize(ast: UOp) -> Block:
             block.statements.append(effect)
         elif effect.op is Op.END:
             inner = enter(effect.src[1:], block)
-            perform(effect.src[0], inner)
+            compute(effect.src[:1], inner)
             leave(inner, block)
         else:
-            for part in effect.src:
-                perform(part, block)
+            for part in toposort([effect], lambda node: node.op is Op.GROUP) if is_in_place else ():
+                if part.op is Op.STORE:
+                    compute(part.src, block)
+            compute(effect.src, block)
+        block.known.add(effect)
 
     root = Block(None, None)
-    perform(ast, root)
+    compute(survey.ast.src, root)
     return root

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tgd.compiler.ir.ops import OVERWRITES, Op, Shape, Split
 from tgd.compiler.ir.uop import UOp, toposort
-from tgd.compiler.kernel.pipeline import Compiled, as_plain_copy, compile_kernel
-from tgd.compiler.render.opencl import program_source
+from tgd.compiler.kernel.copies import as_plain_copy
+from tgd.compiler.kernel.pipeline import Compiled
+from tgd.compiler.library import Library
 from tgd.compiler.schedule.fusion import Fusion, must_store
-from tgd.compiler.schedule.lowering import Lowered, lower
+from tgd.compiler.schedule.lowering import Lowered, lower, lower_call
 from tgd.compiler.schedule.memory import Placeholder, plan_memory
 from tgd.compiler.schedule.ordering import order_work, reads_elsewhere, surviving
-from tgd.compiler.schedule.stages import in_stages
+from tgd.compiler.schedule.prepare import prepare
 from tgd.compiler.schedule.structure import Structure, rebuild, scalar_name, storage_of
-from tgd.compiler.shard.distribute import distribute
 from tgd.compiler.shard.pieces import Spread, home, size_in_bytes
 from tgd.compiler.sizes import capacity, span, tidy
 from tgd.runtime.buffer import Buffer, Owner, Program
-from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.dtypes import DType
 from tgd.runtime.expr import Var
 from tgd.runtime.items import Argument, ExecItem, Symbol
-
-_MAX_KERNELS = 4096
 
 
 class Slot(NamedTuple):
@@ -44,6 +42,7 @@ class Schedule:
     inputs: dict[int, Slot]
     results: dict[int, Slot]  # one that was computed in place has its input's buffers
     temporaries: list[Buffer]
+    kernels: dict[int, UOp] = field(default_factory=dict)  # the IR of each item that is one, by its position
 
 
 class _Call(NamedTuple):
@@ -52,96 +51,72 @@ class _Call(NamedTuple):
     origin: str
 
 
-class Compiler:
-    """Keeps the kernels that it has made, and the program that holds each on each device."""
+def compile_schedule(structure: Structure, library: Library) -> Schedule:
+    nodes: list[UOp] = []
+    for entry in structure.entries:
+        nodes.append(rebuild(entry, nodes))
+    roots, held = ([nodes[at] for at in positions] for positions in (structure.roots, structure.held))
+    # A collective is finished on all of its devices if anything may still want it, or it would be run again.
+    wanted = dict.fromkeys([*map(storage_of, roots), *(node for node in held if node.op is Op.SHARD)])
+    spreads, order = prepare(list(toposort(roots)), wanted)
+    origins = _origins(dict(zip(nodes, structure.origins)), spreads)
+    simplified: dict[UOp, UOp] = {}
+    fusion = _fuse(order, must_store(order) | {part for node in wanted for part in spreads[node].parts}, simplified)
 
-    def __init__(self) -> None:
-        self.rendered = 0
-        self._kernels: dict[tuple[UOp, DeviceInfo], Compiled] = {}
-        self._programs: dict[tuple[UOp, Owner], Program] = {}
+    def is_stored(node: UOp) -> bool:
+        is_whole = storage_of(node) is node and node in spreads and not spreads[node].pending
+        return node.op is Op.BUFFER or (is_whole and fusion.stored.issuperset(spreads[node].parts))
 
-    def schedule(self, structure: Structure) -> Schedule:
-        nodes: list[UOp] = []
-        for entry in structure.entries:
-            nodes.append(rebuild(entry, nodes))
-        roots, held = ([nodes[at] for at in positions] for positions in (structure.roots, structure.held))
-        # A collective is finished on all of its devices if anything may still want it, or it would be run again.
-        wanted = dict.fromkeys([*map(storage_of, roots), *(node for node in held if node.op is Op.SHARD)])
-        spreads, order = _on_single_devices(list(toposort(roots)), wanted)
-        origins = _origins(dict(zip(nodes, structure.origins)), spreads)
-        simplified: dict[UOp, UOp] = {}
-        fusion = _fuse(order, must_store(order) | {part for node in wanted for part in spreads[node].parts}, simplified)
+    kept = surviving([*roots, *held], is_stored)
+    inputs = {at: node for at, node in enumerate(nodes) if node.op is Op.BUFFER}
+    buffers = {part: _placeholder(part, origins) for node in inputs.values() for part in spreads[node].parts}
+    work = order_work(order, fusion, {part for node in kept for part in spreads[node].parts})
+    steps = list(_steps(work, fusion, buffers, origins, simplified))
+    claimed = {buffers[part] for node in kept if node.op is Op.BUFFER for part in spreads[node].parts}
 
-        def is_stored(node: UOp) -> bool:
-            is_whole = storage_of(node) is node and node in spreads and not spreads[node].pending
-            return node.op is Op.BUFFER or (is_whole and fusion.stored.issuperset(spreads[node].parts))
+    def own_buffer(part: UOp) -> Buffer:
+        """Parts of different tensors can be one and the same, but each tensor has to own its memory."""
+        buffer = buffers[part]
+        if buffer in claimed:
+            copy = ExecItem.copy(buffer := _placeholder(part, origins), buffers[part])
+            steps.append(replace(copy, origin=origins[part]))
+        claimed.add(buffer)
+        return buffer
 
-        kept = surviving([*roots, *held], is_stored)
-        inputs = {at: node for at, node in enumerate(nodes) if node.op is Op.BUFFER}
-        buffers = {part: _placeholder(part, origins) for node in inputs.values() for part in spreads[node].parts}
-        work = order_work(order, fusion, {part for node in kept for part in spreads[node].parts})
-        steps = list(_steps(work, fusion, buffers, origins, simplified))
-        claimed = {buffers[part] for node in kept if node.op is Op.BUFFER for part in spreads[node].parts}
+    def slot(node: UOp, find: Callable[[UOp], Buffer]) -> Slot:
+        parts, split, _ = spreads[node]
+        return Slot(tuple(map(find, parts)), split, node.shape if split else None)
 
-        def own_buffer(part: UOp) -> Buffer:
-            """Parts of different tensors can be one and the same, but each tensor has to own its memory."""
-            buffer = buffers[part]
-            if buffer in claimed:
-                copy = ExecItem.copy(buffer := _placeholder(part, origins), buffers[part])
-                steps.append(replace(copy, origin=origins[part]))
-            claimed.add(buffer)
-            return buffer
+    given = {at: slot(node, buffers.__getitem__) for at, node in inputs.items()}
+    results = {at: slot(node, own_buffer) for at, node in enumerate(nodes) if node in kept and at not in inputs}
+    calls = {at: step for at, step in enumerate(steps) if isinstance(step, _Call)}
+    found = dict(zip(calls, library.find((call.lowered.ast, call.device) for call in calls.values())))
+    items = [_launch(step, *found[at]) if isinstance(step, _Call) else step for at, step in enumerate(steps)]
+    items, temporaries = plan_memory(items, claimed.union(*(slot.buffers for slot in given.values())))
+    return Schedule(items, given, results, temporaries, {at: call.lowered.ast for at, call in calls.items()})
 
-        def slot(node: UOp, find: Callable[[UOp], Buffer]) -> Slot:
-            parts, split, _ = spreads[node]
-            return Slot(tuple(map(find, parts)), split, node.shape if split else None)
 
-        given = {at: slot(node, buffers.__getitem__) for at, node in inputs.items()}
-        results = {at: slot(node, own_buffer) for at, node in enumerate(nodes) if node in kept and at not in inputs}
-        self._compile([step for step in steps if isinstance(step, _Call)])
-        items = [self._launch(step) if isinstance(step, _Call) else step for step in steps]
-        items, temporaries = plan_memory(items, claimed.union(*(slot.buffers for slot in given.values())))
-        return Schedule(items, given, results, temporaries)
+def _launch(call: _Call, kernel: Compiled, program: Program) -> ExecItem:
+    lowered = call.lowered
 
-    def _compile(self, calls: list[_Call]) -> None:
-        """A driver takes several times as long over kernels one by one as over one program that holds them all."""
-        if len(self._programs) > _MAX_KERNELS:
-            self._programs.clear()
-            self._kernels.clear()
-        missing: defaultdict[Owner, dict[UOp, Compiled]] = defaultdict(dict)
-        for device, lowered, _ in calls:
-            if (lowered.ast, device) not in self._programs:
-                if (key := (lowered.ast, device.info)) not in self._kernels:
-                    self._kernels[key] = compile_kernel(*key)
-                    self.rendered += 1
-                missing[device][lowered.ast] = self._kernels[key]
-        for device, kernels in missing.items():
-            program = Program(device, program_source([kernel.function for kernel in kernels.values()]))
-            self._programs |= {(ast, device): program for ast in kernels}
+    def argument(node: UOp, dtype: DType) -> Argument:
+        if node.op is Op.PARAM:
+            return lowered.buffers[int(node.arg.position)]
+        if node.op is Op.SCALAR:
+            return Symbol(Var(scalar_name(lowered.scalars[node.arg].arg)), dtype.name)
+        return Symbol(node.to_expr(), dtype.name)
 
-    def _launch(self, call: _Call) -> ExecItem:
-        device, lowered, origin = call
-        kernel = self._kernels[lowered.ast, device.info]
-        buffers = lowered.buffers
-
-        def argument(node: UOp, dtype: str) -> Argument:
-            if node.op is Op.PARAM:
-                return buffers[int(node.arg.position)]
-            if node.op is Op.SCALAR:
-                return Symbol(Var(scalar_name(lowered.scalars[node.arg].arg)), dtype)
-            return Symbol(node.to_expr(), dtype)
-
-        item = ExecItem.kernel(
-            self._programs[lowered.ast, device],
-            kernel.function.name,
-            [argument(*parameter) for parameter in kernel.function.parameters],
-            global_size=kernel.global_size,
-            local_size=kernel.local_size,
-            writes=buffers[:1],
-            reads=buffers[:1] if lowered.keeps_old else (),
-            estimates=kernel.estimates,
-        )
-        return replace(item, origin=origin).bind({}, lowered.offsets)
+    item = ExecItem.kernel(
+        program,
+        kernel.function.name,
+        [argument(*parameter) for parameter in kernel.parameters],
+        global_size=kernel.global_size,
+        local_size=kernel.local_size,
+        writes=[lowered.buffers[at] for at in lowered.outputs],
+        reads=[lowered.buffers[at] for at in lowered.updated],
+        estimates=kernel.estimates,
+    )
+    return replace(item, origin=call.origin).bind({}, lowered.offsets)
 
 
 def _fuse(order: list[UOp], forced: set[UOp], simplified: dict[UOp, UOp]) -> Fusion:
@@ -150,18 +125,6 @@ def _fuse(order: list[UOp], forced: set[UOp], simplified: dict[UOp, UOp]) -> Fus
     partial = [k for node, k in fusion.kernels.items() if node.op in OVERWRITES and node.op is not Op.ASSIGN]
     clashing = {storage_of(s) for kernel in partial if reads_elsewhere(kernel) for s in kernel.output.src[1:]}
     return Fusion(order, forced | clashing, simplified) if clashing - forced else fusion
-
-
-def _on_single_devices(order: list[UOp], wanted: Collection[UOp]) -> tuple[dict[UOp, Spread], list[UOp]]:
-    """Each tensor's parts, as the nodes that hold their bytes, and all that has to be computed, in order."""
-    spreads = distribute(order, wanted)
-    staged: dict[UOp, UOp] = {}
-    for node in toposort(part for spread in spreads.values() for part in spread.parts):
-        staged[node] = in_stages(node.with_src(tuple([staged[source] for source in node.src])))
-    for node, spread in spreads.items():
-        spreads[node] = spread._replace(parts=tuple([storage_of(staged[part]) for part in spread.parts]))
-    needed = toposort(part for node in wanted for part in spreads[node].parts)
-    return spreads, [node for node in toposort(staged.values()) if node in needed]
 
 
 def _origins(lines: Mapping[UOp, str], spreads: Mapping[UOp, Spread]) -> defaultdict[UOp, str]:
@@ -183,9 +146,17 @@ def _steps(
 ) -> Iterator[ExecItem | _Call]:
     """Gives each node of the work a buffer as it goes."""
     for node, is_in_place in work:
+        if node.op is Op.OUTPUT:
+            buffers[node] = buffers[node.src[0].src[node.arg]]
+            continue
+        if node.op is Op.CALL:
+            lowered = lower_call(node, buffers)
+            if any(capacity(node.src[at].shape) for at in lowered.outputs):
+                yield _Call(home(node), lowered, origins[node])
+            continue
         old = buffers.get(storage_of(node.src[0])) if node.src else None
         buffers.setdefault(node, old if old and is_in_place else _placeholder(node, origins))
-        if old and (node.op is Op.COPY or (node.op in (Op.UPDATE, Op.SCATTER) and not is_in_place)):
+        if old and (node.op is Op.COPY or (node.op in (Op.UPDATE, Op.SCATTER, Op.OWN) and not is_in_place)):
             copy = ExecItem.copy(buffers[node], old, tidy(span(node.shape) * node.dtype.itemsize))
             yield replace(copy, origin=origins[node])
         if (kernel := fusion.kernels.get(node)) and kernel.sources:
@@ -201,8 +172,8 @@ def _placeholder(node: UOp, origins: Mapping[UOp, str]) -> Buffer:
 
 def _as_copy(lowered: Lowered, origin: str) -> ExecItem | None:
     """A kernel that only moves one run of elements needs no compiling."""
-    if len(lowered.buffers) != 2 or (copy := as_plain_copy(lowered.ast, lowered.offsets)) is None:
+    if (copy := as_plain_copy(lowered.ast, lowered.offsets)) is None:
         return None
-    target, source = lowered.buffers
+    target, source = lowered.buffers[0], lowered.buffers[copy.position]
     item = ExecItem.copy(target.view(copy.target, copy.size), source.view(copy.source, copy.size))
     return replace(item, origin=origin)

@@ -26,6 +26,7 @@ from tgd.compiler.sizes import capacity, upper
 _MAX_NODES = 256  # in one kernel: a driver's compile time grows faster than the source
 _MAX_REPEATS = 4  # of a light node within one kernel, as softmax repeats its exponential
 _SMALL = 1 << 16  # elements that one work-item gets through in about the time of a few launches
+_WITHOUT_KERNEL = frozenset({Op.BUFFER, Op.EMPTY, Op.COPY, Op.CALL, Op.OUTPUT})  # of fusion's making
 
 
 class Use(NamedTuple):
@@ -72,10 +73,12 @@ def must_store(order: Sequence[UOp]) -> set[UOp]:
     """The nodes that have a buffer whatever fusion thinks."""
     stored = set()
     for node in order:
-        if node.op in (Op.BUFFER, Op.EMPTY, Op.COPY) or node.op in OVERWRITES:
+        if node.op in _WITHOUT_KERNEL or node.op in OVERWRITES:
             stored.add(node)
-        if node.op in (Op.CONTIGUOUS, Op.COPY, Op.UPDATE, Op.SCATTER):
+        if node.op in (Op.CONTIGUOUS, Op.COPY, Op.UPDATE, Op.SCATTER, Op.OWN):
             stored.add(storage_of(node.src[0]))
+        elif node.op is Op.CALL:
+            stored.update(map(storage_of, node.src))
     return stored
 
 
@@ -94,7 +97,7 @@ class Fusion:
                 self.stored.add(node)
                 for kernel, use in uses:
                     kernel.loads.append(use)
-                if node.op not in (Op.BUFFER, Op.EMPTY, Op.COPY) and capacity(node.shape):
+                if node.op not in _WITHOUT_KERNEL and capacity(node.shape):
                     self._start_kernel(node)
             else:
                 for kernel, use in uses:
@@ -122,7 +125,7 @@ class Fusion:
         )
         kernel.store_at = at = tuple(kernel.new_range(size, AxisType.GLOBAL) for size in shape)
         kernel.axes = [axis for axis in at if axis.op is Op.RANGE]
-        if not capacity(shape):
+        if not capacity(shape) or node.op is Op.OWN:
             return
         if node.op not in OVERWRITES:
             kernel.sources = (Use(node, at, TRUE),)
@@ -200,12 +203,11 @@ def _fits(kernel: Kernel, use: Use, is_heavy: bool) -> bool:
         return True
     if use.condition is not TRUE or _turns(varies_with) > capacity(use.node.shape) or varies_with & kernel.serial:
         return False
-    # A reduction that is the same all along a row runs once, if one work-item takes the whole row.
+    # A reduction that is the same all along a row runs once, if one work-item or one group takes the whole row.
     rows, row = kernel.axes[: len(varies_with)], kernel.axes[len(varies_with) :]
     if not row:
         return True
-    info = home(use.node).info
-    fills_device = _turns(rows) >= info.compute_units * (1 if info.kind == "cpu" else 256)
+    fills_device = _turns(rows) >= home(use.node).info.compute_units
     is_row_wise = varies_with == set(rows) and kernel.reduced_over.isdisjoint(row)
     return is_row_wise and (fills_device or _turns(row) <= _SMALL)
 

@@ -6,16 +6,18 @@ model, or the slices `x[i]` of a loop, come out as one and the same node and are
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from tgd.compiler.algebra import ALGEBRA, identity
 from tgd.compiler.ir.ops import IDENTITIES, INDEX, MOVEMENTS, AxisType, Bounded, Op, Param
 from tgd.compiler.ir.uop import UOp, as_index, substitute
-from tgd.compiler.kernel.types import identity
+from tgd.compiler.kernel.custom import outputs_of
 from tgd.compiler.linear import Linear
 from tgd.compiler.rewrite import PatternMatcher, UPat, graph_rewrite
 from tgd.compiler.schedule.fusion import Kernel, Step, Use
 from tgd.compiler.schedule.indexing import Index, offset
+from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.simplify import TRUE, simplify
 from tgd.compiler.sizes import capacity
 from tgd.runtime import dtypes
@@ -27,14 +29,24 @@ _FILL_HOLES = PatternMatcher([(UPat(Op.HOLE, name="hole"), lambda ctx, hole: ctx
 @dataclass
 class Lowered:
     ast: UOp = field(init=False)
-    buffers: list[Buffer] = field(default_factory=list)  # by the position of each PARAM; the first is written
+    buffers: list[Buffer] = field(default_factory=list)  # by the position of each PARAM
     scalars: list[UOp] = field(default_factory=list)  # the graph's SCALAR for each of the kernel's
     offsets: dict[str, int] = field(default_factory=dict)  # the values of the variables that stand for offsets
-    keeps_old: bool = False  # whether the result depends on what its buffer held
+    outputs: Collection[int] = (0,)  # the positions of the buffers that are written
+    updated: Collection[int] = ()  # and of those among them whose results depend on what they held
 
 
 def lower(kernel: Kernel, buffer_of: Mapping[UOp, Buffer], simplified: dict[UOp, UOp]) -> Lowered:
     return _Lowering(kernel, buffer_of, simplified).result
+
+
+def lower_call(call: UOp, buffer_of: Mapping[UOp, Buffer]) -> Lowered:
+    """A custom kernel has its IR already."""
+    outputs = sorted(outputs_of(call.arg))
+    updated = [at for at in outputs if call.src[at].op is Op.OWN]
+    lowered = Lowered([buffer_of[storage_of(source)] for source in call.src], outputs=outputs, updated=updated)
+    lowered.ast = call.arg
+    return lowered
 
 
 class _Lowering:
@@ -54,7 +66,7 @@ class _Lowering:
         if kernel.output.op is Op.SCATTER:
             value = self._scatter(kernel, target, value)
         reads_output = any(buffer_of[use.node] is buffer_of[kernel.output] for use in kernel.loads)
-        self.result.keeps_old = reads_output or kernel.output.op in (Op.UPDATE, Op.SCATTER)
+        self.result.updated = (0,) if reads_output or kernel.output.op in (Op.UPDATE, Op.SCATTER) else ()
         axes = sorted(kernel.axes, key=lambda axis: axis in kernel.serial)
         ast = target.store(value).end(*axes).sink()
         if self._holes:
@@ -69,12 +81,16 @@ class _Lowering:
         pointer = UOp(Op.PARAM, node.dtype, (), Param(buffers.index(buffer), size))
         index = simplify(offset(at, node.shape), self._simplified)
         is_safe = condition is TRUE or (index.lo >= 0 and index.hi < size)
-        if is_safe and 0 < (start := Linear.of(index).constant) < size:
-            if (pointer, start) not in self._offsets:
-                self.result.offsets[name := f"offset{len(self._offsets)}"] = start
-                self._offsets[pointer, start] = UOp(Op.VARIABLE, INDEX, (), Bounded(name, 0, size))
-            index = simplify(index - start + self._offsets[pointer, start], self._simplified)
-        return pointer.load(index, None if is_safe else condition)
+        return pointer.load(self._from_offset(pointer, index, size)) if is_safe else pointer.load(index, condition)
+
+    def _from_offset(self, source: UOp, index: UOp, size: int) -> UOp:
+        """An index into `size` elements, with its constant part as an argument."""
+        if not 0 < (start := Linear.of(index).constant) < size:
+            return index
+        if (source, start) not in self._offsets:
+            self.result.offsets[name := f"offset{len(self._offsets)}"] = start
+            self._offsets[source, start] = UOp(Op.VARIABLE, INDEX, (), Bounded(name, 0, size))
+        return simplify(index - start + self._offsets[source, start], self._simplified)
 
     def _compute(self, step: Step) -> UOp:
         node, sources = step.use.node, tuple([self._values[source] for source in step.sources])
@@ -92,18 +108,19 @@ class _Lowering:
             case Op.SIZE:
                 return as_index(node.arg).cast(node.dtype)
             case Op.IOTA:
-                return step.use.at[0].cast(node.dtype)
+                return self._from_offset(node, step.use.at[0], capacity(node.shape)).cast(node.dtype)
             case Op.FOLD:
-                return sources[0].reduce(node.arg.op, *step.extra)
+                return sources[0].reduce(*step.extra, op=node.arg.op)
             case Op.GATHER:
                 return self._fill(step.extra[0], sources[1], node.src[0].shape[node.arg]).where(sources[0], 0)
-        return node.with_src(sources)
+        value = node.with_src(sources)
+        return value if (folded := ALGEBRA.rewrite(value)) is None else folded
 
     def _scatter(self, kernel: Kernel, target: UOp, new: UOp) -> UOp:
         axis, op = kernel.output.arg
         is_valid = self._fill(kernel.store_at[axis], self._values[kernel.sources[0]], kernel.output.shape[axis])
         pointer, index = target.src
-        old = UOp(Op.AFTER, pointer.dtype, (pointer, *kernel.serial)).load(index)
+        old = pointer.after(*kernel.serial).load(index)
         return is_valid.where(new if op is None else old.apply(op, new), old)
 
     def _fill(self, hole: UOp, position: UOp, size: UOp | int) -> UOp:

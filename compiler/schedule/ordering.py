@@ -74,6 +74,8 @@ def order_work(order: Sequence[UOp], fusion: Fusion, kept: Collection[UOp]) -> l
 
 
 def _inputs(node: UOp, fusion: Fusion) -> set[UOp]:
+    if node.op is Op.CALL or node.op is Op.OUTPUT:
+        return set(map(storage_of, node.src))
     inputs = {use.node for use in fusion.kernels[node].loads} if node in fusion.kernels else set()
     if (node.op is Op.COPY or node.op in OVERWRITES) and (old := storage_of(node.src[0])) in fusion.stored:
         inputs.add(old)

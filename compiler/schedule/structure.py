@@ -107,6 +107,8 @@ def flatten(roots: Sequence[UOp]) -> Flat:
             arg = Stored(map_sizes(arg.shape, anonymous), arg.device, len(entries), arg.split)
         elif op is Op.EMPTY:
             arg = Place(map_sizes(arg.shape, anonymous), arg.device, len(entries))
+        elif op is Op.CUSTOM:
+            arg = map_sizes(arg._replace(gradient=None), anonymous)
         elif op not in _WITHOUT_SIZES:
             arg = map_sizes(arg, anonymous)
         sources = tuple([position(source) for source in node.src])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tgd.compiler.ir.ops import Op, Split
+from tgd.compiler.ir.ops import OVERWRITES, Op, Split
 from tgd.compiler.ir.uop import UOp, substitute, toposort
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard import collectives
@@ -12,7 +12,7 @@ from tgd.compiler.shard.pieces import Spread, copy, cuts, empty, home, part_shap
 from tgd.runtime.buffer import Owner
 
 _SOURCES = (Op.IOTA, Op.FILL)
-_DATA = frozenset({Op.BUFFER, Op.EMPTY, Op.COPY, Op.CONTIGUOUS, Op.FOLD, Op.ASSIGN, Op.UPDATE, Op.SCATTER})
+_DATA = frozenset({Op.BUFFER, Op.EMPTY, Op.COPY, Op.CONTIGUOUS, Op.FOLD, Op.CUSTOM}) | OVERWRITES
 
 
 def conform(value: Spread, devices: Sequence[Owner], split: Split | None) -> Spread:

@@ -69,6 +69,10 @@ class _Rules:
                 return self._scatter()
             case Op.UPDATE:
                 return self._update()
+            case Op.CUSTOM:
+                kernels, splits, _, position, _ = node.arg
+                operands = [self._laid_out(which, split) for which, split in enumerate(splits)]
+                return self._each(splits[position], operands, [node.arg._replace(kernels=(k,)) for k in kernels])
         return self._of_one_source()
 
     def _each(

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from tgd.runtime.devices import OPENCL_C, DeviceInfo, format_bytes
+from tgd.runtime.devices import IMAGE_WIDTH, OPENCL_C, DeviceInfo, format_bytes
 from tgd.runtime.errors import CompileError, DeviceError, Error, OutOfMemory
+from tgd.runtime.opencl.images import Image, find_images
 from tgd.runtime.wire.base import CHUNK
 
 _PAGE = 4096
@@ -82,8 +83,10 @@ class Binary:
     def __init__(self, device: Device, source: str) -> None:
         self._program = cl.Program(device.context, source)
         self._kernels: dict[str, cl.Kernel] = {}
+        self._images: dict[str, list[Image]] = {}
+        self._has_images = "image2d_t" in source
         try:
-            self._program.build(devices=[device.handle])
+            self._program.build(["-cl-kernel-arg-info"] if self._has_images else [], devices=[device.handle])
         except cl.Error as error:
             raise CompileError(_build_log(str(error))) from None
 
@@ -102,6 +105,12 @@ class Binary:
         if name not in self._kernels:
             self._kernels[name] = self.new_kernel(name)
         return self._kernels[name]
+
+    def images(self, name: str) -> Sequence[Image]:
+        """The arguments that a kernel takes as images."""
+        if self._has_images and name not in self._images:
+            self._images[name] = find_images(self.shared_kernel(name))
+        return self._images.get(name, ())
 
 
 class Device:
@@ -166,6 +175,8 @@ def translate(error: Exception, operation: str) -> Error:
 
 
 def _describe(handle: cl.Device) -> DeviceInfo:
+    has_images = handle.image_support and handle.image2d_max_width >= IMAGE_WIDTH
+    is_nvidia = "cl_nv_device_attribute_query" in handle.extensions
     return DeviceInfo(
         name=handle.name.strip(),
         kind="cpu" if handle.type & cl.device_type.CPU else "gpu",
@@ -181,6 +192,10 @@ def _describe(handle: cl.Device) -> DeviceInfo:
         local_memory=handle.local_mem_size,
         max_argument_bytes=handle.max_parameter_size,
         has_float64="cl_khr_fp64" in handle.extensions,
+        max_image_rows=handle.image2d_max_height if has_images else 0,
+        compute_capability=10 * handle.compute_capability_major_nv + handle.compute_capability_minor_nv
+        if is_nvidia
+        else 0,
     )
 
 

@@ -19,6 +19,7 @@ from tgd.runtime.opencl.device import Binary, Device, Memory, translate
 from tgd.runtime.wire.commands import Copy, Launch
 
 Grid = tuple[int, ...]
+_UNPREPARED = (Launch, Copy)
 
 
 class Frame(NamedTuple):
@@ -42,13 +43,21 @@ def enqueue_step(device: Device, step: Launch | Copy, binaries: Mapping[int, Bin
         kernel = binaries[step.program].shared_kernel(step.name)
         if kernel.num_args != len(step.args):
             raise DeviceError(f"cannot launch {step.name}: it takes {kernel.num_args} arguments, not {len(step.args)}")
+        images = {image.position: image for image in binaries[step.program].images(step.name)}
         for position, arg in enumerate(step.args):
-            if isinstance(arg, int):
+            if isinstance(arg, int) and position in images:
+                place = frame.memories[arg].buffer, frame.offsets[arg], frame.sizes[arg]
+                kernel.set_arg(position, images[position].fill(device.compute, *place))
+            elif position in images:
+                raise ValueError(f"argument {position} is an image, which takes a buffer")
+            elif isinstance(arg, int):
                 kernel.set_arg(position, frame.argument(arg))
             else:
                 _set_scalar(kernel, position, arg if isinstance(arg, bytes) else arg.resolve(frame.values).tobytes())
         if grid := _grid(step.global_size, frame.values):
             device.last_event = cl.enqueue_nd_range_kernel(device.compute, kernel, grid, step.local_size)
+        for image in images.values():
+            device.last_event = image.release(device.compute) or device.last_event
     except (cl.Error, ValueError) as error:
         raise translate(error, "a copy" if isinstance(step, Copy) else f"kernel {step.name}") from None
 
@@ -58,13 +67,14 @@ class Prepared:
 
     def __init__(self, device: Device, steps: Sequence[Launch | Copy], binaries: Mapping[int, Binary]) -> None:
         self._device = device
+        self._binaries = binaries
         self._buffers: defaultdict[int, list[tuple[cl.Kernel, int]]] = defaultdict(list)
         self._symbols: defaultdict[Symbol, list[tuple[cl.Kernel, int]]] = defaultdict(list)
         self._bound: dict[int, tuple[int, int]] = {}
         self._grids: dict[tuple[Expr, ...], int] = {}  # launches share a few grids, and each is evaluated once
-        self._calls: list[tuple[cl.Kernel | Copy, int, Grid]] = []
+        self._calls: list[tuple[cl.Kernel | Launch | Copy, int, Grid]] = []
         for step in steps:
-            if isinstance(step, Copy):
+            if isinstance(step, Copy) or binaries[step.program].images(step.name):
                 self._calls.append((step, 0, ()))
                 continue
             kernel = binaries[step.program].new_kernel(step.name)
@@ -81,8 +91,8 @@ class Prepared:
             self._bind(frame)
             grids = [_grid(sizes, frame.values) for sizes in self._grids]
             for call, number, group in self._calls:
-                if isinstance(call, Copy):
-                    _enqueue_copy(device, call, frame)
+                if isinstance(call, _UNPREPARED):
+                    enqueue_step(device, call, self._binaries, frame)
                 elif grid := grids[number]:
                     device.last_event = launch(queue, call, grid, group)
         except (cl.Error, ValueError) as error:

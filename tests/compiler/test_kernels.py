@@ -10,10 +10,12 @@ from support.reference import assert_same, floats
 
 from tgd import AxisType, CompileError, ExecItem, KernelInfo, KernelOptError, Opt, OptOps, UOp, Variable, dtypes
 from tgd.compiler import Op
+from tgd.compiler.heuristics import choose_opts
 from tgd.compiler.ir.ops import ARITHMETIC, TENSOR_OPS, Param
 from tgd.compiler.ir.uop import toposort
 from tgd.compiler.kernel.pipeline import compile_kernel, passes
-from tgd.compiler.render.opencl import program_source
+from tgd.compiler.kernel.ranges import tidy_ranges
+from tgd.compiler.render.printer import program_source
 from tgd.runtime.items import Symbol
 
 ROWS, INNER, COLUMNS = 11, 21, 18
@@ -25,7 +27,7 @@ k, m = UOp.range(INNER, 2, AxisType.REDUCE), UOp.range(COLUMNS, 3, AxisType.REDU
 
 
 def product(row, column):
-    return (a.load(row * INNER + k) * b.load(k * COLUMNS + column)).reduce(Op.ADD, k)
+    return (a.load(row * INNER + k) * b.load(k * COLUMNS + column)).reduce(k)
 
 
 def cell(row, column):
@@ -45,7 +47,7 @@ KERNELS = {
     "in place": (cell(i, j).store(cell(i, j) + product(i, j)).end(i, j), OLD + C),
     "some rows": (cell(some, j).store(product(some, j)).end(some, j), np.concatenate([C[:USED], OLD[USED:]])),
     "nested reductions": (
-        cell(i, along).store(product(i, m).reduce(Op.MAX, m) - b.load(along)).end(i, along),
+        cell(i, along).store(product(i, m).reduce(m, op=Op.MAX) - b.load(along)).end(i, along),
         C.max(1, keepdims=True) - B[0],
     ),
     "masked": (
@@ -66,8 +68,8 @@ def run_all(cluster, kernels):
         for buffer, array in zip(buffers, (OLD, A, B)):
             buffer.write(array)
         args = [
-            buffers[node.arg.position] if node.op is Op.PARAM else Symbol(node.to_expr(), dtype)
-            for node, dtype in kernel.function.parameters
+            buffers[node.arg.position] if node.op is Op.PARAM else Symbol(node.to_expr(), dtype.name)
+            for node, dtype in kernel.parameters
         ]
         sizes = {"global_size": kernel.global_size, "local_size": kernel.local_size}
         cluster.run([ExecItem.kernel(program, kernel.function.name, args, **sizes).bind({}, {"n": USED})])
@@ -119,7 +121,11 @@ def test_the_heuristics_of_other_devices(cluster, changes):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_each_pass_leaves_its_form(name):
-    forms = {form: list(toposort([ast])) for form, ast in passes(KERNELS[name][0].sink(), SMALL)}
+    loops = tidy_ranges(KERNELS[name][0].sink())
+    forms = {
+        form: list(toposort([ast]))
+        for form, ast in [("loops", loops), *passes(loops, SMALL, choose_opts(loops, SMALL))]
+    }
 
     def kinds(form):
         return [node.arg.type for node in forms[form] if node.op is Op.RANGE]

@@ -1,3 +1,11 @@
+import contextlib
+import re
+
+import msgspec
+
+from tgd.client.kernels.choices import CHOICES, allowed
+from tgd.client.lazy.plans import Planner
+from tgd.compiler.kernel.pipeline import compile_kernel
 from tgd.runtime.devices import OPENCL_C, DeviceInfo
 
 SMALL = DeviceInfo(
@@ -16,3 +24,31 @@ SMALL = DeviceInfo(
     max_argument_bytes=1024,
     has_float64=False,
 )
+
+
+def as_gpu(info):
+    """The same device, with the kind and the limits of a modest GPU."""
+    limits = {"max_work_group": 256, "max_work_items": (256, 256, 64), "local_memory": 32 << 10}
+    return msgspec.structs.replace(info, kind="gpu", vector_width=1, **limits)
+
+
+@contextlib.contextmanager
+def compiling_with(device, policy):
+    """Has a function of the IR and the device's description compile all of that cluster's kernels."""
+    library = Planner.of(device)._library
+    before, library._policy = library._policy, lambda ast, info: policy(ast, allowed(ast, info))
+    CHOICES.version += 1
+    try:
+        yield
+    finally:
+        library._policy = before
+        CHOICES.version += 1
+
+
+def gpu_shaped(ast, info):
+    return compile_kernel(ast, as_gpu(info))
+
+
+def source_of(item):
+    """That of one kernel, out of its program."""
+    return re.search(rf"__kernel void {item.name}\(.*?\n}}", item.program.source, re.DOTALL)[0]

@@ -1,0 +1,63 @@
+"""A computation's kernels as CUDA C, to read or to build elsewhere. tgd itself runs OpenCL."""
+
+from __future__ import annotations
+
+import msgspec
+
+from tgd.client.lazy.realize import schedules
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.kernel.pipeline import compile_kernel
+from tgd.compiler.render.dialects import CUDA
+from tgd.compiler.render.printer import program_source
+from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.expr import Apply, Expr, Var
+
+# What every CUDA device allows.
+_NVIDIA = DeviceInfo(
+    name="a CUDA device",
+    kind="gpu",
+    driver="",
+    formats=(),
+    memory_total=0,
+    max_allocation=0,
+    alignment=256,
+    compute_units=64,
+    vector_width=1,
+    max_work_group=1024,
+    max_work_items=(1024, 1024, 64),
+    local_memory=48 << 10,
+    max_argument_bytes=4096,
+    has_float64=True,
+)
+
+
+def export_cuda(*tensors: Tensor, compute_capability: int = 0) -> str:
+    """The source of the kernels that realizing the tensors would run, each under a comment with its launch sizes.
+
+    Given a `compute_capability`, such as 80, matrix products use that GPU's tensor cores.
+    """
+    if not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise TypeError("export_cuda takes tensors")
+    info = msgspec.structs.replace(_NVIDIA, compute_capability=compute_capability)
+    found = schedules([tensor.uop for tensor in tensors])
+    functions = []
+    for ast in dict.fromkeys(ast for schedule in found for ast in schedule.kernels.values()):
+        kernel = compile_kernel(ast, info, dialect=CUDA)
+        names = {p.node.to_expr(): f"arg{at}" for at, p in enumerate(kernel.parameters) if p.node.op is Op.VARIABLE}
+        counts = (
+            total // n if isinstance(total, int) else Apply("//", total, n)
+            for total, n in zip(kernel.global_size, kernel.local_size)
+        )
+        grid, block = ", ".join(_spell(count, names) for count in counts), ", ".join(map(str, kernel.local_size))
+        functions.append(
+            kernel.function._replace(source=f"// <<<dim3({grid}), dim3({block})>>>\n{kernel.function.source}")
+        )
+    return program_source(functions)
+
+
+def _spell(size: Expr, names: dict[Expr, str]) -> str:
+    if not isinstance(size, Apply):
+        return names[size] if isinstance(size, Var) else str(size)
+    left, sign, right = _spell(size.left, names), size.operator.replace("//", "/"), _spell(size.right, names)
+    return f"{sign}({left}, {right})" if sign.isalpha() else f"({left} {sign} {right})"

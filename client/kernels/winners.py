@@ -1,0 +1,89 @@
+"""The results of searches, on disk: a JSON file for each model of device and its driver.
+
+A file that cannot be read costs a new search, and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from tgd.compiler.ir.ops import Opt, OptOps
+from tgd.compiler.ir.uop import UOp, toposort
+from tgd.runtime import settings
+from tgd.runtime.devices import DeviceInfo
+
+
+class Winner(Struct):
+    kernel: str  # its name, for people
+    opts: list[tuple[str, int, int]] | None  # None if nothing beat the heuristics
+    speedup: float
+
+    def options(self) -> list[Opt] | None:
+        if self.opts is None or any(name not in OptOps.__members__ for name, _, _ in self.opts):
+            return None
+        return [Opt(OptOps[name], axis, amount) for name, axis, amount in self.opts]
+
+
+class _File(Struct):
+    version: Literal[1]
+    device: str
+    driver: str
+    kernels: dict[str, Winner]
+
+
+_loaded: dict[Path, dict[str, Winner]] = {}
+
+
+def find(ast: UOp, info: DeviceInfo) -> Winner | None:
+    if (path := _path(info)) not in _loaded:
+        _loaded[path] = _read(path)
+    return _loaded[path].get(_key(ast, info)) if _loaded[path] else None
+
+
+def keep(ast: UOp, info: DeviceInfo, winner: Winner) -> None:
+    """Adds to the file as it is now, since another process may have searched too."""
+    path, temporary = _path(info), None
+    _loaded[path] = kernels = _loaded.get(path, {}) | _read(path) | {_key(ast, info): winner}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+            temporary = file.name
+            file.write(msgspec.json.encode(_File(1, info.name, info.driver, kernels)))
+        os.replace(temporary, path)
+    except OSError as error:
+        warnings.warn(f"cannot save to {path.parent} ({error.strerror}): tuning will last until exit", stacklevel=1)
+        if temporary:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+
+
+def _read(path: Path) -> dict[str, Winner]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_File).kernels
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
+        return {}
+
+
+def _path(info: DeviceInfo) -> Path:
+    return settings.cache() / "tuning" / f"{_digest(repr((info.name, info.driver)))}.json"
+
+
+def _key(ast: UOp, info: DeviceInfo) -> str:
+    positions = {node: at for at, node in enumerate(toposort([ast]))}
+    nodes = [(node.op, node.dtype, node.arg, [positions[source] for source in node.src]) for node in positions]
+    return _digest(
+        repr((nodes, info.kind, info.compute_units, bool(info.compute_capability), bool(info.max_image_rows)))
+    )
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -1,0 +1,117 @@
+"""A CPU wants one work-item to hold a tile of full-width vectors in registers, and to load along contiguous memory."""
+
+from __future__ import annotations
+
+import math
+
+from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, shared_bytes
+from tgd.compiler.ir.ops import AxisType, Op, OptOps
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.survey import extent, pointer, size_in_bytes, static_extent
+
+_WORK_PER_ITEM = 4096  # elements; below this, a CPU driver spends more on starting a work-item than in it
+_CACHED = 64 << 10  # bytes; a smaller buffer is probably in a cache already
+_AHEAD = 8 << 10  # bytes of a stream to ask for before they are needed
+
+
+def shape(draft: Draft) -> None:
+    lanes = min(max(draft.info.vector_width, 4), 16)
+    if draft.survey.of_type(AxisType.REDUCE) and not draft.survey.of_type(AxisType.LOOP):
+        # 16-lane vectors come with 32 registers, narrower ones with 16. Half go to accumulators.
+        _tile_reduction(draft, lanes, accumulators=16 if lanes == 16 else 8)
+    else:
+        _vectorise_rows(draft, lanes)
+    _prefetch_streams(draft)
+    _coarsen(draft)
+
+
+def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
+    """Vectors along the contiguous axis, and a tile over the axes along which loads are shared."""
+    survey = draft.survey
+    outputs, reduced = survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
+    loads = inner_loads(survey)
+
+    def merit(axis: UOp) -> tuple[float, int]:
+        filled = min(extent(axis).hi, lanes) / lanes
+        score = contiguity([load for load in loads if axis in load.ranges], axis)
+        return filled * min(score, 1), contiguity(survey.stores, axis) if axis in outputs else 1
+
+    best = max(reversed(outputs + reduced), key=merit)
+    shared = [axis for axis in outputs if any(axis not in load.ranges for load in loads)]
+    # An axis is worth more the larger the operand is whose loads it shares.
+    shared.sort(key=lambda axis: (min(extent(axis).hi, 4), shared_bytes(loads, axis)), reverse=True)
+    if merit(best)[0] > 0 and best in outputs:
+        width = draft.widen(best.arg.number, lanes, as_lanes=True)
+        others = [axis for axis in shared if axis is not best]
+        accumulators //= draft.widen(best.arg.number, 4 if accumulators > 8 or not others else 2) if width > 1 else 1
+        shared = others
+    elif merit(best)[0] > 0:
+        for closer in survey.closers:
+            if closer.op is Op.REDUCE:
+                draft.widen(max(reversed(closer.src[1:]), key=merit).arg.number, lanes, as_lanes=True)
+    tiled: list[UOp] = []
+    for axis in shared:
+        # A second axis only helps if it shares other loads than the first.
+        is_new = all(any(axis not in load.ranges and other in load.ranges for load in loads) for other in tiled)
+        if is_new and (amount := draft.widen(axis.arg.number, min(4, accumulators))) > 1:
+            accumulators //= amount
+            tiled.append(axis)
+    _keep_large_operand_near(draft, loads)
+
+
+def _keep_large_operand_near(draft: Draft, loads: list[UOp]) -> None:
+    """Neighbouring work-items should share the largest operand, so that it passes through the cache once."""
+    grid = [axis.arg.number for axis in draft.survey.of_type(AxisType.GLOBAL)]
+    original = {axis.arg.number: axis for load in loads for axis in load.ranges}
+    if len(grid) > 1:
+        best = max(
+            reversed(grid), key=lambda number: shared_bytes(loads, original[number]) if number in original else 0
+        )
+        if best != grid[-1]:
+            draft.apply(OptOps.SWAP, best, grid[-1])
+
+
+def _vectorise_rows(draft: Draft, lanes: int) -> None:
+    """For elementwise kernels, and those whose work-items reduce a row and then go along it."""
+    survey = draft.survey
+    for closer in survey.closers:
+        if closer.op is Op.REDUCE and contiguity(survey.loads, closer.src[-1]) >= 0:
+            draft.widen(closer.src[-1].arg.number, lanes, as_lanes=True)
+    along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(survey.stores, axis) > 0]
+    if not along or contiguity(survey.accesses, axis := along[-1]) <= 0:
+        return
+    number, size = axis.arg.number, static_extent(axis)
+    if axis.arg.type is AxisType.GLOBAL and (size is None or size % lanes) and extent(axis).hi >= lanes:
+        # As a loop, it can end in a scalar tail.
+        number = draft.survey.next_number
+        draft.apply(OptOps.LOOP, axis.arg.number, min(_WORK_PER_ITEM, extent(axis).hi))
+    draft.widen(number, lanes, as_lanes=True)
+
+
+def _prefetch_streams(draft: Draft) -> None:
+    """A CPU foresees one long run of memory. A tile reads several short ones, and would wait at the start of each."""
+    survey = draft.survey
+    streams = [load for load in survey.streams if size_in_bytes(pointer(load)) > _CACHED]
+    if not streams or not survey.of_type(AxisType.UPCAST) or survey.of_type(AxisType.LOOP):
+        return
+    load = streams[0]
+    tile = math.prod(extent(axis).hi for axis in load.ranges if axis.arg.type in (AxisType.UPCAST, AxisType.UNROLL))
+    inner = [axis for axis in survey.of_type(AxisType.REDUCE) if axis in load.ranges]
+    row = tile * math.prod(extent(axis).hi for axis in inner) * load.dtype.itemsize
+    grid = survey.of_type(AxisType.GLOBAL)
+    if grid and survey.of_type(AxisType.UNROLL) and row <= _CACHED:
+        draft.apply(OptOps.PREFETCH, grid[-1].arg.number, max(1, _AHEAD // row))
+    else:
+        draft.apply(OptOps.PREFETCH, inner[-1].arg.number, max(1, _AHEAD // 2 // (tile * load.dtype.itemsize)))
+
+
+def _coarsen(draft: Draft) -> None:
+    """Has each work-item loop over a stretch of the grid, if it would have too little to do."""
+    survey = draft.survey
+    work = max(math.prod(extent(a).hi for a in n.ranges if a.arg.type is not AxisType.GLOBAL) for n in survey.accesses)
+    for axis in reversed(survey.of_type(AxisType.GLOBAL)):
+        amount = min(_WORK_PER_ITEM // max(work, 1), extent(axis).hi)
+        if amount < 2 or any(axis in other.src[0].ranges for other in survey.of_type(AxisType.LOOP)):
+            return
+        draft.apply(OptOps.LOOP, axis.arg.number, amount)
+        work *= amount

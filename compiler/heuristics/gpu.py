@@ -1,0 +1,136 @@
+"""A GPU wants many small work-items in groups, with neighbours loading neighbouring elements, four at a time."""
+
+from __future__ import annotations
+
+from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads
+from tgd.compiler.ir.ops import AxisType, OptOps
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.groups import turns
+from tgd.compiler.kernel.launch import grid_of
+from tgd.compiler.kernel.survey import Survey, extent, static_extent
+
+_LANES = 4
+_GROUP = 256
+_WARP = 32
+_ITEMS_PER_UNIT = 1024  # that keep a compute unit busy while some of them wait for memory
+_DEPTH = 16  # of a staged tile
+
+
+def shape(draft: Draft) -> None:
+    survey = draft.survey
+    if survey.reductions and (sides := _sides_of_product(survey)):
+        if not (len(survey.reductions) == 1 and _use_tensor_cores(draft, *sides)):
+            _tile_product(draft, *sides)
+    elif not (survey.reductions and _share_reductions(draft)):
+        _spread_elements(draft)
+
+
+def _power_below(limit: int) -> int:
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def _add_items(draft: Draft, op: OptOps, number: int, most: int) -> bool:
+    """Gives the work-group another dimension, as long as the device has room for it."""
+    info, taken = draft.info, draft.survey.of_type(AxisType.LOCAL, AxisType.GROUP)
+    room = min(_GROUP, info.max_work_group) // turns(taken)
+    if len(taken) >= 3:
+        return False
+    size = draft.size(number)
+    amount = min(_power_below(min(most, room, info.max_work_items[len(taken)])), size)
+    return amount > 1 and draft.apply(op, number, amount)
+
+
+def _upcast(draft: Draft, axis: UOp, most: int) -> None:
+    """By an amount that divides the axis, or else by a mask at its end, so that no two work-items overlap."""
+    number, size = axis.arg.number, static_extent(axis)
+    amount = next((n for n in (most, most // 2) if n > 1 and size and size % n == 0), None)
+    if amount or (extent(axis).hi >= 4 * most and draft.apply(OptOps.PADTO, number, most)):
+        draft.apply(OptOps.UPCAST, number, amount or most)
+
+
+def _sides_of_product(survey: Survey) -> tuple[UOp, UOp] | None:
+    """Two axes of the grid that each share some loads which the other does not: a matmul's rows and columns."""
+    loads = inner_loads(survey)
+    grid = [axis for axis in survey.of_type(AxisType.GLOBAL) if extent(axis).hi >= _LANES]
+
+    def is_shared_by(axis: UOp, other: UOp) -> bool:
+        return any(axis not in load.ranges and other in load.ranges for load in loads)
+
+    pairs = [(a, b) for at, b in enumerate(grid) for a in grid[:at] if is_shared_by(a, b) and is_shared_by(b, a)]
+    return pairs[-1] if pairs and not survey.of_type(AxisType.LOOP) else None
+
+
+def _use_tensor_cores(draft: Draft, rows: UOp, columns: UOp) -> bool:
+    inner = max(draft.survey.reductions[0].src[1:], key=lambda axis: extent(axis).hi)
+    if min(extent(axis).hi for axis in (rows, columns, inner)) < 16 or not draft.apply(OptOps.TC, inner.arg.number, 0):
+        return False
+    for axis, copies in ((columns, 4), (rows, 2)):
+        if (left := draft.survey.axis(axis.arg.number)) is not None:
+            _upcast(draft, left, copies)
+        _add_items(draft, OptOps.LOCAL, axis.arg.number, 2)
+    return True
+
+
+def _tile_product(draft: Draft, rows: UOp, columns: UOp) -> None:
+    """Each work-item has a tile of results in registers, and its group has tiles of the operands in local memory."""
+    reductions = draft.survey.reductions
+    # A side of a tile has at most 64 elements, of at most 8 bytes.
+    room = draft.info.local_memory // (64 * 8 * len(inner_loads(draft.survey)))
+    for axis in (columns, rows):
+        _upcast(draft, axis, _LANES)
+    sides = [_add_items(draft, OptOps.LOCAL, axis.arg.number, 16) for axis in (columns, rows)]
+    is_uniform = not any(extent(axis).ranges for reduction in reductions for axis in reduction.src[1:])
+    for reduction in reductions if is_uniform and any(sides) else ():
+        if reduction.ranges >= {rows, columns} and turns(reduction.src[1:]) >= _DEPTH:
+            _stage(draft, reduction.src[1:], min(room, 2 * _DEPTH))
+
+
+def _stage(draft: Draft, axes: tuple[UOp, ...], room: int) -> None:
+    """Takes whole trailing axes, such as a convolution's window, and a run of the axis before them."""
+    for at, axis in enumerate(axes):
+        if all(map(static_extent, axes[at + 1 :])) and 2 * (inside := turns(axes[at + 1 :])) <= room:
+            amount = min(max(_power_below(min(room, _DEPTH) // inside), 2), extent(axis).hi)
+            draft.apply(OptOps.STAGE, axis.arg.number, amount)
+            return
+
+
+def _share_reductions(draft: Draft) -> bool:
+    """Has a group share each reduction, if it runs along memory or there are too few results to fill the device."""
+    survey, info = draft.survey, draft.info
+    loads, grid, rows = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.LOOP)
+    own = [closer for closer in survey.reductions if closer.ranges.issubset(grid)]
+    axes = [
+        max(reversed(closer.src[1:]), key=lambda a: (extent(a).hi >= _WARP, contiguity(loads, a))) for closer in own
+    ]
+    if not axes or survey.is_in_place or len(own) < len(survey.reductions) or any(map(survey.carries, rows)):
+        return False
+    longest = max(extent(axis).hi for axis in axes)
+    is_along = all(contiguity([load for load in loads if axis in load.ranges], axis) > 0 for axis in axes)
+    is_short_of_work = turns(grid) < info.compute_units * _ITEMS_PER_UNIT
+    if longest < _WARP or not (is_along or is_short_of_work or rows):
+        return False
+    if not is_along and grid and not rows:
+        # Neighbours take neighbouring columns, and the rest of the group shares each column.
+        _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, _WARP)
+    for axis in [*axes, *rows[-1:]] if is_along and longest >= _LANES * _WARP else ():
+        if (static_extent(axis) or 1) % _LANES == 0:
+            draft.widen(axis.arg.number, _LANES, as_lanes=True)
+    first, *others = sorted((axis.arg.number for axis in axes), key=draft.size, reverse=True)
+    if _add_items(draft, OptOps.GROUP, first, _power_below(draft.size(first))):
+        amount = draft.opts[-1].amount
+        for number in (*others, *(axis.arg.number for axis in rows[-1:])):
+            draft.apply(OptOps.GROUP, number, amount)
+    if grid and is_along:
+        _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, _GROUP // 2 // draft.opts[-1].amount if draft.opts else 1)
+    return True
+
+
+def _spread_elements(draft: Draft) -> None:
+    survey = draft.survey
+    along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(survey.stores, axis) > 0]
+    if along and contiguity(survey.accesses, axis := along[-1]) > 0 and (static_extent(axis) or 1) % _LANES == 0:
+        draft.widen(axis.arg.number, _LANES, as_lanes=True)
+    grid = grid_of(draft.survey.ast).groups
+    is_transposing = len(grid) > 1 and contiguity(draft.survey.loads, grid[1]) > 0
+    for at, axis in enumerate(grid):
+        _add_items(draft, OptOps.LOCAL, axis.arg.number, 16 if is_transposing and not at else _GROUP)
