@@ -28,6 +28,18 @@ def cache() -> Path:
     return home() / "cache" if os.environ.get("TGD_HOME") else platformdirs.user_cache_path("tgd")
 
 
+def debug() -> int:
+    """TGD_DEBUG: 1 prints a line for each kernel and copy as it runs, and 2 each kernel's source too."""
+    if not (level := os.environ.get("TGD_DEBUG", "").strip() or "0").isdecimal():
+        raise ValueError(f"TGD_DEBUG is 0, 1 or 2, not {level!r}")
+    return int(level)
+
+
+def viz() -> Path | None:
+    """TGD_VIZ: the file in which to record all of the compiler's rewrites."""
+    return Path(name).expanduser().absolute() if (name := os.environ.get("TGD_VIZ")) else None
+
+
 def split_hosts(text: str) -> list[str]:
     """Splits at commas, except those that continue a choice of devices, as in `gpu1#0,2,gpu2`."""
     found: list[str] = []
