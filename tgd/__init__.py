@@ -21,11 +21,15 @@ from tgd.runtime.errors import (
 
 if TYPE_CHECKING:
     from tgd import compiler, dtypes, models, nn
-    from tgd import ray as ray  # it needs an extra, so `import *` leaves it out
+    from tgd import onnx as onnx  # these two need extras, so `import *` leaves them out
+    from tgd import ray as ray
     from tgd.client.cluster import Cluster, Device, Graph, connect, local
     from tgd.client.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
+    from tgd.client.export import export_cuda
     from tgd.client.files import load, save
     from tgd.client.jit import jit
+    from tgd.client.kernels.choices import opt_in
+    from tgd.client.kernels.tuning import tune
     from tgd.client.raw import RawKernel
     from tgd.client.tensor import Tensor
     from tgd.compiler import AxisType, KernelInfo, Opt, OptOps, UOp, Variable
@@ -66,21 +70,27 @@ __all__ = [
     "compiler",
     "connect",
     "dtypes",
+    "export_cuda",
     "jit",
     "load",
     "local",
     "models",
     "nn",
+    "opt_in",
     "reduce_scatter",
     "save",
+    "tune",
 ]
 
-_SUBMODULES = ("compiler", "dtypes", "models", "nn", "ray")
+_SUBMODULES = ("compiler", "dtypes", "models", "nn", "onnx", "ray")
 _HOMES = {
     "client.cluster": ("Cluster", "Device", "Graph", "connect", "local"),
     "client.collectives": ("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"),
+    "client.export": ("export_cuda",),
     "client.files": ("load", "save"),
     "client.jit": ("jit",),
+    "client.kernels.choices": ("opt_in",),
+    "client.kernels.tuning": ("tune",),
     "client.raw": ("RawKernel",),
     "client.tensor": ("Tensor",),
     "compiler": ("AxisType", "KernelInfo", "Opt", "OptOps", "UOp", "Variable"),
