@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,9 +12,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.tracking import TRACKER
 from tgd.runtime.dtypes import DType
 
 Replace: TypeAlias = Callable[..., UOp | None]
+Report: TypeAlias = Callable[[Replace, UOp, UOp], None]  # hears of a rule that fired, with the node before and after
 
 _ANY: Any = object()
 _MAX_STEPS = 10_000
@@ -87,33 +91,51 @@ class PatternMatcher:
     def __add__(self, other: PatternMatcher) -> PatternMatcher:
         return PatternMatcher(self.rules + other.rules)
 
-    def rewrite(self, node: UOp, ctx: Any = None) -> UOp | None:
+    def rewrite(self, node: UOp, ctx: Any = None, report: Report | None = None) -> UOp | None:
         for pattern, replace, takes_context in self._by_op.get(node.op, ()):
             captured: dict[str, UOp] = {}
             if pattern.match(node, captured):
                 result = replace(ctx=ctx, **captured) if takes_context else replace(**captured)
                 if result is not None and result is not node:
+                    if report:
+                        report(replace, node, result)
                     return result
         return None
 
 
-def graph_rewrite(root: UOp, matcher: PatternMatcher, ctx: Any = None, done: dict[UOp, UOp] | None = None) -> UOp:
-    """Applies rules, to sources before their users, until none fits.
+def graph_rewrite(
+    root: UOp, matcher: PatternMatcher, ctx: Any = None, done: dict[UOp, UOp] | None = None, *, bottom_up: bool = True
+) -> UOp:
+    """Applies rules until none fits: to sources before their users, or without `bottom_up`, to users first.
 
     `done` maps nodes to their final forms. Pass the same one again to share work between calls with the same rules.
     """
     done = {} if done is None else done
+    if tracker := TRACKER.get():
+        run = functools.partial(_rewrite, root, matcher, ctx, done, bottom_up)
+        return tracker.rewrite(root, done, sys._getframe(1), run)
+    return _rewrite(root, matcher, ctx, done, bottom_up, None)
+
+
+def _rewrite(
+    root: UOp, matcher: PatternMatcher, ctx: Any, done: dict[UOp, UOp], bottom_up: bool, report: Report | None
+) -> UOp:
     # Each entry is a node, and those that it has been rewritten from, which share its final form.
     stack: list[tuple[UOp, tuple[UOp, ...]]] = [(root, ())]
     rewriting: set[UOp] = set()
+    declined: set[UOp] = set()  # on the way down
     while stack:
         node, earlier = stack[-1]
         if (final := done.get(node)) is None:
-            if waiting := [(source, ()) for source in node.src if source not in done]:
+            if not bottom_up and node not in declined:
+                if (changed := matcher.rewrite(node, ctx, report)) is None:
+                    declined.add(node)
+                    continue
+            elif waiting := [(source, ()) for source in node.src if source not in done]:
                 stack.extend(reversed(waiting))
                 continue
-            rebuilt = node.with_src(tuple([done[source] for source in node.src]))
-            changed = rebuilt if rebuilt is not node else matcher.rewrite(node, ctx)
+            elif (changed := node.with_src(tuple([done[source] for source in node.src]))) is node:
+                changed = matcher.rewrite(node, ctx, report) if bottom_up else None
             if changed is not None:
                 if node in rewriting or len(earlier) > _MAX_STEPS:
                     raise RecursionError(f"the rules never stop rewriting {node!r}")

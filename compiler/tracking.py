@@ -1,0 +1,200 @@
+"""Records what the compiler does, for `tgd viz`: rewrites, the forms of kernels, and schedules.
+
+A recording is plain data, with numbers for nodes. Holding the nodes themselves would keep tensors' memory alive and
+change which updates run in place, and a tensor's node is overwritten once it has been computed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import threading
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar, overload
+
+from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.recording import Call, Form, Item, Node, Place, Recording, Rewrite, RuleInfo, Step
+from tgd.runtime.buffer import Buffer
+from tgd.runtime.items import ExecItem
+from tgd.runtime.origins import user_line
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MAX_TEXT = 200
+
+
+class Recorder:
+    """Fills a recording, and gives equal nodes one number."""
+
+    def __init__(self) -> None:
+        self.recording = Recording()
+        self._lock = threading.RLock()
+        self._counts: Counter[str] = Counter()
+        self._numbers: dict[Node, int] = {}
+        self._rules: dict[RuleInfo, int] = {}
+        self._known: weakref.WeakKeyDictionary[UOp, int] = weakref.WeakKeyDictionary()  # but tensors, which change
+
+    def call(self, name: str, outer: Tracker | None) -> Tracker:
+        with self._lock:
+            self._counts[name] += 1
+            parent = outer.number if outer and outer.recorder is self else None
+            self.recording.calls.append(Call(f"{name} {self._counts[name]}", user_line(), parent))
+            return Tracker(self, len(self.recording.calls) - 1)
+
+    def node(self, root: UOp) -> int:
+        with self._lock:
+            found: dict[UOp, int] = {}
+            for node in toposort([root], lambda node: node not in self._known):
+                if (number := self._known.get(node)) is None:
+                    kind = f"{node.dtype}{list(node.shape) or ''}"
+                    sources = tuple([found[source] for source in node.src])
+                    copy = Node(node.op.name, kind, _describe(node.arg)[:_MAX_TEXT], sources)
+                    number = _number(copy, self._numbers, self.recording.nodes)
+                    if node.device is None:
+                        self._known[node] = number
+                found[node] = number
+            return found[root]
+
+    def rule(self, replace: Callable[..., object]) -> int:
+        while isinstance(replace := inspect.unwrap(replace), functools.partial):
+            replace = replace.func
+        code = getattr(replace, "__code__", None)
+        name = getattr(replace, "__name__", type(replace).__name__)
+        place = Place(code.co_filename, code.co_firstlineno, name) if code else Place("", 0, name)
+        with self._lock:
+            return _number(RuleInfo(place), self._rules, self.recording.rules)
+
+
+class Tracker:
+    """One running call of a tracked function."""
+
+    def __init__(self, recorder: Recorder, number: int) -> None:
+        self.recorder = recorder
+        self.number = number
+        self.call = recorder.recording.calls[number]
+
+    def rewrite(
+        self, root: UOp, done: dict[UOp, UOp], caller: FrameType, run: Callable[[Callable[..., None]], UOp]
+    ) -> UOp:
+        """Runs a rewrite, which reports each rule that fires to the function that it is given."""
+        node, known, brought_in = self.recorder.node, len(done), [root]
+        name = f"{caller.f_code.co_name} {len(self.call.rewrites) + 1}"
+        record = Rewrite(name, _place(caller), _place(caller.f_back or caller), node(root))
+        self.call.rewrites.append(record)
+
+        def report(replace: Callable[..., object], before: UOp, after: UOp) -> None:
+            record.steps.append(Step(self.recorder.rule(replace), node(before), node(after)))
+            brought_in.append(after)
+
+        try:
+            result = run(report)
+            record.after = node(result)
+            return result
+        finally:
+            if known:
+                new = set(itertools.islice(reversed(done), len(done) - known))
+                met = toposort(brought_in, lambda old: old in new or old not in done)
+                changed = [old for old in met if old not in new and done.get(old, old) is not old]
+                record.reused = [(node(old), node(done[old])) for old in changed]
+
+
+_recorders: list[Recorder] = []  # the last one records, on all threads
+TRACKER: ContextVar[Tracker | None] = ContextVar("tracker", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Recording]:
+    _recorders.append(recorder := Recorder())
+    try:
+        yield recorder.recording
+    finally:
+        _recorders.remove(recorder)
+
+
+@overload
+def track_rewrites(function: Callable[P, R], /) -> Callable[P, R]: ...
+@overload
+def track_rewrites(*, name: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def track_rewrites(function: Callable[P, R] | None = None, /, *, name: str | None = None) -> Callable[..., Any]:
+    """Has a function record each `graph_rewrite` under it, within `tgd.record_rewrites` or with TGD_VIZ set."""
+    if function is None:
+        return functools.partial(track_rewrites, name=name)
+    if not callable(function):
+        raise TypeError(f"track_rewrites decorates a function, not {function!r}: a name is given as name=...")
+
+    @functools.wraps(function)
+    def tracked(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not _recorders:
+            return function(*args, **kwargs)
+        tracker = _recorders[-1].call(name or function.__name__, TRACKER.get())
+        token = TRACKER.set(tracker)
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            tracker.call.error = f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            TRACKER.reset(token)
+
+    return tracked
+
+
+def note_kernel(name: str, source: str, forms: Mapping[str, UOp], opts: Iterable[object]) -> None:
+    """What the tracked function that is running has made."""
+    if tracker := TRACKER.get():
+        call = tracker.call
+        call.kernel, call.source, call.options = name, source, [_describe(opt) for opt in opts]
+        call.forms = [Form(form, [tracker.recorder.node(ast)]) for form, ast in forms.items()]
+
+
+def note_schedule(roots: Iterable[UOp], items: Sequence[ExecItem]) -> None:
+    if tracker := TRACKER.get():
+        tracker.call.forms = [Form("tensors", [tracker.recorder.node(root) for root in roots])]
+        tracker.call.items = list(_items(items))
+
+
+def _items(items: Sequence[ExecItem]) -> Iterator[Item]:
+    writers: defaultdict[Buffer, dict[tuple[int, int], int]] = defaultdict(dict)  # the last, for each span of bytes
+    for position, item in enumerate(items):
+        needs = {
+            writer
+            for read in item.reads
+            for (start, end), writer in writers[read.base or read].items()
+            if start < read.offset + read.size and read.offset < end
+        }
+        for written in item.writes:
+            spans, first, last = writers[written.base or written], written.offset, written.offset + written.size
+            for covered in [span for span in spans if first <= span[0] and span[1] <= last]:
+                del spans[covered]
+            spans[first, last] = position
+        owners = [item.program.device] if item.program else [buffer.device for buffer in (*item.reads, *item.writes)]
+        operations, size = (
+            n if isinstance(n, int) else None for n in (item.estimates.operations, item.estimates.bytes)
+        )
+        devices = " → ".join(map(str, dict.fromkeys(owners)))
+        yield Item(item.kind, item.name, devices, item.origin, operations, size, sorted(needs))
+
+
+def _number(value: R, numbers: dict[R, int], table: list[R]) -> int:
+    if (number := numbers.setdefault(value, len(table))) == len(table):
+        table.append(value)
+    return number
+
+
+def _place(frame: FrameType) -> Place:
+    return Place(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def _describe(arg: Any) -> str:
+    """A named tuple shows the fields that differ from their defaults."""
+    if hasattr(arg, "_asdict"):
+        shown = {name: value for name, value in arg._asdict().items() if value is not arg._field_defaults.get(name)}
+        return ", ".join(f"{name}={_describe(value)}" for name, value in shown.items())
+    return "" if arg is None else arg if isinstance(arg, str) else repr(arg)
