@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("replay", "matmul", "language", "scaling", "growth")
+NAMES = ("replay", "matmul", "language", "quantized", "profiling", "scaling", "growth")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"there is no benchmark {unknown.pop()!r}, only {', '.join(NAMES)}")

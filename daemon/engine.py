@@ -78,6 +78,8 @@ class Engine:
             self._act()
             while executor.settle(session.complete):
                 self._act()
+            if not events and not session.is_busy:
+                executor.harvest()
             is_settled = not (events or self._peers)
             if (now := time.monotonic()) >= due or not events:
                 due = now + TICK

@@ -23,14 +23,17 @@ from tgd.daemon.session.actions import (
     EnqueueBurst,
     EnqueueStep,
     Fetch,
+    Harvest,
     Keep,
     Load,
     Move,
     Store,
+    Watch,
 )
 from tgd.daemon.session.graphs import Burst, Run
 from tgd.daemon.session.memory import Region
 from tgd.daemon.session.ordering import Task
+from tgd.daemon.timing import Timings
 from tgd.runtime.errors import Error
 from tgd.runtime.opencl.device import Binary, Device, Memory, driver_errors, is_done, wait
 from tgd.runtime.opencl.replay import Frame, Prepared, enqueue_step
@@ -58,6 +61,7 @@ class Executor:
         self._copiers = [ThreadPoolExecutor(1, "copy") for _ in devices]
         self._finished: deque[tuple[Task, Future[Any]]] = deque()
         self._draining: list[tuple[Task, int, cl.Event]] = []
+        self._timings: Timings | None = None
         self._frame: tuple[Run, Frame] | None = None
 
     def allocate(self, device: int, size: int) -> Memory:
@@ -97,6 +101,10 @@ class Executor:
             task, future = self._finished.popleft()
             complete(task, _attempt(future.result))
 
+    def harvest(self) -> None:
+        if self._timings:
+            self._timings.read()
+
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):  # a full pipe wakes it too
             os.write(self._signal, b"!")
@@ -110,9 +118,12 @@ class Executor:
         match action:
             case EnqueueBurst(burst, run):
                 burst.prepared = burst.prepared or Prepared(self._devices[burst.device], burst.steps, _binaries(burst))
-                burst.prepared.enqueue(self._frame_of(run))
-            case EnqueueStep(burst, run, step):
-                enqueue_step(self._devices[burst.device], step, _binaries(burst), self._frame_of(run))
+                frame, before = self._frame_of(run), time.monotonic_ns()
+                self._note(burst, run, 0, before, burst.prepared.enqueue(frame))
+            case EnqueueStep(burst, run, position):
+                device, before = self._devices[burst.device], time.monotonic_ns()
+                event = enqueue_step(device, burst.steps[position], _binaries(burst), self._frame_of(run))
+                self._note(burst, run, position, before, [event])
             case Drain(number):
                 if (event := self._devices[number].last_event) is not None:
                     with driver_errors("a flush"):
@@ -132,9 +143,20 @@ class Executor:
                 return self._disk.submit(self._cache.keep, data)
             case Fetch(digest, size):
                 return self._disk.submit(self._cache.fetch, digest, size)
+            case Watch(log):
+                self._timings = Timings(log) if log else None
+                for device in self._devices:
+                    device.set_profiling(log is not None)
+            case Harvest():
+                self.harvest()
             case _:
                 assert_never(action)
         return None
+
+    def _note(self, burst: Burst, run: Run, position: int, before: int, events: Sequence[cl.Event | None]) -> None:
+        if self._timings:
+            place = run.replay.handle, run.replay.number, burst.first + position
+            self._timings.note(burst.device, place, before, events)
 
     def _copy(self, region: Region, job: Callable[[], object]) -> object:
         device = region.allocation.device
@@ -144,7 +166,7 @@ class Executor:
     def _frame_of(self, run: Run) -> Frame:
         if self._frame is None or self._frame[0] is not run:
             memories = [allocation.block.memory for allocation in run.allocations]
-            self._frame = run, Frame(memories, run.offsets, run.sizes, run.values)
+            self._frame = run, Frame(memories, run.offsets, run.sizes, run.replay.values)
         return self._frame[1]
 
 

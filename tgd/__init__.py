@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tgd.client.jit import jit
     from tgd.client.kernels.choices import opt_in
     from tgd.client.kernels.tuning import tune
+    from tgd.client.profiling import profile
     from tgd.client.raw import RawKernel
     from tgd.client.tensor import Tensor
     from tgd.compiler import AxisType, KernelInfo, Opt, OptOps, UOp, Variable
@@ -77,6 +78,7 @@ __all__ = [
     "models",
     "nn",
     "opt_in",
+    "profile",
     "reduce_scatter",
     "save",
     "tune",
@@ -91,6 +93,7 @@ _HOMES = {
     "client.jit": ("jit",),
     "client.kernels.choices": ("opt_in",),
     "client.kernels.tuning": ("tune",),
+    "client.profiling": ("profile",),
     "client.raw": ("RawKernel",),
     "client.tensor": ("Tensor",),
     "compiler": ("AxisType", "KernelInfo", "Opt", "OptOps", "UOp", "Variable"),

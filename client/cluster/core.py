@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
+from tgd.client.cluster.debug import Printer
 from tgd.client.cluster.device import Device
 from tgd.client.cluster.graph import Graph
 from tgd.client.cluster.hosts import Host
 from tgd.client.cluster.network import Network
+from tgd.client.cluster.recorder import Recorder
+from tgd.runtime import settings
 from tgd.runtime.errors import Error
 from tgd.runtime.items import ExecItem
 
+
+class Watcher(Protocol):
+    def opened(self, cluster: Cluster) -> None: ...
+    def closing(self, cluster: Cluster) -> None: ...
+
+
 OPEN: list[Cluster] = []  # oldest first; the last is the default
+WATCHERS: list[Watcher] = []
 
 
 class Cluster:
@@ -27,7 +38,9 @@ class Cluster:
         lease: float,
         on_close: Callable[[], None] | None = None,
     ) -> None:
+        debug = settings.debug()
         self._network = network = Network(hosts, timeout, lease)
+        self._recorder = Recorder(network)
         self._on_close = on_close
         self._compiles = 0
         self._caches: dict[type, Any] = {}  # what the layers above keep for as long as the cluster is open
@@ -38,8 +51,11 @@ class Cluster:
                 network.close()
                 raise ValueError(f"{link.name} has no device {max(picked)}: it offers {count}, numbered from 0")
             self.devices += tuple(Device(network, link, index) for index in picked or range(count))
+        self._printer = Printer(self._recorder, debug) if debug else None
         OPEN.append(self)
         atexit.register(self.close)
+        for watcher in list(WATCHERS):
+            watcher.opened(self)
 
     @staticmethod
     def of(device: Device) -> Cluster:
@@ -80,11 +96,16 @@ class Cluster:
         OPEN.remove(self)
         atexit.unregister(self.close)
         self._caches.clear()
-        try:
-            self._network.close()
-        finally:
-            if self._on_close and not self._network.is_inherited:
-                self._on_close()
+        if self._network.is_inherited:
+            return
+        with contextlib.ExitStack() as stack:
+            if self._on_close:
+                stack.callback(self._on_close)
+            stack.callback(self._network.close)
+            if self._printer:
+                stack.callback(self._printer.close)
+            for watcher in list(WATCHERS):
+                watcher.closing(self)
 
     def __enter__(self) -> Self:
         return self

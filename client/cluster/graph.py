@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,8 @@ from typing import Any
 from tgd.client.cluster.device import Device
 from tgd.client.cluster.link import Link
 from tgd.client.cluster.network import Network
+from tgd.client.cluster.replays import Note, Notes
+from tgd.client.cluster.spans import spanned
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.expr import Expr, Symbolic, Values, Var, as_expr, evaluate, length
 from tgd.runtime.items import Argument, ExecItem, Symbol, rebound
@@ -28,6 +31,7 @@ class _Part:
         self.link = link
         self.slots: dict[Buffer, int] = {}
         self.steps: list[wire.Step] = []
+        self.items: list[int] = []  # the position in the graph of each step's item
         self.written: set[int] = set()
         self.passed: set[int] = set()  # slots that are kernel arguments
         self.names: set[str] = set()  # of its variables
@@ -99,6 +103,7 @@ class Graph:
         self.buffers = frozenset(used) | {buffer.base for buffer in used if buffer.base}
         self.variables = frozenset(variable.name for variable in self._variables)
 
+    @spanned("schedule")
     def replay(
         self,
         buffers: Mapping[Buffer, Buffer] | None = None,
@@ -125,6 +130,8 @@ class Graph:
             resolved = [part.resolve(bindings) for part in self._parts.values()]
             self._network.introduce(self._pairs)  # anew, if they were cut off from each other
             self._replays += 1
+            if replays := self._network.replays:
+                replays.add(self._handle, self._replays, self._notes, values)
             for part, (bound, changes) in zip(self._parts.values(), resolved):
                 part.replay(self._handle, self._replays, bound, changes, values)
             for buffer, handle in wanted:
@@ -132,6 +139,13 @@ class Graph:
                     buffer._prefetched = (buffer.base or buffer)._version, link.read(handle, buffer.offset, buffer.size)
             for link in self._parts:
                 link.flush()
+
+    @functools.cached_property
+    def _notes(self) -> Notes:
+        return {
+            link.number: [Note.of(index, self.items[index], link.name) for index in part.items]
+            for link, part in self._parts.items()
+        }
 
     def _capture(self, part: _Part) -> tuple[wire.Capture, int]:
         """And its size, which is at least near enough to keep a batch within a frame."""
@@ -180,6 +194,8 @@ class Graph:
                 second.steps.append(wire.Receive(dst, item.size, first.link.number, index))
             if not isinstance(item.size, int):
                 self._lengths.add((item.size, min(source.size, target.size)))
+        for part in {first, second}:
+            part.items.append(index)
         for variable in item.variables():
             self._variables.add(variable)
             first.names.add(variable.name)

@@ -31,7 +31,7 @@ class Traffic:
 class Request:
     """A question to the engine, and its answer once that has come."""
 
-    answer: memoryview | Failure | wire.Synced | wire.Recalled | None = None
+    answer: memoryview | Failure | wire.Answer | None = None
 
 
 class Link:
@@ -73,7 +73,7 @@ class Link:
         return self._inline > BATCH_COST or len(self._pending) > _MAX_PENDING
 
     def has_work(self) -> bool:
-        return any(not isinstance(command, wire.Free) for command in self._pending)
+        return any(not isinstance(command, wire.Free | wire.Record) for command in self._pending)
 
     def add(self, command: wire.Command, size: int = 0) -> None:
         """Queues a command, of about `size` bytes if it is large. Frees go first, so that an Alloc can reuse memory."""

@@ -17,12 +17,14 @@ from tgd.client.cluster.contact import await_any
 from tgd.client.cluster.hosts import Host
 from tgd.client.cluster.lease import Lease
 from tgd.client.cluster.link import Link, Request, Traffic
+from tgd.client.cluster.replays import Replays
+from tgd.client.cluster.spans import spanned
 from tgd.runtime.errors import Error, HostLost
 from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.tokens import new_secret
 from tgd.runtime.wire.base import MAX_PEERS, Failure
 from tgd.runtime.wire.channel import TICK
-from tgd.runtime.wire.commands import Forget, Meet, Recalled, Synced
+from tgd.runtime.wire.commands import Answer, Command, Forget, Meet, Synced
 
 # A driver can hold up an engine's thread for as long as a build takes, so its silence is given longer than its host's.
 _ENGINE_PATIENCE = 120.0
@@ -37,6 +39,7 @@ class Network:
         self.traffic = Traffic()
         self.handles = itertools.count(1)
         self.links: list[Link] = []
+        self.replays: Replays | None = None  # while engines record
         self.is_closed = self.is_inherited = False
         self._timeout = timeout
         self._unreported: dict[str, Failure] = {}
@@ -64,6 +67,7 @@ class Network:
         if not link.has_credit():
             self.wait(link, link.has_credit)
 
+    @spanned("wait")
     def wait(self, link: Link, is_done: Callable[[], bool]) -> None:
         while True:
             with self.lock:
@@ -76,12 +80,22 @@ class Network:
                 self._tend_links()
             time.sleep(0.001)  # lets another thread have the lock
 
-    def answer(self, link: Link, request: Request) -> memoryview | Synced | Recalled:
-        self.wait(link, lambda: request.answer is not None)
+    def answer(self, link: Link, request: Request) -> memoryview | Answer:
+        if request.answer is None:
+            self.wait(link, lambda: request.answer is not None)
         if isinstance(request.answer, Failure):
             raise self._report(request.answer)
         assert request.answer is not None
         return request.answer
+
+    def question(self, link: Link, make: Callable[[int], Command]) -> memoryview | Answer:
+        """One that the engine answers at once, so it needs no credit. It does not count as traffic."""
+        with self.lock:
+            self._check(link)
+            has_work = link.has_work()
+            request = link.ask(make)
+            link.flush(is_counted=has_work)
+        return self.answer(link, request)
 
     def sync(self, links: Sequence[Link], wait: bool = True, is_counted: bool = True) -> list[Synced]:
         requests = []

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
+from tgd.daemon.session.events import EventLog
 from tgd.daemon.session.graphs import Burst, Run
 from tgd.daemon.session.memory import Region
-from tgd.runtime.wire.commands import Copy, Forget, Launch, Meet, Report
-from tgd.runtime.wire.peers import Chunk, Grant
+from tgd.daemon.session.ordering import Task
+from tgd.runtime.wire.commands import Forget, Meet, Report
+from tgd.runtime.wire.peers import Chunk, Grant, TransferId
 
 
 class Compile(NamedTuple):
@@ -20,7 +22,7 @@ class Compile(NamedTuple):
 class EnqueueStep(NamedTuple):
     burst: Burst
     run: Run
-    step: Launch | Copy
+    position: int  # in the burst
 
 
 class EnqueueBurst(NamedTuple):
@@ -65,7 +67,26 @@ class Fetch(NamedTuple):
     size: int
 
 
-DeviceAction: TypeAlias = Compile | EnqueueStep | EnqueueBurst | Drain | Store | Load | Move | Keep | Fetch
+class Watch(NamedTuple):
+    """Time the steps on the compute queues into this log from now on, or into none."""
+
+    log: EventLog | None
+
+
+class Harvest(NamedTuple):
+    """Put the steps that have ended in the log."""
+
+
+DeviceAction: TypeAlias = (
+    Compile | EnqueueStep | EnqueueBurst | Drain | Store | Load | Move | Keep | Fetch | Watch | Harvest
+)
+
+
+class Listen(NamedTuple):
+    """What a task yields to sleep until its peer has said something about a transfer, or is lost."""
+
+    listeners: dict[TransferId, Task]
+    transfer: TransferId
 
 
 class TellClient(NamedTuple):

@@ -37,14 +37,15 @@ def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
                 run.covered(slot).overwrite(failure)
     else:
         is_clean = True
-        for step in burst.steps:
-            is_clean &= yield from _run_step(ledger, burst, run, step)
+        for position in range(len(burst.steps)):
+            is_clean &= yield from _run_step(ledger, burst, run, position)
         burst.is_proven |= is_clean
     # An error here leaves the device in an unknown state, so it is left to end the session.
     yield Drain(burst.device)
 
 
-def _run_step(ledger: Ledger, burst: Burst, run: Run, step: Launch | Copy) -> Generator[Any, Any, bool]:
+def _run_step(ledger: Ledger, burst: Burst, run: Run, position: int) -> Generator[Any, Any, bool]:
+    step = burst.steps[position]
     outputs = [run.allocations[slot] for slot in writes(step)]
     causes = [run.allocations[slot].failure for slot in reads(step)]
     causes += [output.failure for output in outputs if output.block.memory is None]
@@ -53,7 +54,7 @@ def _run_step(ledger: Ledger, burst: Burst, run: Run, step: Launch | Copy) -> Ge
     failure = next(filter(None, causes), None)
     if not failure:
         try:
-            yield EnqueueStep(burst, run, step)
+            yield EnqueueStep(burst, run, position)
             ledger.kernels += isinstance(step, Launch)
         except Error as error:
             failure = ledger.fail(error, burst.device)

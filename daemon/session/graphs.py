@@ -10,7 +10,7 @@ from tgd.daemon.session.memory import Allocation, Code, Region
 from tgd.runtime import dtypes
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import ProtocolError
-from tgd.runtime.expr import MAX_DEPTH, Expr, Values, is_within, length
+from tgd.runtime.expr import MAX_DEPTH, Expr, is_within, length
 from tgd.runtime.items import Symbol, check_launch
 from tgd.runtime.wire.commands import Capture, Copy, Launch, Receive, Replay, Send, Step
 
@@ -20,8 +20,9 @@ _MAX_SCALAR = 1024
 class Burst:
     """Consecutive steps for one device's compute queue, which are ordered against other work as one."""
 
-    def __init__(self, device: int, steps: list[Launch | Copy], programs: Mapping[int, Code]) -> None:
+    def __init__(self, device: int, first: int, steps: list[Launch | Copy], programs: Mapping[int, Code]) -> None:
         self.device = device
+        self.first = first  # the position of its first step in the graph
         self.steps = steps
         self.programs = {step.program: programs[step.program] for step in steps if isinstance(step, Launch)}
         self.writes = list({slot for step in steps for slot in writes(step)})
@@ -42,7 +43,7 @@ class Run:
     allocations: Sequence[Allocation]
     offsets: Sequence[int]
     sizes: Sequence[int]
-    values: Values
+    replay: Replay
 
     def covered(self, slot: int, size: Expr | None = None) -> Region:
         """What a write leaves valid. Past a length that varies there is nothing to be valid, so that is all of it."""
@@ -50,7 +51,9 @@ class Run:
 
     def region(self, slot: int, size: Expr) -> Region:
         try:
-            return Region(self.allocations[slot], self.offsets[slot], length(size, self.values, self.sizes[slot]))
+            return Region(
+                self.allocations[slot], self.offsets[slot], length(size, self.replay.values, self.sizes[slot])
+            )
         except ValueError as error:
             raise ProtocolError(str(error)) from None
 
@@ -79,7 +82,7 @@ class Graph:
                 if buffer.device != self._devices[slot] or offset + self._sizes[slot] > buffer.size:
                     raise ProtocolError(f"buffer {handle} does not fit slot {slot} of graph {replay.handle}")
                 self._handles[slot], self._offsets[slot] = handle, offset
-            return Run([buffers[handle] for handle in self._handles], self._offsets, self._sizes, replay.values)
+            return Run([buffers[handle] for handle in self._handles], self._offsets, self._sizes, replay)
         except LookupError:
             raise ProtocolError(f"graph {replay.handle} is replayed with an unknown slot or buffer") from None
 
@@ -114,7 +117,7 @@ class Graph:
             return self._devices[step.dst]
         return None
 
-    def _cut(self, steps: list[Step]) -> list[Part]:
+    def _cut(self, steps: list[Step]) -> list[tuple[int, Part]]:
         """A burst ends at a step whose result leaves the device, so that it can leave while later kernels run.
 
         One also ends before a step that needs what has arrived, so that the earlier kernels don't wait for that.
@@ -134,17 +137,17 @@ class Graph:
             elif not arrived.isdisjoint(reads(step)):
                 arrived.difference_update(reads(step))
                 ends_burst[position - 1] = True
-        parts: list[Part] = []
+        parts: list[tuple[int, Part]] = []  # each with its position
         gathered: list[Launch | Copy] = []
         for position, step in enumerate(steps):
             if (device := self._queue(step)) is None:
                 assert not isinstance(step, Launch)
-                parts.append(step)
+                parts.append((position, step))
                 continue
             assert isinstance(step, Launch | Copy)
             gathered.append(step)
             if ends_burst[position] or position + 1 == len(steps) or self._queue(steps[position + 1]) != device:
-                parts.append(Burst(device, gathered, self._programs))
+                parts.append((position, Burst(device, position + 1 - len(gathered), gathered, self._programs)))
                 gathered = []
         return parts
 

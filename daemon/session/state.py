@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, assert_never
 
 from tgd.daemon.session import compute
-from tgd.daemon.session.actions import DeviceAction, Drain, NetworkAction, TellClient
+from tgd.daemon.session.actions import DeviceAction, Drain, Listen, NetworkAction, TellClient
+from tgd.daemon.session.events import Place
 from tgd.daemon.session.graphs import Burst, Graph, Part, Run
 from tgd.daemon.session.ledger import Ledger
 from tgd.daemon.session.memory import Allocation, Block, Code, Region
 from tgd.daemon.session.ordering import Scheduler, Task, Work
-from tgd.daemon.session.transfers import Listen, Peer
+from tgd.daemon.session.profile import Profile
+from tgd.daemon.session.transfers import Peer
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import Error, OutOfMemory, ProtocolError
+from tgd.runtime.events import Kind
 from tgd.runtime.pool import Allowance, Pool
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire.base import CHUNK, INLINE, MAX_HANDLES, MAX_PEERS, MAX_QUEUED, MAX_TASKS, WINDOW, Failure
@@ -33,6 +37,7 @@ class Session:
         devices: Sequence[DeviceInfo],
         allocate: Callable[[int, int], Any],
         claim: Callable[[int, int], Allowance],
+        clock: Callable[[], int] = time.monotonic_ns,
     ) -> None:
         """`allocate` gives the driver's memory and `claim` the right to it, each for a device and a size."""
 
@@ -45,6 +50,7 @@ class Session:
         ]
         self.ledger = Ledger(host)
         self._scheduler = Scheduler()
+        self._profile = Profile(clock, self.tell)
         self._outbox: deque[NetworkAction] = deque()
         self._buffers: dict[int, Allocation] = {}
         self._programs: dict[int, Code] = {}
@@ -112,7 +118,7 @@ class Session:
                 self.abort(error)
                 continue
             if isinstance(action, Listen):
-                action.peer.listeners[action.transfer] = task
+                action.listeners[action.transfer] = task
             elif action is not None:
                 if isinstance(action, Drain):
                     scheduler.mark_queued(task)
@@ -125,10 +131,10 @@ class Session:
             case wire.Replay():
                 graph = _find(self._graphs, command.handle, "graph")
                 run = graph.bind(command, self._buffers)
-                tasks = [self._task_for(part, run, command) for part in graph.parts]
+                tasks = [self._task_for(position, part, run) for position, part in graph.parts]
             case wire.Read():
                 source = self._region(command.handle, command.offset, command.size)
-                tasks = [Task(self._read(command.request, source), reads=[source.allocation.block])]
+                tasks = [self._task(self._read(command.request, source), Kind.DOWNLOAD, source=source)]
             case wire.Alloc():
                 self._buffers[self._fresh(command.handle)] = self._allocate(
                     command.device, command.size, command.origin
@@ -141,17 +147,16 @@ class Session:
                 if data is None:
                     raise ProtocolError("a write came without its data")
                 target = self._region(command.handle, command.offset, len(data))
-                tasks = [
-                    Task(compute.write(self.ledger, target, data, command.is_kept), writes=[target.allocation.block])
-                ]
+                tasks = [self._task(compute.write(self.ledger, target, data, command.is_kept), Kind.UPLOAD, target)]
             case wire.Recall():
                 target = self._region(command.handle, command.offset, command.size)
-                tasks = [Task(self._recall(command, target), writes=[target.allocation.block])]
+                tasks = [self._task(self._recall(command, target), Kind.UPLOAD, target)]
             case wire.Build():
                 if command.format not in _find(self._devices, command.device, "device").formats:
                     raise ProtocolError(f"device {command.device} takes no programs in {command.format!r}")
                 code = self._programs[self._fresh(command.handle)] = Code(command.device)
-                tasks = [Task(compute.build(self.ledger, code, command.source, command.origin), writes=[code])]
+                work = compute.build(self.ledger, code, command.source, command.origin)
+                tasks = [Task(self._profile.timed(work, Kind.BUILD, command.device, 0), writes=[code])]
             case wire.Capture():
                 graph = Graph(command, self._devices, lambda handle: _find(self._programs, handle, "program"))
                 self._graphs[self._fresh(command.handle)] = graph
@@ -168,6 +173,8 @@ class Session:
                 if not (peer := _find(self._peers, command.peer, "peer")).is_lost:
                     peer.lose(command.failure)
                     self._outbox.append(command)
+            case wire.Record() | wire.Collect() | wire.Clock():
+                tasks = [Task(self._profile.apply(command, self.memory_used()))]
             case _:
                 assert_never(command)
         for task in tasks:
@@ -176,34 +183,53 @@ class Session:
             raise ProtocolError(f"more than {MAX_TASKS} tasks are unfinished")
         return tasks
 
-    def _task_for(self, part: Part, run: Run, replay: wire.Replay) -> Task:
+    def _task_for(self, position: int, part: Part, run: Run) -> Task:
         if isinstance(part, Burst):
             allocations = run.allocations
             reads = [*[allocations[slot].block for slot in part.only_reads], *part.programs.values()]
             writes = [allocations[slot].block for slot in part.writes]
             return Task(compute.run_burst(self.ledger, part, run), reads, writes, part.device)
+        place = run.replay.handle, run.replay.number, position
         if isinstance(part, wire.Copy):
             target, source = run.region(part.dst, part.size), run.region(part.src, part.size)
             work = compute.move(self.ledger, target, source, run.covered(part.dst, part.size))
-            return Task(work, [source.allocation.block], [target.allocation.block])
-        peer, transfer = _find(self._peers, part.peer, "peer"), (replay.handle, replay.number, part.index)
+            return self._task(work, Kind.MOVE, target, source, place)
+        peer, transfer = _find(self._peers, part.peer, "peer"), (*place[:2], part.index)
         if isinstance(part, wire.Send):
             source = run.region(part.src, part.size)
-            return Task(peer.send(transfer, source), reads=[source.allocation.block])
+            return self._task(peer.send(transfer, source), Kind.SEND, None, source, place)
         target = run.region(part.dst, part.size)
-        return Task(peer.receive(transfer, target, run.covered(part.dst, part.size)), writes=[target.allocation.block])
+        work = peer.receive(transfer, target, run.covered(part.dst, part.size))
+        return self._task(work, Kind.RECEIVE, target, None, place)
+
+    def _task(
+        self,
+        work: Work,
+        kind: Kind,
+        target: Region | None = None,
+        source: Region | None = None,
+        place: Place = (0, 0, 0),
+    ) -> Task:
+        """One that moves data."""
+        region = target or source
+        assert region
+        work = self._profile.timed(work, kind, region.allocation.device, region.size, place)
+        return Task(work, [source.allocation.block] if source else (), [target.allocation.block] if target else ())
 
     def _allocate(self, device: int, size: int, origin: str) -> Allocation:
         _find(self._devices, device, "device")
         try:
-            return Allocation(device, size, self._pools[device].take(size, origin))
+            block = self._pools[device].take(size, origin)
         except OutOfMemory as error:
             return Allocation(device, size, Block(None), self.ledger.fail(error, device))
+        self._profile.note_memory(device, self._pools[device].used)
+        return Allocation(device, size, block)
 
     def _free(self, handle: int) -> None:
         if buffer := self._buffers.pop(handle, None):
             if buffer.block.memory is not None:
                 self._pools[buffer.device].give(buffer.block, buffer.size)
+                self._profile.note_memory(buffer.device, self._pools[buffer.device].used)
         elif not (self._programs.pop(handle, None) or self._graphs.pop(handle, None)):
             raise ProtocolError(f"there is no handle {handle} to free")
 

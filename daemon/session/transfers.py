@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from typing import Any
 
-from tgd.daemon.session.actions import TellPeer
+from tgd.daemon.session.actions import Listen, TellPeer
 from tgd.daemon.session.compute import load, store
 from tgd.daemon.session.ledger import Ledger
 from tgd.daemon.session.memory import Region
@@ -18,13 +18,6 @@ from tgd.daemon.session.ordering import Task, Work
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire.base import CHUNK, INLINE, MAX_EARLY, PEER_WINDOW, Failure
 from tgd.runtime.wire.peers import Chunk, Grant, TransferId
-
-
-class Listen(NamedTuple):
-    """What a task yields to sleep until its peer has said something about a transfer, or is lost."""
-
-    peer: Peer
-    transfer: TransferId
 
 
 class Peer:
@@ -113,7 +106,7 @@ class Peer:
         while transfer not in self._inbox:
             if self._failure:
                 return self._failure, None
-            yield Listen(self, transfer)
+            yield Listen(self.listeners, transfer)
         waiting = self._inbox[transfer]
         if len(waiting) == 1:
             del self._inbox[transfer]

@@ -84,9 +84,10 @@ class Binary:
         self._program = cl.Program(device.context, source)
         self._kernels: dict[str, cl.Kernel] = {}
         self._images: dict[str, list[Image]] = {}
+        self._signatures: dict[str, list[bool]] = {}
         self._has_images = "image2d_t" in source
         try:
-            self._program.build(["-cl-kernel-arg-info"] if self._has_images else [], devices=[device.handle])
+            self._program.build(["-cl-kernel-arg-info"], devices=[device.handle])
         except cl.Error as error:
             raise CompileError(_build_log(str(error))) from None
 
@@ -106,6 +107,18 @@ class Binary:
             self._kernels[name] = self.new_kernel(name)
         return self._kernels[name]
 
+    def misfit(self, name: str, are_buffers: list[bool]) -> str | None:
+        """What is wrong with such arguments. A driver would take a scalar of a pointer's size for one, and crash."""
+        kernel = self.shared_kernel(name)
+        if kernel.num_args != len(are_buffers):
+            return f"it takes {kernel.num_args} arguments, not {len(are_buffers)}"
+        if name not in self._signatures:
+            self._signatures[name] = _pointers(kernel)
+        for position, (wanted, given) in enumerate(zip(self._signatures[name], are_buffers)):
+            if wanted != given:
+                return f"argument {position} has to be a {'buffer' if wanted else 'scalar'}"
+        return None
+
     def images(self, name: str) -> Sequence[Image]:
         """The arguments that a kernel takes as images."""
         if self._has_images and name not in self._images:
@@ -121,6 +134,15 @@ class Device:
         self.compute = cl.CommandQueue(context, handle)
         self.copies = cl.CommandQueue(context, handle)
         self.last_event: cl.Event | None = None  # of the compute queue, which runs in order
+
+    def set_profiling(self, is_on: bool) -> None:
+        """Timestamps have a price on some drivers, so they come with a queue of their own, which follows the old."""
+        with driver_errors("a profile's start or end"):
+            self.compute.flush()
+            properties: Any = cl.command_queue_properties.PROFILING_ENABLE if is_on else 0
+            self.compute = cl.CommandQueue(self.context, self.handle, properties)
+            if self.last_event is not None:
+                self.last_event = cl.enqueue_barrier(self.compute, [self.last_event])
 
 
 def open_devices(choices: Sequence[tuple[int, int, bool]]) -> list[Device]:
@@ -172,6 +194,15 @@ def translate(error: Exception, operation: str) -> Error:
     if isinstance(error, cl.MemoryError):
         return OutOfMemory(f"ran out of memory for {operation}: {error}")
     return DeviceError(f"failed at {operation}: {error}")
+
+
+def _pointers(kernel: cl.Kernel) -> list[bool]:
+    """Which arguments are buffers. A program from a cache of binaries need not tell."""
+    try:
+        spaces = [kernel.get_arg_info(at, cl.kernel_arg_info.ADDRESS_QUALIFIER) for at in range(kernel.num_args)]
+    except cl.Error:
+        return []
+    return [space != cl.kernel_arg_address_qualifier.PRIVATE for space in spaces]
 
 
 def _describe(handle: cl.Device) -> DeviceInfo:

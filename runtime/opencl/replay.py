@@ -34,30 +34,29 @@ class Frame(NamedTuple):
         return self.memories[slot].argument(self.offsets[slot], self.sizes[slot])
 
 
-def enqueue_step(device: Device, step: Launch | Copy, binaries: Mapping[int, Binary], frame: Frame) -> None:
-    """Enqueues one step, with nothing prepared."""
+def enqueue_step(device: Device, step: Launch | Copy, binaries: Mapping[int, Binary], frame: Frame) -> cl.Event | None:
+    """Enqueues one step, with nothing prepared. Returns its event, unless it has nothing to do."""
     try:
         if isinstance(step, Copy):
-            _enqueue_copy(device, step, frame)
-            return
+            return _enqueue_copy(device, step, frame)
         kernel = binaries[step.program].shared_kernel(step.name)
-        if kernel.num_args != len(step.args):
-            raise DeviceError(f"cannot launch {step.name}: it takes {kernel.num_args} arguments, not {len(step.args)}")
+        if wrong := binaries[step.program].misfit(step.name, [isinstance(arg, int) for arg in step.args]):
+            raise DeviceError(f"cannot launch {step.name}: {wrong}")
         images = {image.position: image for image in binaries[step.program].images(step.name)}
         for position, arg in enumerate(step.args):
             if isinstance(arg, int) and position in images:
                 place = frame.memories[arg].buffer, frame.offsets[arg], frame.sizes[arg]
                 kernel.set_arg(position, images[position].fill(device.compute, *place))
-            elif position in images:
-                raise ValueError(f"argument {position} is an image, which takes a buffer")
             elif isinstance(arg, int):
                 kernel.set_arg(position, frame.argument(arg))
             else:
                 _set_scalar(kernel, position, arg if isinstance(arg, bytes) else arg.resolve(frame.values).tobytes())
+        event = None
         if grid := _grid(step.global_size, frame.values):
-            device.last_event = cl.enqueue_nd_range_kernel(device.compute, kernel, grid, step.local_size)
+            device.last_event = event = cl.enqueue_nd_range_kernel(device.compute, kernel, grid, step.local_size)
         for image in images.values():
             device.last_event = image.release(device.compute) or device.last_event
+        return event
     except (cl.Error, ValueError) as error:
         raise translate(error, "a copy" if isinstance(step, Copy) else f"kernel {step.name}") from None
 
@@ -85,18 +84,24 @@ class Prepared:
                     (self._buffers[arg] if isinstance(arg, int) else self._symbols[arg]).append((kernel, position))
             self._calls.append((kernel, self._grids.setdefault(step.global_size, len(self._grids)), step.local_size))
 
-    def enqueue(self, frame: Frame) -> None:
+    def enqueue(self, frame: Frame) -> list[cl.Event | None]:
+        """Returns what `enqueue_step` would for each."""
+        events: list[cl.Event | None] = []
         device, queue, launch = self._device, self._device.compute, cl.enqueue_nd_range_kernel
         try:
             self._bind(frame)
             grids = [_grid(sizes, frame.values) for sizes in self._grids]
             for call, number, group in self._calls:
                 if isinstance(call, _UNPREPARED):
-                    enqueue_step(device, call, self._binaries, frame)
+                    events.append(enqueue_step(device, call, self._binaries, frame))
                 elif grid := grids[number]:
-                    device.last_event = launch(queue, call, grid, group)
+                    device.last_event = event = launch(queue, call, grid, group)
+                    events.append(event)
+                else:
+                    events.append(None)
         except (cl.Error, ValueError) as error:
             raise translate(error, "a replay") from None
+        return events
 
     def _bind(self, frame: Frame) -> None:
         memories, offsets, bound = frame.memories, frame.offsets, self._bound
@@ -125,8 +130,10 @@ def _grid(sizes: tuple[Expr, ...], values: Values) -> Grid:
     return grid if all(grid) else ()
 
 
-def _enqueue_copy(device: Device, step: Copy, frame: Frame) -> None:
+def _enqueue_copy(device: Device, step: Copy, frame: Frame) -> cl.Event | None:
     if size := length(step.size, frame.values, min(frame.sizes[step.dst], frame.sizes[step.src])):
         device.last_event = frame.memories[step.dst].enqueue_copy(
             device.compute, frame.offsets[step.dst], frame.memories[step.src], frame.offsets[step.src], size
         )
+        return device.last_event
+    return None

@@ -4,6 +4,7 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta
 
+from tgd.runtime.events import MAX_EVENTS
 from tgd.runtime.expr import Expr
 from tgd.runtime.items import Symbol
 from tgd.runtime.wire.base import BATCH_COST, MAX_STEPS, Count, Failure, Key, Label, Message, Seconds
@@ -127,7 +128,23 @@ class Forget(Message, frozen=True):
     failure: Failure
 
 
-Command: TypeAlias = Alloc | Free | Write | Recall | Read | Build | Capture | Replay | Sync | Meet | Forget
+class Record(Message, frozen=True):
+    """Starts a profile that keeps so many events until they are collected. With 0, ends it."""
+
+    capacity: Annotated[int, Meta(ge=0, le=MAX_EVENTS)]
+
+
+class Collect(Message, frozen=True):
+    request: Count
+
+
+class Clock(Message, frozen=True):
+    request: Count
+
+
+Command: TypeAlias = (
+    Alloc | Free | Write | Recall | Read | Build | Capture | Replay | Sync | Meet | Forget | Record | Collect | Clock
+)
 
 
 class Batch(Message, frozen=True):
@@ -168,6 +185,19 @@ class Synced(Message, frozen=True):
     failures: list[Failure]  # since the last Sync
 
 
+class Recorded(Message, frozen=True):
+    request: Count
+    rows: bytes  # as in runtime/events.py
+    has_more: bool
+    dropped: Count  # since the last Collect
+    uncertainty: Count  # of the devices' clocks against the host's, in nanoseconds
+
+
+class Time(Message, frozen=True):
+    request: Count
+    now: int  # in nanoseconds, on the clock of the host's events
+
+
 class Hearing(Message, frozen=True):
     """The engine has heard nothing from a peer for the timeout, or hears it again."""
 
@@ -182,7 +212,8 @@ class Fatal(Message, frozen=True):
     failure: Failure
 
 
-Reply: TypeAlias = Data | Recalled | Synced | Hearing | Fatal
+Answer: TypeAlias = Recalled | Synced | Recorded | Time
+Reply: TypeAlias = Data | Answer | Hearing | Fatal
 
 
 class Report(Message, frozen=True):

@@ -46,6 +46,10 @@ def test_a_build_error_has_the_drivers_log_and_the_line_and_costs_nothing(cluste
         axpy.launch(1, x)
     with pytest.raises(tgd.DeviceError, match="axpy"):
         axpy.launch(1, x, x, np.float64(2))
+    with pytest.raises(tgd.DeviceError, match="argument 1 has to be a buffer"):
+        axpy.launch(1, x, np.float64(2), np.float32(2))
+    with pytest.raises(tgd.DeviceError, match="argument 2 has to be a scalar"):
+        axpy.launch(1, x, x, x)
     cluster.synchronize()
     assert x.tolist() == [1]
 

@@ -18,13 +18,13 @@ from tgd.daemon.accounts import Accounts
 from tgd.daemon.cache import WeightCache
 from tgd.daemon.discovery import discover
 from tgd.daemon.executor import Executor
-from tgd.daemon.session.actions import TellClient, TellPeer
+from tgd.daemon.session.actions import Compile, TellClient, TellPeer
 from tgd.daemon.session.state import Session
 from tgd.runtime.devices import OPENCL_C
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.expr import Apply, Var
 from tgd.runtime.items import Symbol
-from tgd.runtime.opencl.device import open_devices
+from tgd.runtime.opencl.device import Binary, open_devices
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire.base import INLINE, Failure
 from tgd.runtime.wire.codec import Decoder, encode
@@ -44,7 +44,8 @@ def machine(tmp_path_factory):
     [offer] = discover([], 1).offers
     cache = WeightCache(tmp_path_factory.mktemp("cache"), 1 << 20)
     choice = [(offer.platform, offer.index, offer.shares_memory)]
-    return offer.limited_to(8 << 20).info, Executor(open_devices(choice), cache)
+    devices = open_devices(choice)
+    return offer.limited_to(8 << 20).info, Executor(devices, cache), Binary(devices[0], SOURCE)
 
 
 def sound_session(pick):
@@ -52,6 +53,7 @@ def sound_session(pick):
     door, n = Door("tgd://x", 1, bytes(32), None), Var("n", (0, 99))
     commands = [(host, wire.Meet(1 - host, door, bytes(32), 1)) for host in (0, 1)]
     commands += [(host, wire.Build(0, 0, OPENCL_C, SOURCE)) for host in (0, 1)]
+    commands += [(host, wire.Record(pick.choice([0, 5, 999]))) for host in (0, 1)]
     arrays, expected = {}, {}
     for number in range(1, pick.randrange(5, 40)):
         kind = (
@@ -89,7 +91,7 @@ def sound_session(pick):
         else:
             commands.append((host, wire.Free([first])))
             del arrays[first]
-    return commands, expected
+    return [*commands, (0, wire.Collect(3000)), (1, wire.Clock(3001))], expected
 
 
 def damaged(frame, pick):
@@ -120,7 +122,7 @@ DIGITS = {code: " " for code in range(128) if not chr(code).isdigit()}
 
 
 def play(machine, seed):
-    info, executor = machine
+    info, executor, binary = machine
     pick = random.Random(seed)
     commands, expected = sound_session(pick)
     damage = pick.choice([0, 0.02, 0.05])
@@ -148,6 +150,8 @@ def play(machine, seed):
                 inboxes[1 - host].append((encode(action.body), action.payload and memoryview(bytes(action.payload))))
             elif isinstance(action, wire.Meet):
                 met[host].add(action.peer)
+            elif isinstance(action, tuple) and action[1] == Compile(0, SOURCE):
+                session.complete(action[0], binary)  # a build would take most of the time
             elif not isinstance(action, wire.Forget):
                 owners[action[0]] = session
                 executor.start(*action, complete)
@@ -184,7 +188,7 @@ def play(machine, seed):
     return "refused" if any(isinstance(reply, wire.Fatal) for reply in replies) else "damaged" if damage else "sound"
 
 
-@pytest.mark.parametrize("count", [120, pytest.param(10_000, marks=[pytest.mark.slow, pytest.mark.timeout(7200)])])
+@pytest.mark.parametrize("count", [600, pytest.param(50_000, marks=[pytest.mark.slow, pytest.mark.timeout(7200)])])
 def test_random_sessions(machine, count):
     outcomes = Counter()
     for seed in range(count):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster
+from tgd.cli.clusters import Hosts, Local, Profile, Timeout, open_cluster, profiled
 from tgd.runtime.devices import parse_bytes
 
 
@@ -18,6 +18,7 @@ def bench(
         str, Option(metavar="SIZE", help="Of copies and collectives. Less is also less compute.")
     ] = "64M",
     plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw the results, as .png, .svg or .pdf.")] = None,
+    profile: Profile = None,
     timeout: Timeout = 10.0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document rather than tables.")] = False,
 ) -> None:
@@ -31,7 +32,7 @@ def bench(
         raise ValueError("--plot needs matplotlib: install it, or tgd's extra `plot`")
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"cannot draw to {plot}: it has to be a .png, .svg or .pdf in a folder that exists")
-    with open_cluster(hosts, local, timeout) as cluster, Console(stderr=True).status("") as status:
+    with open_cluster(hosts, local, timeout) as cluster, profiled(profile), Console(stderr=True).status("") as status:
         results = report.measure(cluster, size, status.update)
     if as_json:
         print(json.dumps(results))

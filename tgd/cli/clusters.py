@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -19,6 +20,7 @@ KnownHosts = Annotated[
     str | None,
     Option(metavar="A,B", help="Running daemons. Default: $TGD_HOSTS, or else all aliases and the user's own."),
 ]
+Profile = Annotated[Path | None, Option(metavar="FILE", help="Write a trace, for `tgd viz` or Perfetto.")]
 Local = Annotated[int | None, Option(metavar="N", min=1, max=64, help="Start N daemons here, with a CPU device each.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="How long a host may be silent before it counts as lost.")]
 
@@ -49,6 +51,12 @@ def known_hosts(hosts: str | None, local: int | None) -> Iterator[list[str]]:
         yield list(map(str, daemons.addresses))
     finally:
         daemons.stop()
+
+
+def profiled(path: Path | None) -> contextlib.AbstractContextManager[None]:
+    from tgd.client.profiling import profile
+
+    return profile(path) if path else contextlib.nullcontext()
 
 
 def _named(hosts: str | None, local: int | None) -> list[str]:

@@ -1,0 +1,61 @@
+"""TGD_DEBUG: a line on standard error for each kernel and copy, a moment after it has run."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+
+from tgd.client.cluster.recorder import Event, Haul, Recorder
+from tgd.runtime.devices import format_bytes
+from tgd.runtime.events import Kind
+
+_PAUSE = 0.1
+_CAPACITY = 1 << 20
+
+
+class Printer:
+    def __init__(self, recorder: Recorder, level: int) -> None:
+        self._recorder = recorder
+        self._level = level
+        self._haul = Haul()
+        self._shown: set[str] = set()
+        self._stop = threading.Event()
+        recorder.listen(self._haul, _CAPACITY)
+        self._thread = threading.Thread(target=self._run, name="tgd debug", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+        self._recorder.leave(self._haul)
+        self._print()
+
+    def _run(self) -> None:
+        while not self._stop.wait(_PAUSE):
+            self._recorder.collect()
+            self._print()
+
+    def _print(self) -> None:
+        events = self._haul.events
+        taken = sorted(events, key=lambda event: event.start)
+        del events[: len(taken)]
+        for event in taken:
+            if event.kind is not Kind.MEMORY:
+                if self._level > 1 and event.source and event.name not in self._shown:
+                    self._shown.add(event.name)
+                    print(kernel_source(event.source, event.name), file=sys.stderr)
+                print(_line(event), file=sys.stderr)
+
+
+def kernel_source(program: str, name: str) -> str:
+    """The kernel's own function. A program that is not laid out as the compiler's are is given whole."""
+    match = re.search(rf"^__kernel [^\n{{]*\b{name}\([^\n]*{{\n(?: [^\n]*\n)*}}$", program, re.MULTILINE)
+    return match[0] if match else program
+
+
+def _line(event: Event) -> str:
+    span = max(event.end - event.start, 1)
+    rates = f"{event.operations / span:7.1f} GFLOP/s" if event.source else f"{format_bytes(event.bytes):>15}"
+    figures = "" if event.kind is Kind.BUILD else f"{rates} {event.bytes / span:6.1f} GB/s"
+    return f"{event.device} {event.name:40} {span / 1000:10.1f} us {figures}  {event.origin}".rstrip()

@@ -1,0 +1,98 @@
+"""Records every open cluster for as long as a block runs."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tgd.client.cluster import Cluster, spans
+from tgd.client.cluster.core import OPEN, WATCHERS
+from tgd.client.profiling.summary import summarize, tabulate
+from tgd.client.profiling.timeline import Timeline
+from tgd.client.profiling.trace import write_trace
+from tgd.runtime.errors import Error
+from tgd.runtime.events import MAX_EVENTS
+
+
+@contextlib.contextmanager
+def profile(path: str | os.PathLike[str], *, summary: bool = True, limit: int = 1_000_000) -> Iterator[None]:
+    """Writes a Chrome/Perfetto trace of the block, and prints a summary on standard error.
+
+    It waits at the end for the work that the block has sent. Each host, and the client, keeps `limit` events.
+    """
+    if not 0 < operator.index(limit) <= MAX_EVENTS:
+        raise ValueError(f"a profile's limit is from 1 to {MAX_EVENTS} events, not {limit}")
+    path = Path(path).resolve()
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"cannot write a profile to {path}: it has to be a file, in a folder that exists")
+    watcher = _Watcher(limit)
+    try:
+        watcher.start()
+        yield
+        watcher.may_wait = True
+    finally:
+        timeline = watcher.stop()
+        facts = summarize(timeline)
+        draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("wb") as file:
+                write_trace(file, timeline, facts)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        if summary:
+            print(tabulate(facts), file=sys.stderr)
+
+
+class _Watcher:
+    def __init__(self, limit: int) -> None:
+        self.may_wait = False  # not after an error, nor for a cluster that is closing: a kernel may never end
+        self._limit = limit
+        self._timeline = Timeline()
+        self._clusters: list[Cluster] = []
+
+    def start(self) -> None:
+        for cluster in list(OPEN):
+            self.opened(cluster)
+        WATCHERS.append(self)
+        spans.LISTENERS.append(self._note)
+        self._timeline.start = time.monotonic_ns()
+
+    def stop(self) -> Timeline:
+        timeline = self._timeline
+        try:
+            for cluster in self._clusters if self.may_wait else ():
+                for link in cluster._network.links:
+                    with contextlib.suppress(Error):
+                        cluster._network.sync([link], is_counted=False)
+        finally:
+            timeline.end = time.monotonic_ns()
+            with contextlib.suppress(ValueError):
+                WATCHERS.remove(self)
+                spans.LISTENERS.remove(self._note)
+            for cluster in list(self._clusters):
+                self.closing(cluster)
+        timeline.align()
+        return timeline
+
+    def opened(self, cluster: Cluster) -> None:
+        cluster._recorder.listen(self._timeline.haul, self._limit)
+        self._clusters.append(cluster)
+        self._timeline.devices |= dict.fromkeys(map(str, cluster.devices))
+
+    def closing(self, cluster: Cluster) -> None:
+        if cluster in self._clusters:
+            self._clusters.remove(cluster)
+            cluster._recorder.leave(self._timeline.haul)
+
+    def _note(self, span: spans.Span) -> None:
+        if len(self._timeline.spans) < self._limit:
+            self._timeline.spans.append(span)
+        else:
+            self._timeline.haul.dropped["client"] += 1

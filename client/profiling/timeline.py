@@ -1,0 +1,57 @@
+"""All that a profile has recorded, in nanoseconds on the client's clock."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from tgd.client.cluster.recorder import Event, Haul
+from tgd.client.cluster.spans import Span
+from tgd.runtime.events import Kind
+
+
+@dataclass
+class Timeline:
+    start: int = 0
+    end: int = 0
+    devices: dict[str, None] = field(default_factory=dict)  # in order
+    haul: Haul = field(default_factory=Haul)
+    spans: list[Span] = field(default_factory=list)
+
+    def transfers(self) -> Iterator[tuple[Event, Event]]:
+        """Each send with its receive."""
+        sends = {event.transfer: event for event in self.haul.events if event.kind is Kind.SEND}
+        for event in self.haul.events:
+            if event.kind is Kind.RECEIVE and event.transfer in sends:
+                yield sends[event.transfer], event
+
+    def align(self) -> None:
+        """Data that seems to arrive before it left shows an error in a clock. That is mended within its uncertainty."""
+        haul = self.haul
+        slack: dict[tuple[str, str], int] = {}
+        for send, receive in self.transfers():
+            pair, flight = (send.host, receive.host), receive.start - send.start
+            slack[pair] = min(flight, slack.get(pair, flight))
+        shifts: Counter[str] = Counter()
+        for _ in haul.offsets:
+            for (sender, receiver), flight in slack.items():
+                most = haul.offsets[sender].uncertainty + haul.offsets[receiver].uncertainty + shifts[sender]
+                shifts[receiver] = max(shifts[receiver], min(shifts[sender] - flight, most))
+        for host, shift in shifts.items():
+            offset = haul.offsets[host]
+            haul.offsets[host] = offset._replace(ahead=offset.ahead - shift, uncertainty=offset.uncertainty + shift)
+        # Another listener may hold the same events.
+        haul.events = sorted((_shifted(event, shifts[event.host]) for event in haul.events), key=_order)
+        self.start = min([self.start, *(event.start for event in haul.events[:1])])
+        self.end = max([self.end, *(event.end for event in haul.events)])
+
+
+def _shifted(event: Event, shift: int) -> Event:
+    return (
+        replace(event, ready=event.ready + shift, start=event.start + shift, end=event.end + shift) if shift else event
+    )
+
+
+def _order(event: Event) -> tuple[int, int]:
+    return event.start, -event.end

@@ -1,0 +1,184 @@
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from support.daemons import secure, spinning
+
+import tgd
+from tgd import ExecItem, Tensor
+from tgd.client.cluster.recorder import Event, Offset
+from tgd.client.profiling.timeline import Timeline
+from tgd.runtime.events import Kind
+
+BUSY = "__kernel void busy(__global volatile int *x, int n) { for (int i = 0; i < n; i++) x[0] += i; }"
+
+
+class Trace:
+    def __init__(self, path):
+        document = json.loads(path.read_text())
+        self.events, self.own = document["traceEvents"], document["tgd"]
+        self.slices = self.of("X")
+        self.pids = {e["args"]["name"]: e["pid"] for e in self.of("M") if e["name"] == "process_name"}
+        self.summary = self.own["summary"]
+
+    def of(self, phase):
+        return [event for event in self.events if event["ph"] == phase]
+
+    def named(self, start):
+        return [event for event in self.slices if event["name"].startswith(start)]
+
+    def transfers(self):
+        """The slices that each arrow joins."""
+        at = {(e["pid"], e["tid"], e["ts"], e["name"].split()[0]): e for e in self.slices}
+        ends = {e["id"]: e for e in self.of("f") if e["bp"] == "e"}
+        for start in self.of("s"):
+            pair = zip((start, ends[start["id"]]), ("send", "receive"))
+            yield [at[e["pid"], e["tid"], e["ts"], word] for e, word in pair]
+
+    def assert_nested(self):
+        tracks = defaultdict(list)
+        for event in self.slices:
+            tracks[event["pid"], event["tid"]].append((event["ts"], event["ts"] + event["dur"]))
+        for track in tracks.values():
+            assert not any(a < c < b < d for (a, b), (c, d) in itertools.combinations(sorted(track), 2))
+
+
+def busy(device, count):
+    return ExecItem.kernel(device.compile(BUSY), "busy", [device.alloc(4), np.int32(count)], global_size=(1,))
+
+
+def test_every_entry_of_every_replay_is_there_with_its_figures_and_its_line(cluster, hosts, tmp_path, capsys):
+    line = sys._getframe().f_lineno + 1
+    step = tgd.jit(lambda x: (x @ x).to(hosts[1]).to(cluster.devices[3]) + 1)
+    x = Tensor(np.ones((64, 64), np.float32))
+    step(x).numpy()  # captured before the profile began
+    before = cluster.stats()
+    with tgd.profile(tmp_path / "t.json"):
+        for _ in range(5):
+            assert step(x).numpy()[0, 0] == 65
+        assert (Tensor([1.5]) * 3).item() == 4.5
+    trace = Trace(tmp_path / "t.json")
+    kernels = [event for event in trace.slices if event["cat"] == "kernel"]
+    assert len(kernels) == cluster.stats()["kernels"] - before["kernels"] == 11
+    assert [event["ph"] for event in trace.events[: len(trace.of("M"))]] == ["M"] * len(trace.of("M"))
+    assert list(trace.pids) == ["client", *map(str, cluster.devices)]
+    threads = {(e["pid"], e["tid"]): e["args"]["name"] for e in trace.of("M") if e["name"] == "thread_name"}
+    assert {(tid, name) for (pid, tid), name in threads.items() if pid} == {(0, "COMPUTE"), (1, "COPY")}
+    assert {"SCHEDULE", "WAIT"} <= {threads[e["pid"], e["tid"]] for e in trace.slices if not e["pid"]}
+    products = [event for event in kernels if event["args"]["line"] == f"matmul (test_profile.py:{line})"]
+    assert [(event["pid"], event["tid"]) for event in products] == [(1, 0)] * 5
+    for event in products:
+        assert (event["args"]["operations"], event["args"]["bytes"]) == pytest.approx((2 * 64**3, 3 * 4 * 64**2), 0.35)
+        assert event["args"]["gflops"] == pytest.approx(event["args"]["operations"] / event["dur"] / 1000, 0.1, 0.01)
+        assert trace.own["sources"][event["name"]].count("__kernel") == 1
+    transfers = list(trace.transfers())
+    assert [(send["pid"], receive["pid"], receive["args"]["bytes"]) for send, receive in transfers] == [
+        (1, 3, 16384)
+    ] * 5
+    assert [(event["pid"], event["tid"], event["cat"]) for event in trace.named("copy from")] == [(4, 1, "copy")] * 5
+    assert {event["pid"] for event in trace.of("C")} == set(range(1, 7))
+    for device in trace.summary["devices"]:
+        assert sum(value for key, value in device.items() if key != "name") == pytest.approx(trace.summary["seconds"])
+    printed = capsys.readouterr()
+    assert not printed.out and all(word in printed.err for word in ("GFLOP/s", products[0]["name"], "The bottleneck"))
+
+
+def test_hosts_whose_clocks_are_seconds_apart_share_one_timeline(tmp_path):
+    def skewed(seconds):
+        return ["unshare", "--map-root-user", "--time", f"--monotonic={seconds}", "--fork", "--kill-child"]
+
+    if sys.platform != "linux" or subprocess.run([*skewed(1), "true"], capture_output=True).returncode:
+        pytest.skip("needs time namespaces")
+    with (
+        secure(tmp_path / "a", prefix=skewed(7)) as a,
+        secure(tmp_path / "b", prefix=skewed(-3)) as b,
+        tgd.connect(a.invited, b.invited) as cluster,
+    ):
+        start = time.monotonic()
+        with tgd.profile(tmp_path / "t.json", summary=False):
+            for size in (16, 1 << 20) * 10:
+                parts = [Tensor(np.ones(size, np.int32), device) for device in cluster.devices]
+                assert tgd.all_reduce(parts)[0].numpy()[-1] == 2
+        seconds = time.monotonic() - start
+    trace = Trace(tmp_path / "t.json")
+    for clock, skew in zip(trace.own["clocks"][-2:], (7e6, -3e6), strict=True):
+        assert abs(clock["offset_us"] - skew) <= clock["uncertainty_us"] < 1e6
+    transfers = list(trace.transfers())
+    assert len(transfers) == len(trace.named("send")) == len(trace.named("receive")) >= 30
+    assert all(send["ts"] <= receive["ts"] + receive["dur"] for send, receive in transfers)
+    assert all(0 <= event["ts"] <= event["ts"] + event["dur"] <= seconds * 1e6 for event in trace.slices)
+    trace.assert_nested()
+    assert a.token.reveal()[-30:] not in (tmp_path / "t.json").read_text()
+
+
+@pytest.mark.parametrize(("early", "left"), [(30, 0), (500, 400)])
+def test_a_clock_is_mended_only_within_its_uncertainty(early, left):
+    timeline = Timeline()
+    timeline.haul.offsets = {"a": Offset(0, 0, 50), "b": Offset(0, 0, 50)}
+    for kind, host, start in ((Kind.SEND, "a", 1000), (Kind.RECEIVE, "b", 1000 - early)):
+        timeline.haul.events.append(Event(kind, host, host, "", start, start, start + 5, 1, transfer=(1,)))
+    timeline.align()
+    [(send, receive)] = timeline.transfers()
+    assert send.start - receive.start == left
+
+
+def test_a_full_buffer_counts_what_it_drops(cluster, tmp_path):
+    graph = cluster.capture([busy(cluster.devices[0], 1)] * 10)
+    graph.replay(), cluster.synchronize()
+    with tgd.profile(tmp_path / "t.json", summary=False, limit=45):
+        for _ in range(10):
+            graph.replay()
+    trace = Trace(tmp_path / "t.json")
+    assert (len(trace.named("busy")), trace.own["dropped"][cluster.devices[0].host]) == (40, 60)
+    assert "60 events were dropped" in trace.summary["bottleneck"]
+
+
+def test_the_summary_names_the_bottleneck(cluster, hosts, tmp_path):
+    def verdict(work):
+        work(), cluster.synchronize()
+        with tgd.profile(tmp_path / "t.json", summary=False):
+            work()
+        return Trace(tmp_path / "t.json").summary
+
+    first, second = busy(hosts[0], 400_000_000), busy(hosts[1], 400_000_000)
+    turns = verdict(cluster.capture([first, ExecItem.copy(second.args[0], first.args[0]), second]).replay)
+    assert all(words in turns["bottleneck"] for words in ("is compute", "in busy", "take turns", "1.0 of 2"))
+    a, _, b, *_ = turns["devices"]
+    assert b["peer"] == pytest.approx(a["compute"], 0.5) and a["peer"] < b["peer"] / 2
+    near, far = hosts[0].alloc(64 << 20), hosts[1].alloc(64 << 20)
+    assert "moving data" in verdict(cluster.capture([ExecItem.copy(far, near)] * 4).replay)["bottleneck"]
+    assert "is the client" in verdict(lambda: time.sleep(0.2))["bottleneck"]
+
+
+def test_an_error_still_leaves_a_trace_of_a_cluster_that_came_and_went(tmp_path):
+    with pytest.raises(KeyError), tgd.profile(tmp_path / "t.json", summary=False), tgd.local() as inner:
+        [device] = inner.devices
+        inner.run([busy(device, 1)]), inner.synchronize()
+        inner.run([spinning(device)[1]])
+        raise KeyError
+    trace = Trace(tmp_path / "t.json")
+    assert [event["pid"] for event in trace.named("busy")] == [trace.pids[str(device)]]
+    assert trace.named("build")
+
+
+def test_a_path_that_cannot_be_written_is_refused_before_the_work(tmp_path):
+    for path in (tmp_path, tmp_path / "absent" / "t.json"):
+        with pytest.raises(ValueError, match="cannot write a profile"), tgd.profile(path):
+            pytest.fail("the block ran")
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_debug_prints_a_line_for_each_kernel(level):
+    script = "from tgd import Tensor\nfor _ in range(3): (Tensor([1.5]) * 3).item()"
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"TGD_DEBUG": str(level)}, capture_output=True
+    )
+    lines = [line for line in done.stderr.decode().splitlines() if "GFLOP/s" in line]
+    assert [line.endswith("mul (<string>:2)") for line in lines] == [True] * 3
+    assert done.stderr.count(b"__kernel") == level - 1
