@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tgd.client.jit.trees import Identity
-from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_unsent, reshaped, stored
+from tgd.client.lazy.values import Cut, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.structure import flatten, storage_of
 from tgd.compiler.shard.pieces import size_in_bytes
@@ -23,12 +24,13 @@ _sharing = threading.Lock()
 class Precomputed:
     """`recipe` makes the value from constants, and from the tensors that `sources` gives for its placeholders."""
 
-    node: UOp  # the value, as a BUFFER
-
-    def __init__(self, recipe: UOp, sources: Mapping[UOp, Tensor]) -> None:
-        self.recipe = recipe
-        self.sources = {placeholder: weakref.ref(tensor) for placeholder, tensor in sources.items()}
+    def __init__(self, recipe: UOp, leaves: Sequence[UOp], weights: Mapping[UOp, Tensor]) -> None:
+        self.recipe = self.node = recipe  # once it is computed, the node is a BUFFER
         self.made_from: list[object] | None = None
+        # A graph can stay cached after a tensor of its is gone. It is never replayed again, so the value can go.
+        forget = functools.partial(_forget, weakref.ref(self))
+        self.sources = {leaf: weakref.ref(weights[leaf], forget) for leaf in leaves if leaf in weights}
+        self._constants = [leaf for leaf in leaves if leaf not in weights]
 
     @staticmethod
     def of(recipe: UOp, weights: Mapping[UOp, Tensor]) -> Precomputed:
@@ -36,7 +38,7 @@ class Precomputed:
         flat = flatten([recipe])
         leaves = [node for node in flat.positions if node.op is Op.BUFFER]
         origins = tuple([Identity(weights.get(leaf, leaf)) for leaf in leaves])
-        fresh = Precomputed(recipe, {leaf: weights[leaf] for leaf in leaves if leaf in weights})
+        fresh = Precomputed(recipe, leaves, weights)
         with _sharing:
             return _shared.setdefault((flat.entries, *flat.arguments.values(), origins), fresh)
 
@@ -46,12 +48,14 @@ class Precomputed:
 
     def versions(self) -> list[object]:
         """A tensor changes by getting another node, or by a write to its memory."""
-        found: list[object] = []
-        for tensor in self.tensors():
-            found.append(weakref.ref(tensor._uop))
-            if (storage := storage_of(tensor._uop)).op is Op.BUFFER and not is_unsent(storage):
-                found += [(buffer.base or buffer)._version for buffer in buffers_of(storage)]
-        return found
+        nodes = [*(tensor._uop for tensor in self.tensors()), *self._constants]
+        held = (leaf for leaf in map(storage_of, nodes) if leaf.op is Op.BUFFER and not is_unsent(leaf))
+        return [*map(weakref.ref, nodes), *((b.base or b)._version for leaf in held for b in buffers_of(leaf))]
+
+
+def _forget(ref: weakref.ref[Precomputed], _: object) -> None:
+    if value := ref():
+        value.node = value.recipe
 
 
 def bring_up_to_date(values: Iterable[Precomputed]) -> None:
@@ -82,7 +86,9 @@ def _applied(values: list[Precomputed]) -> list[Tensor]:
     done: dict[UOp, UOp] = {}
     for node in toposort(value.recipe for value in values):
         if node.op is Op.BUFFER:
-            done[node] = reshaped(_on_loan(storage_of(sources[node]._uop) if node in sources else node), node.shape)
+            leaf = _on_loan(storage_of(sources[node]._uop) if node in sources else node)
+            # The mark keeps the result apart from its recipe, which computing it would otherwise overwrite.
+            done[node] = reshaped(mark(leaf, Cut(Lineage.NONE)), node.shape)
         else:
             inner = tuple([done[source] for source in node.src])
             done[node] = inner[0] if node.op is Op.MARK else node.with_src(inner)

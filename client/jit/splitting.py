@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Draw
-from tgd.client.lazy.values import Cut, devices_of, mark, reshaped, stored
+from tgd.client.lazy.values import Cut, devices_of, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.fusion import must_store
 from tgd.compiler.schedule.traits import Traits, find_traits
 from tgd.compiler.sizes import capacity, product
+from tgd.runtime.buffer import Buffer
 
 
 def split(
@@ -48,6 +49,13 @@ def split(
         else:
             done[node] = node.with_src(tuple([done[source] for source in node.src]))
     return [done[root] for root in roots], {node: value for value, node in placeholders.items()}
+
+
+def is_constant(node: UOp) -> bool:
+    """Whether a node of a call that is being traced has its value already, as it is made of no stand-in's."""
+    order = list(toposort([node]))
+    leaves = (leaf for leaf in order if leaf.op is Op.BUFFER and not is_unsent(leaf))
+    return node not in _varying(order, [leaf for leaf in leaves if not isinstance(leaf.arg.storage[0], Buffer)])
 
 
 def _placeholder(value: UOp) -> UOp:

@@ -109,6 +109,29 @@ def test_a_weight_from_a_file_takes_memory_once_for_all_graphs(cluster, tmp_path
     assert cluster.stats()["memory_used"] == before
 
 
+def test_the_results_go_with_their_weights(cluster):
+    class Layer:
+        def __init__(self):
+            self.w = Tensor(W)
+
+        @tgd.jit(precompute=True)
+        def __call__(self, x):
+            return x @ self.w
+
+    gc.collect()
+    before = cluster.stats()["memory_used"]
+    assert_close(Layer()(Tensor(X)), X @ W)
+    assert cluster.stats()["memory_used"] == before
+
+
+def test_a_write_to_a_buffer_that_it_reads_is_seen(cluster):
+    buffer = cluster.devices[0].alloc(W.nbytes)
+    layer = tgd.jit(lambda x: x @ Tensor.from_buffer(buffer, W.shape, "float32"), precompute=True)
+    for value in (W, -W):
+        buffer.write(value)
+        assert_close(layer(Tensor(X)), X @ value)
+
+
 @pytest.mark.parametrize("axis", [None, 1])
 def test_weights_are_sharded_once(cluster, hosts, axis):
     w, x = Tensor(W), Tensor(X).shard(hosts[:2])

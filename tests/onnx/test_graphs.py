@@ -143,6 +143,22 @@ def test_a_shape_may_depend_on_data():
         tgd.jit(model)({"x": Tensor(x)})
 
 
+def test_a_shape_that_a_device_works_out_from_constants_costs_no_later_wait(cluster):
+    """This is how PyTorch once exported `arange`."""
+    graph = parse(
+        """g (int64[n] x) => (int64[1, n] y) {
+            size = Shape (x)
+            ones = ConstantOfShape <value = int64[1] {1}> (size)
+            positions = NonZero (ones)
+            y = Add (x, positions)
+        }"""
+    )
+    model, inputs = tgd.onnx.load(graph), {"x": np.arange(100)}
+    assert_agree(model(inputs), reference(graph)(inputs))
+    costs = spent(cluster, lambda: model(inputs)["y"].numpy())
+    assert (costs["kernels"], costs["messages_sent"]) == (1, 1)
+
+
 FORMS = {
     "a folded batch norm": parse(
         """g (float[2, 3, 6, 6] x) => (float[2, 16, 3, 3] y) {

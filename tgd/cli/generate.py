@@ -66,7 +66,7 @@ def generate(
 
     with open_cluster(hosts, local, timeout) as cluster:
         files.weights()
-        with _progress_bars(cluster) as progress:
+        with _progress_bars(cluster, "quantising" if quantize else "reading") as progress:
             positions = len(ids) + max_tokens - 1
             loaded = load(files, split=split, layers=counts, quantize=quantize, positions=positions, progress=progress)
             generator = Generator(loaded)
@@ -124,15 +124,18 @@ def _console() -> Console:
 
 
 @contextmanager
-def _progress_bars(cluster: Cluster) -> Iterator[Progress]:
+def _progress_bars(cluster: Cluster, before: str) -> Iterator[Progress]:
+    """`before` says what goes on until the first weights are sent."""
     from rich import progress as rich
 
     columns = (rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), rich.DownloadColumn())
     console = _console()
     with rich.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        waiting = bars.add_task(before, total=None)
         tasks = {device: bars.add_task(f"loading device {at}", total=0) for at, device in enumerate(cluster.devices)}
 
         def show(device: Device, sent: int, total: int) -> None:
+            bars.update(waiting, visible=False)
             bars.update(tasks[device], completed=sent, total=total)
 
         yield show

@@ -14,6 +14,7 @@ from tgd.onnx.files import Source
 from tgd.onnx.operators import NEWEST, OLDEST, OPERATORS, Operator, find_operator
 from tgd.onnx.values import SMALL, Array, Unsupported, Weight
 from tgd.runtime import dtypes
+from tgd.runtime.errors import FormatError
 
 _PLAIN_CONSTANTS = {
     "value_float": np.float32,
@@ -81,6 +82,8 @@ class Reader:
         for proto in protos:
             if lost := [name for name in proto.input if name not in visible]:
                 raise self._source.damaged(f"{_label(proto)} reads {lost[0]!r}, which nothing before it gives")
+            if twice := [name for name in proto.output if name and name in visible]:
+                raise self._source.damaged(f"{_label(proto)} gives {twice[0]!r}, which has a value already")
             is_standard = proto.domain in ("", "ai.onnx")
             with self.noting(proto.op_type if is_standard else f"{proto.domain}.{proto.op_type}"):
                 # A subgraph is read even if its own operator is unknown, for what else is missing.
@@ -106,12 +109,12 @@ class Reader:
         if lacking := [name for name in names if name not in attributes]:
             raise self._source.damaged(f"{_label(proto)} lacks the attribute {lacking[0]}")
         if strange := [a.name for a in self._attributes(proto) if not _is_declared(a, schema)]:
-            raise self._source.damaged(f"{_label(proto)} cannot have this {strange[0]} at opset {self._opset}")
-        counts = len(proto.input), len(proto.output)
-        if not (
-            schema.min_input <= counts[0] <= schema.max_input and schema.min_output <= counts[1] <= schema.max_output
-        ):
-            raise self._source.damaged(f"{_label(proto)} cannot have {counts[0]} inputs and {counts[1]} outputs")
+            raise self._source.damaged(
+                f"{_label(proto)} has an attribute {strange[0]} that is not of opset {self._opset}"
+            )
+        taken, given = len(proto.input), len(proto.output)
+        if not (schema.min_input <= taken <= schema.max_input and schema.min_output <= given <= schema.max_output):
+            raise self._source.damaged(f"{_label(proto)} cannot have {taken} inputs and {given} outputs")
         reads = set(proto.input).union(*(value.outer for value in attributes.values() if isinstance(value, Graph)))
         if any(attribute.ref_attr_name for attribute in proto.attribute):
             bound = onnx.helper.make_node(proto.op_type, proto.input, proto.output, proto.name)
@@ -148,7 +151,7 @@ def read_opset(model: onnx.ModelProto, source: Source) -> int:
         raise source.damaged("it has no graph, no opset or no outputs")
     opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OLDEST)
     if not 0 < opset <= NEWEST:
-        raise Unsupported(f"{source.name} is of opset {opset}, and tgd runs opsets {OLDEST} to {NEWEST}")
+        raise FormatError(f"{source.name} is of opset {opset}, and tgd runs opsets {OLDEST} to {NEWEST}")
     return int(opset)
 
 

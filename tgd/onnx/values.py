@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import numpy.typing as npt
 import onnx
 
 from tgd.client.cluster import Device
+from tgd.client.jit.splitting import is_constant
 from tgd.client.lazy.arrays import upload
 from tgd.client.lazy.tracing import RECORDER
 from tgd.client.lazy.values import buffers_of, stored
@@ -108,7 +110,9 @@ def on_device(value: Value, home: Home) -> Tensor:
 
 def on_client(value: Value) -> Array:
     if isinstance(value, Tensor):
-        if RECORDER.get():
+        if not RECORDER.get():
+            return value.numpy()
+        if not is_constant(node := value.uop):
             raise NotKnown(value)
-        return value.numpy()
+        return contextvars.Context().run(lambda: Tensor(node).numpy())  # outside the capture
     return value.read() if isinstance(value, Weight) else np.asarray(value)
