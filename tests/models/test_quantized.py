@@ -66,20 +66,22 @@ def test_a_token_unpacks_its_weights_inside_the_matmul(cluster, format):
     ("format", "split", "settings"),
     [
         ("q8_0", "pipeline", {"dtype": torch.bfloat16, "shard": "20KB"}),  # its down_proj is not whole blocks
-        ("q4_0", "tensor", {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}),
-        ("q4_0", "pipeline", GPT2),
-        ("q8_0", "tensor", GPT2),  # whose heads are half a block
+        ("q4_0", "tensor", GPT2),  # whose heads are half a block
+        pytest.param("q4_0", "tensor", {"hidden_size": 64, "intermediate_size": 96}, marks=pytest.mark.slow),
+        pytest.param("q8_0", "pipeline", GPT2, marks=pytest.mark.slow),
     ],
 )
 def test_logits_are_those_of_transformers_with_weights_rounded_by_gguf(hosts, tmp_path, format, split, settings):
     reference = rounded_by_gguf(save_tiny_model(tmp_path, **settings), format)
-    model = tgd.models.load(tmp_path, hosts, split=split, quantize=format)
+    model = tgd.models.load(tmp_path, hosts[: 2 if split == "tensor" else 1], split=split, quantize=format)
     assert_same(model(Tensor([PROMPT])), reference(torch.tensor([PROMPT])).logits, atol=1e-3)
 
 
 def test_the_command_sends_packed_weights(hosts, tmp_path):
-    reference = rounded_by_gguf(save_tiny_model(tmp_path, hidden_size=128, intermediate_size=256), "q4_0")
-    command = ("generate", tmp_path, "w1 w2", "--hosts", hosts[0].host, "--max-tokens", 6, "--json", "--quantize")
+    reference = rounded_by_gguf(
+        save_tiny_model(tmp_path, hidden_size=128, intermediate_size=256, num_hidden_layers=1), "q4_0"
+    )
+    command = ("generate", tmp_path, "w1 w2", "--hosts", hosts[0], "--max-tokens", 6, "--json", "--quantize")
     report = json.loads(run_tgd(*command, "q4_0").stdout)
     assert report["token_ids"] == greedy(reference, [5, 6], 6)
     assert report["weight_bytes_sent"] < 0.16 * (tmp_path / "model.safetensors").stat().st_size

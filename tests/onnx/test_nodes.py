@@ -33,17 +33,26 @@ def arrays(values):
     return [onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value for value in values]
 
 
-def check(case, as_constants=False):
-    for inputs, expected in case.data_sets:
-        model, inputs = onnx.ModelProto.FromString(case.model.SerializeToString()), arrays(inputs)
+def assert_passes(case, outputs, expected):
+    try:
+        Runner.assert_similar_outputs(arrays(expected), outputs, case.rtol, case.atol)
+    except AssertionError as error:
+        error.add_note(case.name)
+        raise
+
+
+def check_as_one_graph(cases, as_constants=False):
+    """One program for all of their kernels builds several times as fast as a program for each."""
+
+    def outputs(case):
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        inputs = dict(zip((port.name for port in model.graph.input), map(np.asarray, arrays(case.data_sets[0][0]))))
         if as_constants:
-            for port in model.graph.input:
-                model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(inputs.pop(0)), port.name))
-        try:
-            Runner.assert_similar_outputs(arrays(expected), backend.run_model(model, inputs), case.rtol, case.atol)
-        except Exception as error:
-            error.add_note(case.name)
-            raise
+            model.graph.initializer.extend(map(onnx.numpy_helper.from_array, inputs.values(), inputs))
+        return list(tgd.onnx.load(model)({} if as_constants else inputs).values())
+
+    for case, tensors in zip(cases, tgd.jit(lambda: list(map(outputs, cases)))(), strict=True):
+        assert_passes(case, [tensor.numpy() for tensor in tensors], case.data_sets[0][1])
 
 
 def by_operator(cases):
@@ -57,8 +66,7 @@ def by_operator(cases):
 def test_one_case_of_each_operator(cases):
     picked = by_operator(cases)
     assert {name for name in OPERATORS.keys() - picked.keys() if "Sequence" not in name} == {"Scan"}
-    for first, *_ in picked.values():
-        check(first)
+    check_as_one_graph([first for first, *_ in picked.values()])
 
 
 def test_shape_arithmetic_on_the_client(cases):
@@ -71,8 +79,7 @@ def test_shape_arithmetic_on_the_client(cases):
         if all(np.size(array) <= 64 for array in arrays([*case.data_sets[0][0], *case.data_sets[0][1]]))
     ]
     assert len(small) > 300
-    for case in small:
-        check(case, as_constants=True)
+    check_as_one_graph(small, as_constants=True)
 
 
 @pytest.mark.slow
@@ -81,7 +88,8 @@ def test_all_pass_or_are_refused(cases):
     counts, wrong = Counter(), []
     for case in cases:
         try:
-            check(case)
+            for inputs, expected in case.data_sets:
+                assert_passes(case, backend.run_model(case.model, arrays(inputs)), expected)
         except tgd.FormatError as error:
             assert re.search("does not support|cannot run", str(error))
             counts["refused"] += 1

@@ -14,9 +14,8 @@ import onnx
 
 from tgd.client.cluster import Device
 from tgd.client.jit.splitting import is_constant
-from tgd.client.lazy.arrays import upload
 from tgd.client.lazy.tracing import RECORDER
-from tgd.client.lazy.values import buffers_of, stored
+from tgd.client.lazy.values import stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Shape, Split
 from tgd.compiler.ir.uop import UOp
@@ -69,7 +68,10 @@ class _Unsent:
     def send(self, devices: tuple[Device, ...], shape: Shape, split: Split | None) -> tuple[Buffer, ...]:
         assert split is None
         array = self.read()
-        return tuple(buffers_of(upload(array, None, device))[0] for device in devices)
+        buffers = tuple(device.alloc(array.nbytes) for device in devices)
+        for buffer in buffers:
+            buffer.write(array, cache=True)
+        return buffers
 
 
 def element_type(number: int) -> DType:
