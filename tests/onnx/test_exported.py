@@ -38,8 +38,8 @@ def check(path, cases, devices=None, split=None):
 @pytest.mark.parametrize(
     ("split", "shapes"),
     [
-        (None, [(1, 7), (3, 20)]),
-        pytest.param(None, [(1, 1), (2, 128), (8, 33)], marks=pytest.mark.slow),
+        (None, [(3, 20)]),
+        pytest.param(None, [(1, 1), (1, 7), (2, 128), (8, 33)], marks=pytest.mark.slow),
         pytest.param("batch", [(1, 7), (2, 9), (7, 20)], marks=pytest.mark.slow),
         pytest.param("pipeline", [(1, 7), (3, 20)], marks=pytest.mark.slow),
     ],

@@ -93,7 +93,7 @@ def _read(path: Path) -> Array:
     with path.open("rb") as file:
         try:
             return np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, EOFError, MemoryError, SyntaxError) as error:
+        except Exception as error:  # which of many depends on where it is damaged
             raise ValueError(f"{path} is damaged, or not a .npy file of numbers: {error}") from None
 
 
