@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 
 from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, shared_bytes
+from tgd.compiler.heuristics.panels import tile_in_panels
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.survey import extent, pointer, size_in_bytes, static_extent
 
 _WORK_PER_ITEM = 4096  # elements; below this, a CPU driver spends more on starting a work-item than in it
+_SQUARE = 16
 _CACHED = 64 << 10  # bytes; a smaller buffer is probably in a cache already
 _AHEAD = 8 << 10  # bytes of a stream to ask for before they are needed
 
@@ -17,8 +19,10 @@ _AHEAD = 8 << 10  # bytes of a stream to ask for before they are needed
 def shape(draft: Draft) -> None:
     lanes = min(max(draft.info.vector_width, 4), 16)
     if draft.survey.of_type(AxisType.REDUCE) and not draft.survey.of_type(AxisType.LOOP):
-        # 16-lane vectors come with 32 registers, narrower ones with 16. Half go to accumulators.
-        _tile_reduction(draft, lanes, accumulators=16 if lanes == 16 else 8)
+        registers = 32 if lanes == 16 else 16  # which is what CPUs with such vectors have
+        if tile_in_panels(draft, lanes, registers):
+            return
+        _tile_reduction(draft, lanes, accumulators=registers // 2)
     else:
         _vectorise_rows(draft, lanes)
     _prefetch_streams(draft)
@@ -43,7 +47,10 @@ def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
     if merit(best)[0] > 0 and best in outputs:
         width = draft.widen(best.arg.number, lanes, as_lanes=True)
         others = [axis for axis in shared if axis is not best]
-        accumulators //= draft.widen(best.arg.number, 4 if accumulators > 8 or not others else 2) if width > 1 else 1
+        vectors = 4 if accumulators > 8 or not others else 2
+        if not others:  # each row is then read once, and the longer a run of it, the fewer pages are touched
+            vectors = max(vectors, min(accumulators, draft.size(best.arg.number) // (2 * draft.info.compute_units)))
+        accumulators //= draft.widen(best.arg.number, vectors) if width > 1 else 1
         shared = others
     elif merit(best)[0] > 0:
         for closer in survey.closers:
@@ -78,7 +85,10 @@ def _vectorise_rows(draft: Draft, lanes: int) -> None:
         if closer.op is Op.REDUCE and contiguity(survey.loads, closer.src[-1]) >= 0:
             draft.widen(closer.src[-1].arg.number, lanes, as_lanes=True)
     along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(survey.stores, axis) > 0]
-    if not along or contiguity(survey.accesses, axis := along[-1]) <= 0:
+    if not along:
+        return
+    if contiguity(survey.accesses, axis := along[-1]) <= 0:
+        _transpose_in_blocks(draft, axis)
         return
     number, size = axis.arg.number, static_extent(axis)
     if axis.arg.type is AxisType.GLOBAL and (size is None or size % lanes) and extent(axis).hi >= lanes:
@@ -86,6 +96,14 @@ def _vectorise_rows(draft: Draft, lanes: int) -> None:
         number = draft.survey.next_number
         draft.apply(OptOps.LOOP, axis.arg.number, min(_WORK_PER_ITEM, extent(axis).hi))
     draft.widen(number, lanes, as_lanes=True)
+
+
+def _transpose_in_blocks(draft: Draft, written: UOp) -> None:
+    """Where loads run along another axis than stores, a square of both uses whole cache lines on either side."""
+    read = [axis for axis in draft.survey.of_type(AxisType.GLOBAL) if contiguity(draft.survey.loads, axis) > 0]
+    if read and written.arg.type is AxisType.GLOBAL and min(extent(read[-1]).hi, extent(written).hi) >= _SQUARE:
+        draft.apply(OptOps.LOOP, written.arg.number, _SQUARE)
+        draft.apply(OptOps.LOOP, read[-1].arg.number, min(extent(read[-1]).hi, _WORK_PER_ITEM // _SQUARE))
 
 
 def _prefetch_streams(draft: Draft) -> None:

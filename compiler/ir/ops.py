@@ -250,7 +250,7 @@ class OptOps(Enum):
     PADTO = auto()  # rounds the extent up to a multiple, and masks what is new
     SWAP = auto()
     TC = auto()  # has tensor cores run the reduction over the axis
-    PREFETCH = auto()  # has reductions ask for what they will stream from memory so many turns of the axis later
+    PREFETCH = auto()  # asks for what will be streamed from memory, or else for all loads, so many turns ahead
 
     def __repr__(self) -> str:
         return f"OptOps.{self.name}"

@@ -9,7 +9,7 @@ from tgd.compiler.ir.uop import UOp, substitute
 from tgd.compiler.kernel.groups import turns
 from tgd.compiler.kernel.ranges import rebuild
 from tgd.compiler.kernel.splits import divides, pad, split, split_among
-from tgd.compiler.kernel.survey import SIDE_BY_SIDE, Survey, extent
+from tgd.compiler.kernel.survey import SIDE_BY_SIDE, Survey, extent, pointer
 from tgd.compiler.kernel.tensor_cores import use_tensor_cores
 from tgd.compiler.linear import stride
 from tgd.compiler.simplify import simplify
@@ -122,14 +122,12 @@ def _stage(closer: UOp, axis: UOp, inner: UOp) -> UOp:
 
 
 def _prefetch(survey: Survey, axis: UOp, ahead: int) -> UOp:
-    streams = survey.streams
+    streams = survey.streams or [load for load in survey.loads if pointer(load) not in survey.written]
 
     def change(original: UOp, node: UOp) -> UOp:
         if original not in streams or not (step := stride(original.src[1], axis)):
             return node
-        pointer, index, *condition = node.src
-        return node.with_src(
-            (pointer.after(UOp(Op.PREFETCH, VOID, (pointer, index + step * ahead))), index, *condition)
-        )
+        memory, index, *condition = node.src
+        return node.with_src((memory.after(UOp(Op.PREFETCH, VOID, (memory, index + step * ahead))), index, *condition))
 
     return rebuild(survey.nodes, change)

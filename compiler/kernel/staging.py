@@ -19,8 +19,6 @@ from tgd.compiler.linear import stride
 from tgd.compiler.simplify import simplify
 from tgd.runtime.errors import KernelOptError
 
-_IN_TILE = (AxisType.STAGE, AxisType.LOCAL, *SIDE_BY_SIDE)
-
 
 def stage_operands(ast: UOp) -> UOp:
     survey = Survey(ast)
@@ -31,12 +29,12 @@ def stage_operands(ast: UOp) -> UOp:
 
     def stage(_: UOp, node: UOp) -> UOp:
         if node.op is not Op.REDUCE or not (
-            tiled := {axis for axis in node.src[1:] if axis.arg.type is AxisType.STAGE}
+            tiled := [axis for axis in node.src[1:] if axis.arg.type is AxisType.STAGE]
         ):
             return node
         for operand in _shared_operands(node, tiled, survey.written):
             if operand not in staged:
-                staged[operand] = _through_tile(operand, items, survey.next_scratch + len(staged), numbers)
+                staged[operand] = _through_tile(operand, tiled, items, survey.next_scratch + len(staged), numbers)
         return substitute(node, staged)
 
     def relabel(_: UOp, node: UOp) -> UOp:
@@ -46,7 +44,7 @@ def stage_operands(ast: UOp) -> UOp:
     return simplify(rebuild(list(toposort([rebuild(survey.nodes, stage)])), relabel))
 
 
-def _shared_operands(reduction: UOp, tiled: set[UOp], written: set[UOp]) -> list[UOp]:
+def _shared_operands(reduction: UOp, tiled: list[UOp], written: set[UOp]) -> list[UOp]:
     sharers = {axis for axis in reduction.ranges if axis.arg.type in (AxisType.LOCAL, AxisType.LOOP)}
 
     def is_shared(node: UOp) -> bool:
@@ -63,10 +61,12 @@ def _shared_operands(reduction: UOp, tiled: set[UOp], written: set[UOp]) -> list
     return list(filter(is_shared, toposort(reduction.src[:1], is_open)))
 
 
-def _through_tile(operand: UOp, items: list[UOp], number: int, numbers: Iterator[int]) -> UOp:
+def _through_tile(operand: UOp, tiled: list[UOp], items: list[UOp], number: int, numbers: Iterator[int]) -> UOp:
     # The tile is laid out for its readers. The axis that was split off first, which is the one for lanes, is last.
-    axes = [axis for axis in operand.ranges if axis.arg.type in _IN_TILE]
-    axes.sort(key=lambda axis: (min(_IN_TILE.index(axis.arg.type), 2), -axis.arg.number))
+    lanes = sorted(
+        (axis for axis in operand.ranges if axis.arg.type in SIDE_BY_SIDE), key=lambda axis: -axis.arg.number
+    )
+    axes = [axis for axis in (*tiled, *items, *lanes) if axis in operand.ranges]
     if not all(map(static_extent, axes)):
         raise KernelOptError("STAGE needs ranges of fixed extents for its tile")
     tile = UOp(Op.SCRATCH, operand.dtype, (), Scratch(number, turns(axes), is_local=True))

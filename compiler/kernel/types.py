@@ -6,6 +6,8 @@ device. Bools are only combined by logic, and are bytes in memory. Integer divis
 
 from __future__ import annotations
 
+import functools
+
 from tgd.compiler.ir.ops import ARITHMETIC, COMPARISONS, INDEX, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.rewrite import PatternMatcher, UPat, rule
@@ -14,6 +16,12 @@ from tgd.runtime import dtypes
 _HALVES = (dtypes.float16, dtypes.bfloat16)
 _INTEGERS = (*dtypes.SIGNED.values(), *dtypes.UNSIGNED.values())
 _LOGIC = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
+# A minimax fit of erf(x) / x as a ratio of polynomials in x², highest power first, up to where erf rounds to 1.
+_ERF = (
+    (2.0500875e-06, 0.00028488322, 0.0037656305, 0.052748766, 0.19040675, 1.1283791),
+    (3.809174e-05, 0.0011625391, 0.014969244, 0.11410923, 0.5020763, 1.0),
+)
+_ERF_LIMIT = 3.92
 _x, _y = UPat.var("x"), UPat.var("y")
 
 
@@ -125,6 +133,17 @@ def expand_sigmoid(x: UOp) -> UOp:
     return 1 / (1 + UOp(Op.MATH, x.dtype, (-x,), "exp"))
 
 
+@rule(UPat(Op.MATH, dtypes.float32, (_x,), arg="erf"))
+def expand_erf(x: UOp) -> UOp:
+    """Drivers' own branch on the argument, which is slow on vectors. This is within 8 ulp, and OpenCL allows 16."""
+    square = x * x
+    above, below = (
+        functools.reduce(lambda total, c: total * square + c, terms[1:], x.like(terms[0])) for terms in _ERF
+    )
+    ratio = (x * above / below).minimum(1).maximum(-1)
+    return (square > _ERF_LIMIT**2).where((x < 0).where(x.like(-1), 1), ratio)
+
+
 @rule(UPat(Op.THREEFRY, src=(UPat.var("key"), UPat.var("counter"))))
 def expand_threefry(key: UOp, counter: UOp) -> UOp:
     """Threefry-2x32 with 20 rounds, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011)."""
@@ -156,6 +175,7 @@ LOWER_TYPES = PatternMatcher(
         convert_floats_through_signed,
         divide_as_python_does,
         expand_sigmoid,
+        expand_erf,
         expand_threefry,
     ]
 )

@@ -1,0 +1,99 @@
+"""Large products and convolutions on a CPU.
+
+A work-item copies a panel of one operand, a few vectors wide, to local memory, and then multiplies many rows of the
+other by it. Whatever its layout was, the panel is contiguous and stays in the core's own cache.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, shared_bytes
+from tgd.compiler.ir.ops import AxisType, OptOps
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.groups import turns
+from tgd.compiler.kernel.survey import condition, extent, static_extent, step_along
+
+_LEAST_WORK = 1 << 21  # multiplications. Below this, a large tile takes longer to compile than it will ever save
+_LEAST_ROWS = 16  # that pay for a panel, where there would be no vectors without it
+_MANY_ROWS = 256  # that pay for one anyway, if the operand does not fit the cache
+_LEAST_DEPTH = 16
+_PAGE = 1024  # elements
+_AHEAD = 16  # turns
+
+
+class _Layout(NamedTuple):
+    columns: UOp
+    rows: list[UOp]  # the axes of the grid that the panel is the same along
+
+
+def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
+    """Whether the kernel is one for this."""
+    survey = draft.survey
+    reduced, grid = survey.of_type(AxisType.REDUCE), survey.of_type(AxisType.GLOBAL)
+    if not all(map(static_extent, reduced)) or any(not closer.ranges.issubset(grid) for closer in survey.reductions):
+        return False
+    depth = sum(turns(closer.src[1:]) for closer in survey.reductions)
+    if depth < _LEAST_DEPTH or depth * turns(grid) < _LEAST_WORK or (layout := _find_layout(draft, lanes)) is None:
+        return False
+    columns, rows = layout
+    # The panel shares the cache with the rows that pass through it.
+    itemsize = max(closer.dtype.itemsize for closer in survey.reductions)
+    room = draft.info.local_memory * 5 // 8 // (depth * lanes * max(itemsize, 4))
+    if not room or draft.widen(columns.arg.number, lanes, as_lanes=True) == 1:
+        return False
+    # Where each step of the sum is on another page of the rows, no CPU foresees it. A tall tile uses more of a line.
+    steps = [step_along(load, reduced[-1]) or 0 for load in inner_loads(survey) if rows[-1] in load.ranges]
+    is_tall = max(steps, default=0) >= _PAGE
+    vectors = draft.widen(columns.arg.number, min(2 if is_tall else registers // 8, room))
+    height = min((registers - 4) // max(vectors, 2), 16 if is_tall else 8)
+    for axis in reversed(rows):
+        height //= draft.widen(axis.arg.number, height)
+    if is_tall:
+        draft.apply(OptOps.PREFETCH, reduced[-1].arg.number, _AHEAD)
+    for closer in survey.reductions:
+        draft.apply(OptOps.STAGE, closer.src[1].arg.number, extent(closer.src[1]).hi)
+    _loop_over_rows(draft, [axis.arg.number for axis in rows], turns(rows))
+    return True
+
+
+def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
+    survey = draft.survey
+    loads, grid, reduced = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
+
+    def filled(axis: UOp) -> float:
+        return extent(axis).hi / (extent(axis).hi + -extent(axis).hi % lanes)
+
+    def loads_along(axis: UOp) -> list[UOp]:
+        return [load for load in loads if axis in load.ranges]
+
+    has_vectors = any(contiguity(loads_along(axis), axis) > 0 and filled(axis) > 0.7 for axis in (*grid, *reduced))
+    found = []
+    for axis in grid:
+        panel = loads_along(axis)
+        rows = [other for other in grid if all(other not in load.ranges for load in panel)]
+        is_masked = any(axis in condition(load).ranges for load in panel)
+        if not panel or len(panel) == len(loads) or is_masked or not static_extent(axis) or filled(axis) < 0.85:
+            continue
+        if (reuse := math.prod(max(extent(other).lo, 1) for other in rows)) < _LEAST_ROWS:
+            continue
+        steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
+        if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
+            return None  # its buffer is in panels already
+        is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= draft.info.local_memory
+        if not has_vectors or (is_large and contiguity(survey.stores, axis) > 0):
+            found.append(_Layout(axis, rows))
+    return max(found, key=lambda layout: contiguity(survey.stores, layout.columns), default=None)
+
+
+def _loop_over_rows(draft: Draft, numbers: list[int], rows: int) -> None:
+    """A work-item takes as many rows as leaves enough work-items for the cores, since each packs its own panel."""
+    tiles = math.prod(map(draft.size, numbers))
+    panels, cores = turns(draft.survey.of_type(AxisType.GLOBAL)) // tiles, draft.info.compute_units
+    blocks = max(min(-(-4 * cores // panels), rows // _MANY_ROWS), min(-(-cores // panels), rows // _LEAST_ROWS), 1)
+    wanted = -(-tiles // blocks)
+    for number in reversed(numbers):
+        if (amount := min(wanted, draft.size(number))) > 1:
+            draft.apply(OptOps.LOOP, number, amount)
+        wanted = -(-wanted // max(amount, 1))
