@@ -4,6 +4,7 @@ from tgd.compiler.ir.ops import AxisType, KernelInfo, Op, Opt, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.rewrite import PatternMatcher, UPat, graph_rewrite
 from tgd.compiler.sizes import Variable
+from tgd.compiler.tracking import track_rewrites
 
 __all__ = [
     "AxisType",
@@ -16,4 +17,5 @@ __all__ = [
     "UPat",
     "Variable",
     "graph_rewrite",
+    "track_rewrites",
 ]

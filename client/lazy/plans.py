@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tgd.client.cluster import Cluster, Device, Graph
+from tgd.client.cluster.spans import spanned
 from tgd.client.kernels.choices import CHOICES, compile_as_chosen
 from tgd.compiler.ir.ops import Op, Split
 from tgd.compiler.ir.uop import UOp
@@ -65,10 +66,12 @@ class Planner:
         planner: Planner = cluster._caches.get(Planner) or cluster._caches.setdefault(Planner, Planner(cluster))
         return planner
 
+    @spanned("compile")
     def compile(self, structure: Structure) -> Schedule:
         with self._compiling() as library:
             return compile_schedule(structure, library)
 
+    @spanned("compile")
     def refreshed(self, schedule: Schedule) -> Schedule:
         with self._compiling() as library:
             return replace(schedule, items=library.refreshed(schedule.items, schedule.kernels))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tgd.client.cluster.interrupts import uninterrupted
+from tgd.client.cluster.spans import spanned
 from tgd.client.lazy.constants import settle_constants
 from tgd.client.lazy.plans import Plan, Planner, bound_to, to_read, value_of
 from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, output, settle
@@ -42,6 +43,7 @@ class _Bound(NamedTuple):
 _promised: weakref.WeakKeyDictionary[UOp, _Result] = weakref.WeakKeyDictionary()
 
 
+@spanned("schedule")
 def realize(roots: Sequence[UOp], live: Live, is_read: bool = False) -> None:
     """Afterwards each root `is_computed`. With `is_read`, small ones are on their way back."""
     if _promised:

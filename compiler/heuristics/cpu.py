@@ -47,10 +47,7 @@ def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
     if merit(best)[0] > 0 and best in outputs:
         width = draft.widen(best.arg.number, lanes, as_lanes=True)
         others = [axis for axis in shared if axis is not best]
-        vectors = 4 if accumulators > 8 or not others else 2
-        if not others:  # each row is then read once, and the longer a run of it, the fewer pages are touched
-            vectors = max(vectors, min(accumulators, draft.size(best.arg.number) // (2 * draft.info.compute_units)))
-        accumulators //= draft.widen(best.arg.number, vectors) if width > 1 else 1
+        accumulators //= draft.widen(best.arg.number, 4 if accumulators > 8 or not others else 2) if width > 1 else 1
         shared = others
     elif merit(best)[0] > 0:
         for closer in survey.closers:

@@ -73,11 +73,12 @@ def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
     for axis in grid:
         panel = loads_along(axis)
         rows = [other for other in grid if all(other not in load.ranges for load in panel)]
-        is_masked = any(axis in condition(load).ranges for load in panel)
-        if not panel or len(panel) == len(loads) or is_masked or not static_extent(axis) or filled(axis) < 0.85:
+        if not panel or len(panel) == len(loads) or not static_extent(axis) or filled(axis) < 0.85:
             continue
         if (reuse := math.prod(max(extent(other).lo, 1) for other in rows)) < _LEAST_ROWS:
             continue
+        if any(axis in condition(load).ranges for load in panel) and turns(reduced) > reuse:
+            continue  # masked elements are copied one by one, which takes longer than to store a result out of order
         steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
         if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
             return None  # its buffer is in panels already

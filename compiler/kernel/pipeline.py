@@ -19,9 +19,10 @@ from tgd.compiler.kernel.staging import stage_operands
 from tgd.compiler.kernel.survey import SCRATCH_ALIGNMENT, Survey, extent, static_extent
 from tgd.compiler.kernel.types import LOWER_TYPES
 from tgd.compiler.render.dialects import OPENCL, Dialect
-from tgd.compiler.render.printer import Function, Parameter, parameters_of, render
+from tgd.compiler.render.printer import Function, Parameter, parameters_of, program_source, render
 from tgd.compiler.render.scalars import SCALARS
 from tgd.compiler.rewrite import graph_rewrite
+from tgd.compiler.tracking import note_kernel, track_rewrites
 from tgd.runtime import dtypes
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import CompileError
@@ -49,6 +50,7 @@ def passes(loops: UOp, info: DeviceInfo, opts: Sequence[Opt]) -> Iterator[tuple[
     yield "lowered", graph_rewrite(ast, LOWER_TYPES)
 
 
+@track_rewrites
 def compile_kernel(
     ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None, dialect: Dialect = OPENCL
 ) -> Compiled:
@@ -69,6 +71,7 @@ def compile_kernel(
     # A CPU's loads are as fast at any address.
     alignment = min(info.alignment, SCRATCH_ALIGNMENT) if info.kind == "gpu" else 0
     function = render(lowered, ast.arg.name or _name(loops), parameters, dialect, alignment)
+    note_kernel(function.name, program_source([function]), {"loops": loops, **forms}, opts)
     grid = grid_of(forms["expanded"])
     global_size = tuple(size.to_expr() for size in grid.global_size)
     return Compiled(function, parameters, global_size, grid.local_size, estimate(loops), tuple(opts))

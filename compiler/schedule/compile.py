@@ -20,6 +20,7 @@ from tgd.compiler.schedule.prepare import prepare
 from tgd.compiler.schedule.structure import Structure, rebuild, scalar_name, storage_of
 from tgd.compiler.shard.pieces import Spread, home, size_in_bytes
 from tgd.compiler.sizes import capacity, span, tidy
+from tgd.compiler.tracking import note_schedule, track_rewrites
 from tgd.runtime.buffer import Buffer, Owner, Program
 from tgd.runtime.dtypes import DType
 from tgd.runtime.expr import Var
@@ -51,6 +52,7 @@ class _Call(NamedTuple):
     origin: str
 
 
+@track_rewrites
 def compile_schedule(structure: Structure, library: Library) -> Schedule:
     nodes: list[UOp] = []
     for entry in structure.entries:
@@ -93,6 +95,7 @@ def compile_schedule(structure: Structure, library: Library) -> Schedule:
     found = dict(zip(calls, library.find((call.lowered.ast, call.device) for call in calls.values())))
     items = [_launch(step, *found[at]) if isinstance(step, _Call) else step for at, step in enumerate(steps)]
     items, temporaries = plan_memory(items, claimed.union(*(slot.buffers for slot in given.values())))
+    note_schedule(roots, items)
     return Schedule(items, given, results, temporaries, {at: call.lowered.ast for at, call in calls.items()})
 
 

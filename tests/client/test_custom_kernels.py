@@ -1,5 +1,8 @@
 """Kernels that a user writes, against NumPy."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.devices import as_gpu, compiling_with, gpu_shaped, source_of
@@ -365,3 +368,10 @@ def test_a_missing_or_wrong_gradient_is_named(cluster):
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
             x.custom_kernel(fxn=double, grad_fxn=grad_fxn)[0].sum().backward()
+
+
+def test_the_examples_of_the_guide(cluster):
+    guide = (Path(__file__).parents[2] / "docs" / "custom-kernels.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+    assert len(examples) == 4
+    exec("\n".join(examples), {})
