@@ -1,0 +1,1 @@
+"""`tgd viz`: a local page that shows a trace or a recording of rewrites."""

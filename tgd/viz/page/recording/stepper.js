@@ -1,0 +1,92 @@
+// Steps through the rules that fired under one call, showing the graph before and after each.
+
+import { element, keyHints, markCurrent } from "../dom.js";
+import { count, place, plural } from "../format.js";
+import { PYTHON, sourceView } from "../source.js";
+import { GraphView } from "./graph.js";
+
+const AROUND_A_CHANGE = 60; // nodes
+
+export class Stepper {
+  #at = 0;
+  #open = null; // the rewrite whose steps are listed, and that list
+
+  constructor(rewrites, rules, nodes) {
+    Object.assign(this, { rules, nodes });
+    // A rewrite in which no rule fired is a stop too, when those are asked for.
+    this.everyStop = rewrites.flatMap((rewrite) =>
+      rewrite.steps.length ? rewrite.steps.map((_, index) => ({ rewrite, index })) : [{ rewrite, index: null }],
+    );
+    const idle = rewrites.filter(({ steps }) => !steps.length).length;
+    const box = element("input", { type: "checkbox", onchange: () => this.#list(box.checked) });
+    box.checked = idle === rewrites.length;
+    const choice = idle > 0 && element("label.faint", box, ` Show ${count(idle)} in which no rule fired`);
+    this.list = element("nav.steps.scroll", { "aria-label": "Rewrites" });
+    this.stage = element("div.stage.column");
+    this.back = element("button", { onclick: () => this.step(-1) }, "← Back");
+    this.next = element("button", { onclick: () => this.step(1) }, "Next →");
+    this.progress = element("span.progress", { role: "status" });
+    const controls = element("div.controls", this.back, this.next, this.progress, element("span.push"), keyHints({ "← →": "step", Wheel: "zoom", Drag: "pan" }));
+    const side = element("div.column.side", this.list, choice);
+    this.element = element("div.stepper", side, element("div.column", controls, this.stage));
+    this.#list(box.checked);
+  }
+
+  step(direction) {
+    if (this.stops[this.#at + direction]) this.#show(this.#at + direction);
+  }
+
+  #list(withIdle) {
+    const current = this.stops?.[this.#at];
+    this.stops = this.everyStop.filter(({ index }) => withIdle || index !== null);
+    this.headings = new Map();
+    this.stops.forEach(({ rewrite, index }, at) => {
+      if (index) return;
+      const note = element("small", `from ${rewrite.caller[2]} · ${plural(rewrite.steps.length, "step")}`);
+      this.headings.set(rewrite, element("button.rewrite", { onclick: () => this.#show(at) }, rewrite.name, note));
+    });
+    this.list.replaceChildren(element("div", [...this.headings.values()]));
+    this.#open = null;
+    if (this.stops.length) this.#show(Math.max(0, this.stops.indexOf(current)));
+    else this.stage.replaceChildren(element("p.empty", "No rule fired."));
+  }
+
+  #show(at) {
+    this.#at = at;
+    const { rewrite, index } = this.stops[at];
+    if (this.#open?.rewrite !== rewrite) {
+      this.#open?.steps.remove();
+      const entry = ([rule], offset) =>
+        element("button.step.code", { onclick: () => this.#show(at - index + offset) }, this.rules[rule].place[2]);
+      this.#open = { rewrite, steps: element("div", rewrite.steps.map(entry)) };
+      this.headings.get(rewrite).after(this.#open.steps);
+    }
+    markCurrent(this.list, index === null ? this.headings.get(rewrite) : this.#open.steps.children[index]);
+    this.progress.textContent = `${count(at + 1)} of ${count(this.stops.length)}`;
+    [this.back.disabled, this.next.disabled] = [at === 0, at === this.stops.length - 1];
+    this.stage.replaceChildren(...(index === null ? this.#unchanged(rewrite) : this.#change(rewrite, index)));
+  }
+
+  #caption(rewrite, ...lead) {
+    const where = `${rewrite.name} at ${place(rewrite.place)}, called from ${place(rewrite.caller)}`;
+    const failure = rewrite.after === null && element("span.error", "This rewrite raised.");
+    return element("div.caption", lead, failure, element("span.faint.push", { title: rewrite.place[0] }, where));
+  }
+
+  #unchanged(rewrite) {
+    const { before } = rewrite;
+    return [new GraphView(this.nodes.graph([before]), { focus: before }).element, this.#caption(rewrite, "No rule fired.")];
+  }
+
+  #change(rewrite, index) {
+    const sides = this.nodes.step(rewrite, index).map(({ root, focus, changed }, isAfter) => {
+      const [caption, mark] = isAfter ? ["After", "added"] : ["Before", "removed"];
+      const graph = this.nodes.graph([root], focus);
+      const options = { focus: graph.has(focus) ? focus : root, changed, mark, caption, limit: AROUND_A_CHANGE };
+      return new GraphView(graph, options).element;
+    });
+    const { place: where, source } = this.rules[rewrite.steps[index][0]];
+    const lead = [element("b.code", where[2]), element("span.faint", { title: where[0] }, place(where))];
+    return [element("div.sides", sides), this.#caption(rewrite, ...lead), sourceView(source, PYTHON, where[1])];
+  }
+}
