@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar, overload
 
+from tgd.compiler.ir.ops import Opt
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.recording import Call, Form, Item, Node, Place, Recording, Rewrite, RuleInfo, Step
 from tgd.runtime.buffer import Buffer
@@ -99,10 +100,7 @@ class Tracker:
             return result
         finally:
             if known:
-                new = set(itertools.islice(reversed(done), len(done) - known))
-                met = toposort(brought_in, lambda old: old in new or old not in done)
-                changed = [old for old in met if old not in new and done.get(old, old) is not old]
-                record.reused = [(node(old), node(done[old])) for old in changed]
+                record.reused = [(node(old), node(done[old])) for old in _reused(brought_in, done, known)]
 
 
 _recorders: list[Recorder] = []  # the last one records, on all threads
@@ -146,11 +144,12 @@ def track_rewrites(function: Callable[P, R] | None = None, /, *, name: str | Non
     return tracked
 
 
-def note_kernel(name: str, source: str, forms: Mapping[str, UOp], opts: Iterable[object]) -> None:
+def note_kernel(name: str, source: str, forms: Mapping[str, UOp], opts: Iterable[Opt]) -> None:
     """What the tracked function that is running has made."""
     if tracker := TRACKER.get():
         call = tracker.call
-        call.kernel, call.source, call.options = name, source, [_describe(opt) for opt in opts]
+        call.kernel, call.source = name, source
+        call.options = [f"{opt.op.name}({opt.axis}, {opt.amount})" for opt in opts]
         call.forms = [Form(form, [tracker.recorder.node(ast)]) for form, ast in forms.items()]
 
 
@@ -158,6 +157,14 @@ def note_schedule(roots: Iterable[UOp], items: Sequence[ExecItem]) -> None:
     if tracker := TRACKER.get():
         tracker.call.forms = [Form("tensors", [tracker.recorder.node(root) for root in roots])]
         tracker.call.items = list(_items(items))
+
+
+def _reused(roots: list[UOp], done: dict[UOp, UOp], known: int) -> list[UOp]:
+    """The nodes that a rewrite changed with no rule, since they were among the first `known` entries of `done`."""
+    new = set(itertools.islice(reversed(done), len(done) - known))
+    met = toposort(roots, lambda node: node in new or node not in done)
+    met |= {node.with_src(tuple([done.get(s, s) for s in node.src])): None for node in met if node in new}
+    return [node for node in met if node not in new and done.get(node, node) is not node]
 
 
 def _items(items: Sequence[ExecItem]) -> Iterator[Item]:

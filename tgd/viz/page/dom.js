@@ -33,9 +33,16 @@ export function table(columns, rows, pick) {
   const line = (row, index) => {
     const choose = () => pick(row, index);
     const actions = pick && { tabindex: 0, onclick: choose, onkeydown: ({ key }) => key === "Enter" && choose() };
-    return element("tr", actions, columns.map((column) => cell("td", column, column.cell(row, index))));
+    return element(
+      "tr",
+      actions,
+      columns.map((column) => cell("td", column, column.cell(row, index))),
+    );
   };
-  const head = element("tr", columns.map((column) => cell("th", column, column.title)));
+  const head = element(
+    "tr",
+    columns.map((column) => cell("th", column, column.title)),
+  );
   return element("table", element("thead", head), element("tbody", rows.map(line)));
 }
 
@@ -48,7 +55,7 @@ export function markCurrent(parent, node) {
 
 export function keyHints(hints) {
   const hint = ([keys, action]) => element("span", element("kbd", keys), ` ${action}`);
-  return element("span.hints", Object.entries(hints).map(hint));
+  return element("span.hints", hints.map(hint));
 }
 
 /** Runs the action for a plain key, unless it is being typed into a field. */

@@ -27,5 +27,8 @@ export function moment(microseconds, step) {
   return `${(microseconds / size).toFixed(digits)} ${unit}`;
 }
 
+/** A local daemon goes by its socket, whose folder says nothing. */
+export const withoutFolders = (text) => text.replace(/ipc:\/\/\S*\//g, "");
+
 /** `simplify.py:54`, for a place in a recording. */
 export const place = ([file, line]) => (file ? `${file.split("/").at(-1)}:${line}` : "");

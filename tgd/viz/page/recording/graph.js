@@ -5,7 +5,7 @@ import { count, shortened } from "../format.js";
 import { Graph, layout } from "../vendor/dagre/dagre.esm.js";
 
 const [CHARACTER, LINE, PADDING, LONGEST] = [6.7, 14, 8, 34];
-const READABLE = 0.7; // the least scale at which a graph opens
+const READABLE = 0.8; // the least scale at which a graph opens
 
 /** The `limit` nodes nearest to `centre`, and those of them that have neighbours beyond. */
 function neighbourhood(graph, centre, limit) {
@@ -24,7 +24,7 @@ function neighbourhood(graph, centre, limit) {
 }
 
 function place(graph, shown) {
-  const placed = new Graph().setGraph({ nodesep: 14, ranksep: 26, edgesep: 8, marginx: 20, marginy: 20 });
+  const placed = new Graph().setGraph({ nodesep: 14, ranksep: 30, edgesep: 8, marginx: 20, marginy: 20 });
   for (const id of shown) {
     const { title, lines } = graph.get(id);
     const texts = [title, ...lines].map((text) => shortened(text, LONGEST));
@@ -41,7 +41,8 @@ function place(graph, shown) {
 /** An edge ends at the place of its operand along the user's top, so their order can be read. */
 function edgePath(placed, source, user, share) {
   const [from, to] = [placed.node(`${source}`), placed.node(`${user}`)];
-  const bends = placed.edge(`${source}`, `${user}`).points.slice(2, -2);
+  const { points } = placed.edge(`${source}`, `${user}`);
+  const bends = points.length > 3 ? points.slice(1, -1) : [];
   const end = { x: to.x + to.width * (share - 0.5), y: to.y - to.height / 2 };
   let last = { x: from.x, y: from.y + from.height / 2 };
   let path = `M${last.x},${last.y}`;
@@ -65,7 +66,11 @@ export class GraphView {
     this.note = element("span.note.faint");
     const picture = svg("svg", this.stage);
     const fit = element("button.push", { onclick: () => this.#frame(null, 0) }, "Fit");
-    this.element = element("div.graph", picture, element("div.overlay", caption && element("h3", caption), this.note, fit));
+    this.element = element(
+      "div.graph",
+      picture,
+      element("div.overlay", caption && element("h3", caption), this.note, fit),
+    );
     this.#listen(picture);
     if (graph.size) this.#draw(focus);
     const firstSize = new ResizeObserver(() => (firstSize.disconnect(), this.#frame(focus, READABLE)));
@@ -86,7 +91,13 @@ export class GraphView {
         return svg("path.edge", { d, "data-from": source, "data-to": user });
       }),
     );
-    this.stage.replaceChildren(svg("g", edges), svg("g", [...shown].map((id) => this.#node(id))));
+    this.stage.replaceChildren(
+      svg("g", edges),
+      svg(
+        "g",
+        [...shown].map((id) => this.#node(id)),
+      ),
+    );
   }
 
   #node(id) {
@@ -115,8 +126,14 @@ export class GraphView {
     const scale = Math.max(least, Math.min(1.1, clientWidth / whole.width, (clientHeight - 24) / whole.height));
     const centre = this.placed.node(`${focus}`) ?? { x: 0, y: 0 };
     const offset = (room, size, at) =>
-      size * scale <= room ? (room - size * scale) / 2 : Math.min(0, Math.max(room - size * scale, room / 2 - at * scale));
-    this.#move(offset(clientWidth, whole.width, centre.x), 24 + offset(clientHeight - 24, whole.height, centre.y), scale);
+      size * scale <= room
+        ? (room - size * scale) / 2
+        : Math.min(0, Math.max(room - size * scale, room / 2 - at * scale));
+    this.#move(
+      offset(clientWidth, whole.width, centre.x),
+      24 + offset(clientHeight - 24, whole.height, centre.y),
+      scale,
+    );
   }
 
   #move(x, y, scale) {

@@ -1,5 +1,8 @@
 // A recording's nodes, and the graphs that they make at each step of a rewrite.
 
+import { withoutFolders } from "../format.js";
+
+const BRIEF = 8; // an argument that is no longer stands beside its op
 // Any other op is drawn plain, so the compiler can gain ops without a change here.
 const TONES = {
   memory: "BUFFER EMPTY PARAM SCRATCH LOAD STORE AFTER PREFETCH",
@@ -35,8 +38,10 @@ export class Nodes {
       if (isFolded(node)) continue;
       const [op, dtype, arg, sources] = this.table[node];
       const operands = sources.map((source) => (isFolded(source) ? this.table[source][2] : "•"));
-      const title = op === "CONST" ? `CONST ${arg}` : sources.some(isFolded) ? `${op}(${operands.join(", ")})` : op;
-      const lines = [op !== "CONST" && arg, dtype !== "void" && dtype].filter(Boolean);
+      const isBrief = arg.length <= BRIEF || op === "CONST";
+      const name = isBrief && arg ? `${op} ${arg}` : op;
+      const title = sources.some(isFolded) ? `${name} (${operands.join(", ")})` : name;
+      const lines = [!isBrief && withoutFolders(arg), dtype !== "void" && dtype].filter(Boolean);
       graph.set(node, { title, lines, tone: TONE_OF.get(op), sources: sources.filter((source) => !isFolded(source)) });
     }
     return graph;

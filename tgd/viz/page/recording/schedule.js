@@ -1,7 +1,7 @@
 // A schedule: its items in order, beside the graph of which needs which.
 
 import { element, table } from "../dom.js";
-import { bytes, operations } from "../format.js";
+import { bytes, operations, withoutFolders } from "../format.js";
 import { GraphView } from "./graph.js";
 
 /** `open` hears of the item that is chosen. */
@@ -11,14 +11,19 @@ export function scheduleView(items, open) {
   const columns = [
     { title: "#", style: "amount.faint", cell: (_, index) => index + 1 },
     { title: "Item", style: "code", cell: ({ name }) => name },
-    { title: "Device", style: "wide", cell: ({ device }) => titled(device) },
+    { title: "Device", style: "wide", cell: ({ device }) => titled(withoutFolders(device)) },
     { title: "Line", style: "wide.faint", cell: ({ origin }) => titled(origin) },
     { title: "Operations", style: "amount", cell: (item) => operations(item.operations) || "varies" },
     { title: "Bytes", style: "amount", cell: (item) => bytes(item.bytes) || "varies" },
   ];
   const node = ({ kind, name, origin, needs }, index) => [
     index,
-    { title: `${index + 1}. ${name}`, lines: [origin], tone: kind === "kernel" ? "memory" : "transfer", sources: needs },
+    {
+      title: `${index + 1}. ${name}`,
+      lines: [origin],
+      tone: kind === "kernel" ? "memory" : "transfer",
+      sources: needs,
+    },
   ];
   const graph = new GraphView(new Map(items.map(node)), { focus: 0, pick: (index) => open(items[index]) });
   return element("div.schedule", element("div.scroll", table(columns, items, open)), graph.element);

@@ -6,6 +6,11 @@ import { PYTHON, sourceView } from "../source.js";
 import { GraphView } from "./graph.js";
 
 const AROUND_A_CHANGE = 60; // nodes
+const HINTS = [
+  ["← →", "step"],
+  ["Wheel", "zoom"],
+  ["Drag", "pan"],
+];
 
 export class Stepper {
   #at = 0;
@@ -26,7 +31,14 @@ export class Stepper {
     this.back = element("button", { onclick: () => this.step(-1) }, "← Back");
     this.next = element("button", { onclick: () => this.step(1) }, "Next →");
     this.progress = element("span.progress", { role: "status" });
-    const controls = element("div.controls", this.back, this.next, this.progress, element("span.push"), keyHints({ "← →": "step", Wheel: "zoom", Drag: "pan" }));
+    const controls = element(
+      "div.controls",
+      this.back,
+      this.next,
+      this.progress,
+      element("span.push"),
+      keyHints(HINTS),
+    );
     const side = element("div.column.side", this.list, choice);
     this.element = element("div.stepper", side, element("div.column", controls, this.stage));
     this.#list(box.checked);
@@ -75,7 +87,10 @@ export class Stepper {
 
   #unchanged(rewrite) {
     const { before } = rewrite;
-    return [new GraphView(this.nodes.graph([before]), { focus: before }).element, this.#caption(rewrite, "No rule fired.")];
+    return [
+      new GraphView(this.nodes.graph([before]), { focus: before }).element,
+      this.#caption(rewrite, "No rule fired."),
+    ];
   }
 
   #change(rewrite, index) {

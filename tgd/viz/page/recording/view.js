@@ -58,7 +58,11 @@ export function showRecording({ calls, rules, nodes: table }, header, main) {
     current = { at, tab: names.find((name) => encodeURIComponent(name) === wanted) ?? names[0] };
     const tab = (name) =>
       element("button", { role: "tab", "aria-selected": name === current.tab, onclick: () => go(at, name) }, name);
-    content.replaceChildren(heading(call), element("div.tabs", { role: "tablist" }, names.map(tab)), tabs.get(current.tab)());
+    content.replaceChildren(
+      heading(call),
+      element("div.tabs", { role: "tablist" }, names.map(tab)),
+      tabs.get(current.tab)(),
+    );
     markCurrent(list, entries[at]);
   }
 
@@ -82,7 +86,12 @@ export function showRecording({ calls, rules, nodes: table }, header, main) {
   const steps = calls.reduce((sum, call) => sum + stepsOf(call), 0);
   const schedules = calls.filter(({ items }) => items).length;
   const totals = `${plural(schedules, "schedule")} · ${plural(kernels.size, "kernel")} · ${count(steps)} rules fired`;
-  const field = element("input.push", { type: "search", placeholder: "Find a kernel", "aria-label": "Find", oninput: filter });
+  const field = element("input.push", {
+    type: "search",
+    placeholder: "Find a kernel",
+    "aria-label": "Find",
+    oninput: filter,
+  });
   header.append(element("span.faint", totals), field);
   main.className = "recording";
   main.replaceChildren(list, content);

@@ -1,9 +1,23 @@
 // A trace's events, indexed for drawing: processes hold tracks, and a track has a row for each depth of nesting.
 
+import { withoutFolders } from "../format.js";
+
 const KERNEL_COLOURS = ["#6ba3f5", "#4cc7ab", "#a891f2", "#f08fb4", "#8fcf63", "#5cc6e8", "#d493e6", "#c6cc55"];
-export const COLOURS = { compute: "#6ba3f5", transfer: "#f5b04c", driver: "#a891f2", peer: "#f07f74", client: "#b4bcc9" };
-const CLIENT_COLOURS = new Map([["SCHEDULE", "#8fcf63"], ["COMPILE", "#4cc7ab"], ["WAIT", COLOURS.client]]);
+export const COLOURS = {
+  compute: "#6ba3f5",
+  transfer: "#f5b04c",
+  driver: "#a891f2",
+  peer: "#f07f74",
+  client: "#b4bcc9",
+};
+const CLIENT_COLOURS = new Map([
+  ["SCHEDULE", "#8fcf63"],
+  ["COMPILE", "#4cc7ab"],
+  ["WAIT", COLOURS.client],
+]);
 const ROUNDING = 0.002; // microseconds by which neighbours may seem to overlap
+
+const nameOf = ({ name }) => withoutFolders(String(name));
 
 /** The first index from `from` on whose value is above `value`, in a sorted array. */
 export function firstAbove(sorted, value, from = 0) {
@@ -120,9 +134,9 @@ export class Trace {
       track.slices.push(slice);
       this.slices.push(slice);
     } else if (ph === "C" && name === "memory") this.#process(pid).samples.push({ time: ts, size: args.bytes });
-    else if (ph === "M" && name === "process_name") this.#process(pid).name = String(args.name);
+    else if (ph === "M" && name === "process_name") this.#process(pid).name = nameOf(args);
     else if (ph === "M" && name === "process_sort_index") this.#process(pid).order = args.sort_index;
-    else if (ph === "M" && name === "thread_name") this.#track(pid, tid).name = String(args.name);
+    else if (ph === "M" && name === "thread_name") this.#track(pid, tid).name = nameOf(args);
     this.end = Math.max(this.end, ts + dur);
     return ph !== "s" && ph !== "f";
   }

@@ -103,13 +103,14 @@ export class Painter {
   }
 
   /** Slices within one pixel: it is as solid as they are busy, in the colour of a match or of a typical one. */
-  #crowd({ slices, busy, found }, from, to, x, y) {
+  #crowd({ slices, starts, busy, found }, from, to, x, y) {
+    const isAlone = !(this.x(starts[to]) < x + 3);
     if (found && found[to] > found[from]) {
-      return this.#box(slices[firstAbove(found, found[from], from) - 1].colour, x, y, 1, ROW - 4);
+      return this.#box(slices[firstAbove(found, found[from], from) - 1].colour, x, y, isAlone ? 2 : 1, ROW - 4);
     }
     const typical = Math.min(to, firstAbove(busy, (busy[from] + busy[to]) / 2, from)) - 1;
-    const opacity = Math.min(1, 0.4 + 0.6 * (busy[to] - busy[from]) * this.scale);
-    this.#box(slices[typical].colour, x, y, 1, ROW - 4, found ? DIMMED : opacity);
+    const opacity = isAlone ? 1 : Math.min(1, 0.4 + 0.6 * (busy[to] - busy[from]) * this.scale);
+    this.#box(slices[typical].colour, x, y, isAlone ? 2 : 1, ROW - 4, found ? DIMMED : opacity);
   }
 
   /** Each pixel shows the most that was held during it, so that no peak is lost. */

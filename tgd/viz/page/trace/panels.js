@@ -1,7 +1,7 @@
 // What stands around the timeline: the verdict, the summary, and the details of a slice.
 
 import { element, table } from "../dom.js";
-import { bytes, count, duration, figure, moment, operations, percent, plural } from "../format.js";
+import { bytes, count, duration, figure, moment, operations, percent, plural, withoutFolders } from "../format.js";
 import { OPENCL, revealKernel, sourceView } from "../source.js";
 import { COLOURS } from "./model.js";
 
@@ -17,6 +17,7 @@ const ARGUMENTS = new Map([
   ["bytes", ["Bytes", bytes]],
   ["operations", ["Operations", operations]],
   ["gflops", ["GFLOP/s", figure]],
+  ["full_duration_us", ["Duration, with what others overlap", duration]],
   ["gbps", ["GB/s", figure]],
 ]);
 
@@ -26,8 +27,8 @@ const named = (name) => element("span", { title: name }, name);
 export function verdict({ summary, dropped }) {
   const losses = Object.entries(dropped).filter(([, events]) => events);
   const warning = ([host, events]) =>
-    element("p.error", `${host} dropped ${plural(events, "event")} when its buffer was full: profile a shorter run.`);
-  return element("section.verdict", element("p", summary.bottleneck), losses.map(warning));
+    element("p.error", `${withoutFolders(host)} dropped ${plural(events, "event")}, which the timeline lacks.`);
+  return element("section.verdict", element("p", withoutFolders(summary.bottleneck)), losses.map(warning));
 }
 
 function deviceTimes({ devices, seconds }) {
@@ -38,19 +39,25 @@ function deviceTimes({ devices, seconds }) {
     return element("span", { title, style }, share > 0.07 && `${Math.round(100 * share)}%`);
   };
   const states = Object.keys(STATES);
-  const bar = (device) => [named(device.name), element("div.bar", states.map((state) => part(device, state)))];
+  const bar = (device) => [
+    named(withoutFolders(device.name)),
+    element(
+      "div.bar",
+      states.map((state) => part(device, state)),
+    ),
+  ];
   const legend = states.map((state) => element("span", swatch(COLOURS[state]), STATES[state]));
   return element("div.devices", devices.flatMap(bar), element("div.legend", legend));
 }
 
 function kernelTable({ kernels }, trace, pick) {
-  const total = kernels.reduce((sum, kernel) => sum + kernel.seconds, 0);
+  const total = trace.slices.reduce((sum, { kind, start, end }) => sum + (kind === "kernel" ? end - start : 0), 0);
   const columns = [
     { title: "Kernel", style: "wide", cell: ({ name }) => [swatch(trace.kernelColour(name)), named(name)] },
-    { title: "Line", style: "wide.faint", cell: ({ line }) => named(String(line ?? "")) },
+    { title: "Line", style: "wide.lesser.faint", cell: ({ line }) => named(String(line ?? "")) },
     { title: "Calls", style: "amount", cell: ({ calls }) => count(calls) },
     { title: "Time", style: "amount", cell: ({ seconds }) => duration(1e6 * seconds) },
-    { title: "Share", style: "amount", cell: ({ seconds }) => percent(seconds, total) },
+    { title: "Share", style: "amount", cell: ({ seconds }) => percent(1e6 * seconds, total) },
     { title: "GFLOP/s", style: "amount", cell: ({ gflops }) => figure(gflops) },
     { title: "GB/s", style: "amount", cell: ({ gbps }) => figure(gbps) },
   ];
@@ -58,8 +65,11 @@ function kernelTable({ kernels }, trace, pick) {
 }
 
 function clockNote(clocks) {
-  const clock = ({ host, offset_us, uncertainty_us }) => `${host} ${duration(offset_us)} ± ${duration(uncertainty_us)}`;
-  return clocks.length > 0 && element("p.clocks.faint", `Clock offsets, corrected for: ${clocks.map(clock).join("; ")}`);
+  const clock = ({ host, offset_us, uncertainty_us }) =>
+    `${withoutFolders(host)} ${duration(offset_us)} ± ${duration(uncertainty_us)}`;
+  return (
+    clocks.length > 0 && element("p.clocks.faint", `Clock offsets, corrected for: ${clocks.map(clock).join("; ")}`)
+  );
 }
 
 /** `pick` hears of the kernel that is chosen. */
@@ -79,11 +89,13 @@ export class Details {
   }
 
   show(slice) {
-    if (!slice) return this.element.replaceChildren(element("p.empty", "Click an event or a kernel for its details and source."));
+    if (!slice)
+      return this.element.replaceChildren(element("p.empty", "Click an event or a kernel for its details and source."));
     const { name, colour, row, partner } = slice;
     const where = ({ track }) => `${track.process.name} · ${track.name}`;
     const title = element("h2", swatch(colour), name, element("span.faint", where(row)));
-    const link = partner && element("button", { onclick: () => this.pick(partner) }, `Other end: ${where(partner.row)}`);
+    const link =
+      partner && element("button", { onclick: () => this.pick(partner) }, `Other end: ${where(partner.row)}`);
     this.element.replaceChildren(element("div.facts", title, element("dl", facts(slice)), link));
     const source = slice.kind === "kernel" && this.sources.get(name);
     if (!source) return;

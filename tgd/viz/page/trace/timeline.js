@@ -45,7 +45,11 @@ export class Timeline {
     this.canvas = element("canvas", { role: "img", "aria-label": "Timeline" });
     this.tooltip = element("div.tooltip", { hidden: "" });
     this.span = element("div.span", { style: { height: `${RULER}px` } });
-    const labels = element("div.labels", this.span, this.lanes.map(({ label }) => label));
+    const labels = element(
+      "div.labels",
+      this.span,
+      this.lanes.map(({ label }) => label),
+    );
     this.element = element("section.timeline", { onscroll: () => this.redraw() }, labels, this.canvas, this.tooltip);
     this.#listen(pick);
     this.#followAddress();
@@ -88,10 +92,12 @@ export class Timeline {
     this.selected = slice;
     this.redraw();
     if (!slice) return;
-    if (slice.end < this.start || slice.start > this.end) this.pan((slice.start - this.start) / (this.end - this.start) - 0.5);
+    if (slice.end < this.start || slice.start > this.end)
+      this.pan((slice.start - this.start) / (this.end - this.start) - 0.5);
     const { scrollTop, clientHeight } = this.element;
     const top = slice.row.track.top + slice.row.depth * ROW;
-    if (top < scrollTop + RULER || top + ROW > scrollTop + clientHeight) this.element.scrollTop = top - clientHeight / 2;
+    if (top < scrollTop + RULER || top + ROW > scrollTop + clientHeight)
+      this.element.scrollTop = top - clientHeight / 2;
   }
 
   redraw() {

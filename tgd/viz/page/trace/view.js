@@ -6,7 +6,14 @@ import { Trace } from "./model.js";
 import { Details, summaryPanel, verdict } from "./panels.js";
 import { Timeline } from "./timeline.js";
 
-const HINTS = { Wheel: "zoom", Drag: "pan", "Shift+drag": "measure", "← →": "step", F: "focus", 0: "all" };
+const HINTS = [
+  ["Wheel", "zoom"],
+  ["Drag", "pan"],
+  ["Shift+drag", "measure"],
+  ["← →", "step"],
+  ["F", "focus"],
+  ["0", "all"],
+];
 
 export function showTrace(file, header, main) {
   const trace = new Trace(file);
@@ -34,8 +41,9 @@ export function showTrace(file, header, main) {
 
   function selectMatch(direction) {
     const at = matches.indexOf(timeline.selected);
-    const inView = matches.find(({ end }) => end >= timeline.start) ?? matches[0];
-    if (matches.length) select(at < 0 ? inView : matches.at((at + direction) % matches.length));
+    const distance = ({ start }) => Math.abs(start - (timeline.start + timeline.end) / 2);
+    if (at >= 0) select(matches.at((at + direction) % matches.length));
+    else if (matches.length) select(matches.reduce((a, b) => (distance(b) < distance(a) ? b : a)));
   }
 
   function pickKernel({ name }) {
@@ -76,7 +84,12 @@ export function showTrace(file, header, main) {
     button("All", "Show all", () => timeline.showAll()),
   );
   main.className = "trace column";
-  main.replaceChildren(verdict(file.tgd), timeline.element, divider(timeline.element), element("div.panels", summary, details.element));
+  main.replaceChildren(
+    verdict(file.tgd),
+    timeline.element,
+    divider(timeline.element),
+    element("div.panels", summary, details.element),
+  );
 }
 
 /** Dragging it changes the height of what is above. */
