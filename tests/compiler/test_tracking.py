@@ -9,7 +9,6 @@ from tgd import Tensor, UOp, dtypes
 from tgd.client.recording import record_rewrites
 from tgd.compiler import Op, PatternMatcher, UPat, graph_rewrite, track_rewrites
 
-
 X = UOp(Op.MATH, dtypes.int32, (), "x")
 
 

@@ -45,7 +45,8 @@ def test_a_port_in_use_is_named(run):
 @pytest.mark.parametrize("name", ["trace.json", "recording.json"])
 def test_a_file_that_is_cut_anywhere_says_so(run, tmp_path, name):
     whole = (run / name).read_bytes().strip()
-    for length in {*range(1, 200), *range(1, len(whole), len(whole) // 97), len(whole) - 1}:
+    decimals = [match.end() for match in re.finditer(rb":\d+\.", whole)]
+    for length in {*range(1, 200), *range(1, len(whole), len(whole) // 97), *decimals, len(whole) - 1}:
         (tmp_path / name).write_bytes(whole[:length])
         with pytest.raises(FormatError, match="is cut short"):
             files.read(tmp_path / name)

@@ -91,8 +91,11 @@ def read(path: Path) -> bytes:
         return _checked(data)
     except FormatError as error:
         raise FormatError(f"{path} {error}") from None
-    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        is_cut = "truncated" in str(error)
+    except (msgspec.ValidationError, RecursionError, UnicodeError) as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
+    except msgspec.DecodeError as error:
+        # A cut within a number is reported as a bad number.
+        is_cut = "truncated" in str(error) or not data.rstrip().endswith(b"}")
         problem = "is cut short: was it still being written, or copied in part?" if is_cut else f"is damaged: {error}"
         raise FormatError(f"{path} {problem}") from None
 
