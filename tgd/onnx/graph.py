@@ -72,6 +72,8 @@ class Reader:
             self.missing["sparse tensors"] = None
         stored = [tensor.name for tensor in (*proto.initializer, *(part.values for part in proto.sparse_initializer))]
         inputs, outputs = ([info.name for info in infos] for infos in (proto.input, proto.output))
+        if garbled := [name for name in (*inputs, *outputs) if not isinstance(name, str)]:
+            raise self._source.damaged(f"the name {garbled[0]!r} is not UTF-8")
         return self._body(proto.node, Graph(inputs, outputs, constants, [], set()), {*inputs, *stored}, set(scope))
 
     def function(self, proto: onnx.FunctionProto) -> Graph:
