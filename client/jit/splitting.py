@@ -71,7 +71,7 @@ def _varying(order: Sequence[UOp], inputs: Collection[UOp]) -> set[UOp]:
 
 
 def _changes(arg: object) -> bool:
-    """Whether a node's argument holds a random key, or a size that varies."""
+    """Whether a node's argument holds a random key or a size that varies. A custom kernel counts too."""
     return isinstance(arg, Draw | UOp) or (isinstance(arg, tuple) and any(map(_changes, arg)))
 
 

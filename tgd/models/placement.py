@@ -94,6 +94,7 @@ def _working_bytes(model: Decoder, positions: int) -> int:
     if isinstance(model.device, tuple):  # what is exchanged has buffers of its own, twice in each block
         size += 4 * chunk * width * 2 * len(model.device) * len(model.blocks)
     if isinstance(model.embedding, Packed):  # a chunk is many tokens, so it pays to unpack a matrix once for them all
-        sizes = (bytes_by_device(part) for name, part in get_state_dict(model.blocks[0]).items() if "scales" in name)
-        size += 2 * max((max(held.values()) // 2 * BLOCK * 4 for held in sizes), default=0)
+        scales = (part for name, part in get_state_dict(model.blocks[0]).items() if name.endswith(".scales"))
+        blocks = max((max(bytes_by_device(part).values()) // part.dtype.itemsize for part in scales), default=0)
+        size += 2 * 4 * BLOCK * blocks  # two of the largest, in float32
     return block_size(size)

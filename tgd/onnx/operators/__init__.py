@@ -1,6 +1,6 @@
 """The operators that tgd runs. Importing a module here registers its own."""
 
-from tgd.onnx.operators import (
+from tgd.onnx.operators import (  # noqa: F401
     control,
     elementwise,
     indexing,
@@ -15,8 +15,6 @@ from tgd.onnx.operators import (
 from tgd.onnx.operators.registry import NEWEST, OLDEST, OPERATORS, Call, Operator, Where, find_operator
 
 __all__ = ["ARITHMETIC", "NEWEST", "OLDEST", "OPERATORS", "Call", "Operator", "Where", "find_operator"]
-
-_MODULES = (control, elementwise, indexing, networks, quantized, recurrent, reductions, sampling, shapes, spatial)
 
 # Exporters work shapes out with these, beside those that only rearrange. They run on the client if it knows the inputs.
 _ARITHMETIC = """Abs Add And Cast Ceil Clip CumSum Div Equal Floor Greater GreaterOrEqual Less LessOrEqual Max Min
