@@ -18,7 +18,8 @@ from tgd.client.profiling import profile
 
 LARGE, SMALL = 200_000, 2000
 KERNELS, HOPS = 48, 2  # a step has a send and a receive too for each hop
-FRAME_MS, ANSWER_MS = 50, 200
+# How many times as long each may take, with a hundred times the events.
+LIMITS = {"open a trace of": 15, "a frame of zoom or pan (95th percentile) among": 3, "find a kernel among": 6}
 
 # Each action is timed from its event until its pixels are drawn, the wait for the next frame included.
 ACTIONS = """async () => {
@@ -55,7 +56,7 @@ def record(cluster: tgd.Cluster, path: Path, events: int) -> int:
     x = Tensor(np.ones(256, np.float32))
     for _ in range(3):
         step(x).numpy()
-    with profile(path):
+    with profile(path, summary=False):
         for _ in range(events // (HOPS * (KERNELS + 2))):
             step(x).numpy()
     return sum(event["ph"] == "X" for event in json.loads(path.read_bytes())["traceEvents"])
@@ -83,7 +84,6 @@ def measure() -> Iterator[Result]:
         with chromium() as browser:
             page = browser.new_page(viewport={"width": 1600, "height": 900})
             large, small = np.median([[visit(page, path) for path in paths] for _ in range(3)], axis=0)
-    works = ("open a trace of", "a frame of zoom or pan (95th percentile) among", "find a kernel and its source among")
-    for work, ours, reference, limit in zip(works, large, small, (5000, FRAME_MS, ANSWER_MS)):
+    for (work, limit), ours, reference in zip(LIMITS.items(), large, small):
         figures = f"{ours:.0f} ms", f"{few:,} events: {reference:.0f} ms", f"{ours / reference:.1f}×"
-        yield Result(f"viewer: {work} {many:,} events", *figures, f"≤ {limit:,} ms", ours <= limit)
+        yield Result(f"viewer: {work} {many:,} events", *figures, f"≤ {limit}×", bool(ours <= limit * reference))

@@ -67,7 +67,7 @@ class Recorder:
         while isinstance(replace := inspect.unwrap(replace), functools.partial):
             replace = replace.func
         code = getattr(replace, "__code__", None)
-        name = getattr(replace, "__name__", type(replace).__name__)
+        name = _name(replace)
         place = Place(code.co_filename, code.co_firstlineno, name) if code else Place("", 0, name)
         with self._lock:
             return _number(RuleInfo(place), self._rules, self.recording.rules)
@@ -86,8 +86,9 @@ class Tracker:
     ) -> UOp:
         """Runs a rewrite, which reports each rule that fires to the function that it is given."""
         node, known, brought_in = self.recorder.node, len(done), [root]
-        name = f"{caller.f_code.co_name} {len(self.call.rewrites) + 1}"
-        record = Rewrite(name, _place(caller), _place(caller.f_back or caller), node(root))
+        place = _place(caller)
+        name = f"{place.function} {len(self.call.rewrites) + 1}"
+        record = Rewrite(name, place, _place(caller.f_back or caller), node(root))
         self.call.rewrites.append(record)
 
         def report(replace: Callable[..., object], before: UOp, after: UOp) -> None:
@@ -131,7 +132,7 @@ def track_rewrites(function: Callable[P, R] | None = None, /, *, name: str | Non
     def tracked(*args: P.args, **kwargs: P.kwargs) -> R:
         if not _recorders:
             return function(*args, **kwargs)
-        tracker = _recorders[-1].call(name or function.__name__, TRACKER.get())
+        tracker = _recorders[-1].call(name or _name(function), TRACKER.get())
         token = TRACKER.set(tracker)
         try:
             return function(*args, **kwargs)
@@ -195,8 +196,15 @@ def _number(value: R, numbers: dict[R, int], table: list[R]) -> int:
     return number
 
 
+def _name(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
 def _place(frame: FrameType) -> Place:
-    return Place(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    """A comprehension or a lambda goes by the function that it is in."""
+    code = frame.f_code
+    names = [code.co_name, *(name for name in code.co_qualname.split(".") if not name.startswith("<"))]
+    return Place(code.co_filename, frame.f_lineno, names[-1])
 
 
 def _describe(arg: Any) -> str:

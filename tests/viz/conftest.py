@@ -17,7 +17,7 @@ from viz.browser import CHROMIUM, chromium, viewing  # noqa: E402
 def run(cluster, tmp_path_factory):
     """The folder of a trace and a recording of one real run: a product on one host, and its sums on another."""
     folder, (first, second) = tmp_path_factory.mktemp("run"), cluster.devices[:4:2]
-    with profile(folder / "trace.json"), record_rewrites(folder / "recording.json"):
+    with profile(folder / "trace.json", summary=False), record_rewrites(folder / "recording.json"):
         x = Tensor(np.ones((53, 59), np.float32), device=first)
         product = x @ x.T + 1
         assert product.to(second).sum(0).tolist() == [53 * 60] * 53

@@ -78,6 +78,17 @@ def test_a_send_leads_to_its_receive(show, run, trace):
     expect(page.locator(".facts h2")).to_have_text(f"{receive['name']}{receiver} · COPY")
 
 
+def test_an_arrow_joins_a_send_to_its_receive(show, tmp_path, trace):
+    start = next(event for event in trace["traceEvents"] if event["ph"] == "s")
+    for event in trace["traceEvents"]:
+        if event["ph"] in "sf" or event.get("cat") == "copy":
+            event |= {"ts": 150, "dur": 10}
+    (tmp_path / "t").write_text(json.dumps(trace))
+    page = show(tmp_path / "t", "#100,200")
+    x, y = point(page, page.locator(".labels .process").nth(start["pid"] + 1))
+    assert max(colour_at(page, x, y)) < 220 < min(colour_at(page, x + 20, y))
+
+
 def test_the_pointer_and_the_keys_zoom_and_pan(show, run):
     page = show(run / "trace.json", "#1000,2000")
     compute = lane(page, "COMPUTE", 1)

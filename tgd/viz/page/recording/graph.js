@@ -16,8 +16,8 @@ function neighbourhood(graph, centre, limit) {
   for (const id of shown) {
     // A node that very many use would otherwise fill the picture with them.
     const unseen = neighbours.get(id).filter((other) => !shown.has(other));
-    const taken = unseen.slice(0, Math.min(id === centre ? limit / 2 : 8, limit - shown.size));
-    for (const other of taken) shown.add(other);
+    const room = Math.min(id === centre ? limit / 2 : 8, limit - shown.size);
+    for (const other of unseen.slice(0, room)) shown.add(other);
   }
   for (const id of shown) if (neighbours.get(id).some((other) => !shown.has(other))) fringe.add(id);
   return { shown, fringe };
@@ -60,7 +60,7 @@ export class GraphView {
    * `graph` maps numbers to `{title, lines, tone, sources}`. The `changed` nodes get the class `mark`, and `pick` hears
    * of a node that is clicked.
    */
-  constructor(graph, { focus, changed = new Set(), mark, pick, limit = 200, caption }) {
+  constructor(graph, { focus, changed = new Set(), mark, pick, limit = 150, caption }) {
     Object.assign(this, { graph, changed, mark, pick, limit });
     this.stage = svg("g");
     this.note = element("span.note.faint");
@@ -73,7 +73,10 @@ export class GraphView {
     );
     this.#listen(picture);
     if (graph.size) this.#draw(focus);
-    const firstSize = new ResizeObserver(() => (firstSize.disconnect(), this.#frame(focus, READABLE)));
+    const firstSize = new ResizeObserver(() => {
+      firstSize.disconnect();
+      this.#frame(focus, READABLE);
+    });
     firstSize.observe(this.element);
   }
 

@@ -25,6 +25,6 @@ export function scheduleView(items, open) {
       sources: needs,
     },
   ];
-  const graph = new GraphView(new Map(items.map(node)), { focus: 0, pick: (index) => open(items[index]) });
+  const graph = new GraphView(new Map(items.map(node)), { focus: 0, limit: 60, pick: (index) => open(items[index]) });
   return element("div.schedule", element("div.scroll", table(columns, items, open)), graph.element);
 }

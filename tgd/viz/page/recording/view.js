@@ -18,13 +18,17 @@ export function showRecording({ calls, rules, nodes: table }, header, main) {
   }
   const nodes = new Nodes(table);
   const kernels = new Map(calls.flatMap(({ kernel }, at) => (kernel ? [[kernel, at]] : [])));
+  // A kernel is compiled where a value is read, but the line that made it says more.
+  for (const { name, origin } of calls.flatMap(({ items }) => items ?? []).reverse()) {
+    if (kernels.has(name)) calls[kernels.get(name)].origin = origin;
+  }
   const entries = calls.map(entry);
   const list = element("nav.calls.scroll", { "aria-label": "Calls" }, entries);
   const content = element("section.column");
   let current = {};
 
   function entry(call, at) {
-    const note = call.items ? `${plural(call.items.length, "item")} · ${call.origin}` : plural(stepsOf(call), "step");
+    const note = `${call.items ? plural(call.items.length, "item") : plural(stepsOf(call), "step")} · ${call.origin}`;
     const kind = call.parent === null ? "button" : "button.nested";
     const name = element(call.error ? "span.error" : "span", titleOf(call));
     return element(kind, { title: titleOf(call), onclick: () => go(at) }, name, element("small", note));
@@ -88,7 +92,7 @@ export function showRecording({ calls, rules, nodes: table }, header, main) {
   const totals = `${plural(schedules, "schedule")} · ${plural(kernels.size, "kernel")} · ${count(steps)} rules fired`;
   const field = element("input.push", {
     type: "search",
-    placeholder: "Find a kernel",
+    placeholder: "Find a kernel or a line",
     "aria-label": "Find",
     oninput: filter,
   });

@@ -30,9 +30,14 @@ export function firstAbove(sorted, value, from = 0) {
   return from;
 }
 
+function numberOf(key, numbers) {
+  if (!numbers.has(key)) numbers.set(key, numbers.size);
+  return numbers.get(key);
+}
+
 function runningTotals(values, amount) {
   const totals = new Float64Array(values.length + 1);
-  values.forEach((value, index) => (totals[index + 1] = totals[index] + amount(value)));
+  for (let at = 0; at < values.length; at++) totals[at + 1] = totals[at] + amount(values[at]);
   return totals;
 }
 
@@ -40,11 +45,11 @@ function runningTotals(values, amount) {
 class Row {
   constructor(track, depth, slices) {
     Object.assign(this, { track, depth, slices });
-    this.starts = Float64Array.from(slices, (slice) => slice.start);
-    this.ends = Float64Array.from(slices, (slice) => slice.end);
+    this.starts = new Float64Array(slices.map((slice) => slice.start));
+    this.ends = new Float64Array(slices.map((slice) => slice.end));
     this.busy = runningTotals(slices, (slice) => slice.end - slice.start);
     this.found = null; // during a search, how many matches come before each slice
-    slices.forEach((slice, index) => ((slice.row = this), (slice.index = index)));
+    slices.forEach((slice, index) => Object.assign(slice, { row: this, index }));
   }
 
   /** The slice nearest to `time`, if one is within `reach`. */
@@ -73,7 +78,8 @@ export class Trace {
   flows = []; // `{from, to}`, each a `{slice, time}`
   end = 0;
   #processes = new Map();
-  #kernelColours = new Map();
+  #kernels = new Map();
+  #labels = new Map(); // each pair of a name and a line has a number, so that a search compares few texts
 
   constructor({ traceEvents, tgd }) {
     for (const { name } of tgd.summary.kernels) this.kernelColour(name);
@@ -92,20 +98,14 @@ export class Trace {
 
   /** The costliest kernels come first, so they differ from one another. */
   kernelColour(name) {
-    const known = this.#kernelColours;
-    if (!known.has(name)) known.set(name, KERNEL_COLOURS[known.size % KERNEL_COLOURS.length]);
-    return known.get(name);
+    return KERNEL_COLOURS[numberOf(name, this.#kernels) % KERNEL_COLOURS.length];
   }
 
   /** Marks the slices whose name or line holds `text`, and returns them. No text ends the search. */
   search(text) {
     const wanted = text.toLowerCase();
-    const verdicts = new Map();
-    const holds = (words = "") => {
-      if (!verdicts.has(words)) verdicts.set(words, String(words).toLowerCase().includes(wanted));
-      return verdicts.get(words);
-    };
-    const matches = (slice) => holds(slice.name) || holds(slice.args.line);
+    const verdicts = [...this.#labels.keys()].map((label) => label.toLowerCase().includes(wanted));
+    const matches = (slice) => verdicts[slice.label];
     for (const row of this.processes.flatMap(({ tracks }) => tracks.flatMap(({ rows }) => rows))) {
       row.found = text ? runningTotals(row.slices, matches) : null;
     }
@@ -130,7 +130,8 @@ export class Trace {
     if (ph === "X") {
       const track = this.#track(pid, tid);
       const colour = this.#colour(cat, name, track);
-      const slice = { name, kind: cat, start: ts, end: ts + dur, args, colour, row: null, index: 0, partner: null };
+      const label = numberOf(`${name}\n${args.line ?? ""}`, this.#labels);
+      const slice = { name, kind: cat, start: ts, end: ts + dur, args, colour, label, row: null, index: 0 };
       track.slices.push(slice);
       this.slices.push(slice);
     } else if (ph === "C" && name === "memory") this.#process(pid).samples.push({ time: ts, size: args.bytes });

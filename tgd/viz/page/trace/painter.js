@@ -7,7 +7,7 @@ export const RULER = 28;
 export const ROW = 22;
 const INK = "#10151f"; // on slices, which are light in both themes
 const DIMMED = 0.15;
-const ARROW_SPACING = 24;
+const ARROW_SPACING = 10; // the fewest pixels for each, on average
 
 export class Painter {
   /** `frame` has the size, `scroll`, the times `start` and `end`, the `theme`, and what is pointed at or chosen. */
@@ -116,10 +116,10 @@ export class Painter {
   /** Each pixel shows the most that was held during it, so that no peak is lost. */
   #memory({ times, sizes, peak }, y, height) {
     const { context, theme } = this;
-    const last = Math.min(this.width, this.x(this.total));
+    const [first, last] = [Math.max(0, Math.floor(this.x(times[0]))), this.width];
     context.beginPath();
     let index = firstAbove(times, this.start);
-    for (let x = 0; x < last; x++) {
+    for (let x = first; x < last; x++) {
       let most = sizes[index - 1] ?? 0;
       for (; index < times.length && this.x(times[index]) < x + 1; index++) most = Math.max(most, sizes[index]);
       const level = y + height * (1 - most / (peak || 1));
@@ -131,7 +131,7 @@ export class Painter {
     context.globalAlpha = 0.7;
     context.stroke();
     context.lineTo(last, y + height);
-    context.lineTo(0, y + height);
+    context.lineTo(first, y + height);
     context.globalAlpha = 0.1;
     context.fill();
     context.globalAlpha = 1;
@@ -139,14 +139,13 @@ export class Painter {
 
   /** Arrows that would crowd out the slices are left for a closer look. */
   #flows(flows) {
-    const lastDrawn = new Map();
-    for (const { from, to } of flows) {
-      if (Math.max(from.time, to.time) < this.start || Math.min(from.time, to.time) > this.end) continue;
-      const { track } = from.slice.row;
+    const isInView = ({ from, to }) =>
+      Math.max(from.time, to.time) > this.start && Math.min(from.time, to.time) < this.end;
+    const inView = flows.filter(isInView);
+    const haveRoom = inView.length * ARROW_SPACING < this.width;
+    for (const { from, to } of inView) {
       const isChosen = from.slice === this.selected || to.slice === this.selected;
-      if (!isChosen && this.x(from.time) - (lastDrawn.get(track) ?? -Infinity) < ARROW_SPACING) continue;
-      lastDrawn.set(track, this.x(from.time));
-      this.#arrow(from, to, isChosen);
+      if (haveRoom || isChosen) this.#arrow(from, to, isChosen);
     }
   }
 

@@ -149,8 +149,8 @@ export class Timeline {
     const { time, slice, memory } = event ? this.#at(event) : { slice: null };
     if (slice) {
       this.#tell(event, slice.name, [duration(slice.end - slice.start), slice.args.line].filter(Boolean).join(" · "));
-    } else if (memory) {
-      const held = memory.sizes[firstAbove(memory.times, time) - 1] ?? 0;
+    } else if (time >= memory?.times[0]) {
+      const held = memory.sizes[firstAbove(memory.times, time) - 1];
       this.#tell(event, bytes(held), `at ${moment(time, this.#time(1) - this.start)}`);
     } else this.tooltip.hidden = true;
     this.canvas.style.cursor = slice ? "pointer" : "";

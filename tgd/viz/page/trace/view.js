@@ -70,7 +70,10 @@ export function showTrace(file, header, main) {
     "/": () => field.focus(),
     ArrowLeft: () => step(-1),
     ArrowRight: () => step(1),
-    Escape: () => (search(""), select(null)),
+    Escape() {
+      search("");
+      select(null);
+    },
   });
 
   const button = (text, title, onclick) => element("button", { title, "aria-label": title, onclick }, text);
