@@ -82,7 +82,9 @@ def test_a_large_graph_is_shown_in_parts(show, tmp_path):
         node -= number
     page = show(recorded(tmp_path, node))
     before = page.locator(".sides .graph").first
-    expect(before.locator(".note")).to_contain_text("60 of 5,002 nodes")
+    expect(before.locator(".note")).to_contain_text("11 of 5,002 nodes")
+    before.get_by_role("button", name="More").click()
+    expect(before.locator(".node")).to_have_count(33)
     before.get_by_role("button", name="Fit").click()
     before.locator(".fringe").click()
     expect(before.locator(".fringe")).to_have_count(2)

@@ -6,6 +6,7 @@ import { Graph, layout } from "../vendor/dagre/dagre.esm.js";
 
 const [CHARACTER, LINE, PADDING, LONGEST] = [6.7, 14, 8, 34];
 const READABLE = 0.8; // the least scale at which a graph opens
+const MOST_NODES = 600; // a layout of more takes too long
 
 /** The `limit` nodes nearest to `centre`, and those of them that have neighbours beyond. */
 function neighbourhood(graph, centre, limit) {
@@ -63,13 +64,14 @@ export class GraphView {
   constructor(graph, { focus, changed = new Set(), mark, pick, limit = 150, caption }) {
     Object.assign(this, { graph, changed, mark, pick, limit });
     this.stage = svg("g");
-    this.note = element("span.note.faint");
+    this.note = element("span.note.faint", { title: "Click a dashed node to move there" });
     const picture = svg("svg", this.stage);
-    const fit = element("button.push", { onclick: () => this.#frame(null, 0) }, "Fit");
+    this.more = element("button", { hidden: "", onclick: () => this.#widen() }, "More");
+    const fit = element("button", { onclick: () => this.#frame(null, 0) }, "Fit");
     this.element = element(
       "div.graph",
       picture,
-      element("div.overlay", caption && element("h3", caption), this.note, fit),
+      element("div.overlay", caption && element("h3", caption), this.note, this.more, fit),
     );
     this.#listen(picture);
     if (graph.size) this.#draw(focus);
@@ -84,9 +86,10 @@ export class GraphView {
     const { graph } = this;
     const { shown, fringe } = neighbourhood(graph, centre, this.limit);
     this.placed = place(graph, shown);
-    this.fringe = fringe;
+    Object.assign(this, { centre, fringe });
     const isPart = shown.size < graph.size;
-    this.note.textContent = isPart ? `${shown.size} of ${count(graph.size)} nodes: click a dashed one for more` : "";
+    this.note.textContent = isPart ? `${shown.size} of ${count(graph.size)} nodes` : "";
+    this.more.hidden = !isPart || this.limit >= MOST_NODES;
     const edges = [...shown].flatMap((user) =>
       graph.get(user).sources.map((source, at, { length }) => {
         if (!shown.has(source)) return null;
@@ -142,6 +145,12 @@ export class GraphView {
   #move(x, y, scale) {
     this.#view = { x, y, scale };
     this.stage.setAttribute("transform", `translate(${x},${y}) scale(${scale})`);
+  }
+
+  #widen() {
+    this.limit = Math.min(MOST_NODES, 3 * this.limit);
+    this.#draw(this.centre);
+    this.#frame(this.centre, READABLE);
   }
 
   #click(id) {

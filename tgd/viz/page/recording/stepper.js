@@ -5,7 +5,7 @@ import { count, place, plural } from "../format.js";
 import { PYTHON, sourceView } from "../source.js";
 import { GraphView } from "./graph.js";
 
-const AROUND_A_CHANGE = 60; // nodes
+const [CONTEXT, MOST_NODES] = [10, 80]; // a change is shown with so many of its neighbours, within a limit
 const HINTS = [
   ["← →", "step"],
   ["Wheel", "zoom"],
@@ -97,7 +97,8 @@ export class Stepper {
     const sides = this.nodes.step(rewrite, index).map(({ root, focus, changed }, isAfter) => {
       const [caption, mark] = isAfter ? ["After", "added"] : ["Before", "removed"];
       const graph = this.nodes.graph([root], focus);
-      const options = { focus: graph.has(focus) ? focus : root, changed, mark, caption, limit: AROUND_A_CHANGE };
+      const limit = Math.min(MOST_NODES, [...changed].filter((node) => graph.has(node)).length + CONTEXT);
+      const options = { focus: graph.has(focus) ? focus : root, changed, mark, caption, limit };
       return new GraphView(graph, options).element;
     });
     const { place: where, source } = this.rules[rewrite.steps[index][0]];
