@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test test-slow soak lint bench device clean
+.PHONY: run test test-slow soak lint bench peers device clean
 
 run: .venv/installed
 	$(BIN)/tgd generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --local 2
@@ -26,6 +26,11 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev device
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
 
+# The remote devices that `make bench` compares with, if they are there. It needs Linux and micromamba.
+peers: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .peers/tinygrad tinygrad==0.11.0
+	micromamba create --quiet --yes --prefix $(CURDIR)/.peers/pocl --channel conda-forge pocl-remote=7.1 pocl-cpu=7.1
+
 # Fails, and says which package to install, if no OpenCL driver here can run a kernel on the CPU.
 device: .venv/installed
 	@$(BIN)/python -c 'import sys, tgd; sys.excepthook = lambda _, error, __: print(error); tgd.local().close()'
@@ -42,4 +47,4 @@ $(BIN)/pip:
 	@touch $@
 
 clean:
-	rm -rf .venv build dist *.egg-info
+	rm -rf .venv .peers build dist *.egg-info

@@ -1,16 +1,27 @@
-"""Runs the benchmarks that are named, or all, and prints a Markdown table. It fails if a target is missed."""
+"""Runs the benchmarks that are named, or all. It prints a Markdown table, and fails if a target is missed.
+
+The table and a plot are also left in build/.
+"""
 
 import importlib
 import sys
+from pathlib import Path
 
-NAMES = ("replay", "matmul", "language", "quantized", "profiling", "scaling", "growth")
+from benchmarks.plot import plot
+
+NAMES = ("replay", "transport", "kernels", "language", "quantized", "scaling", "starting", "growth", "profiling")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"there is no benchmark {unknown.pop()!r}, only {', '.join(NAMES)}")
-print("| Work | tgd | Reference | Ratio | Target |\n|---|---|---|---|---|")
-missed = 0
+results, lines = [], ["| Work | tgd | Reference | Ratio | Target |\n|---|---|---|---|---|"]
+print(lines[0])
 for name in sys.argv[1:] or NAMES:
-    for *cells, is_met in importlib.import_module(f"benchmarks.{name}").measure():
-        print(f"| {' | '.join(cells)}{'' if is_met else ', MISSED'} |", flush=True)
-        missed += not is_met
+    for result in importlib.import_module(f"benchmarks.{name}").measure():
+        results.append(result)
+        lines.append(f"| {' | '.join(result[:5])}{'' if result.is_met else ', **missed**'} |")
+        print(lines[-1], flush=True)
+(folder := Path("build")).mkdir(exist_ok=True)
+(folder / "bench.md").write_text("\n".join(lines) + "\n")
+plot(results, folder / "bench.png")
+missed = sum(not result.is_met for result in results)
 sys.exit(f"{missed} targets were missed" if missed else 0)

@@ -1,14 +1,15 @@
-"""Costs that must not grow faster than the work: a long chain of operations, and memory over many steps."""
+"""Costs that must not grow faster than the work: ten times the graph, tensor or buffers, and memory over many steps."""
 
 import gc
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import psutil
 
 import tgd
-from benchmarks.harness import Result, by_turns, tcp_cluster
+from benchmarks.harness import Result, at_most, by_turns, duration, tcp_cluster
 from tgd import Tensor, nn
 
 STEPS, SETTLED = 5000, 500
@@ -21,6 +22,17 @@ def chain(length: int, is_new: bool) -> None:
     for _ in range(length // 2 + (next(_fresh) if is_new else 0)):
         x, expected = x * 0.5 + 3, expected * 0.5 + 3
     assert (x.numpy() == expected).all()
+
+
+def round_trip(array: np.ndarray) -> None:
+    assert (Tensor(array) + 1).numpy()[:: 1 << 10].min() == 2
+
+
+def crowd(count: int) -> None:
+    tensors = [Tensor([number]) for number in range(count)]
+    for tensor in tensors:
+        tensor.assign(tensor + 1).realize()
+    assert (tensors[0].item(), tensors[-1].item()) == (1, count)
 
 
 def resident(processes: list[psutil.Process]) -> list[int]:
@@ -55,11 +67,16 @@ def training_growth(cluster: tgd.Cluster, is_jitted: bool) -> Result:
 
 def measure() -> Iterator[Result]:
     with tcp_cluster(1) as cluster:
-        for is_new in (True, False):
-            long, short = by_turns(lambda new=is_new: chain(10_000, new), lambda new=is_new: chain(1000, new), rounds=5)
-            figures = f"{1e3 * long:.0f} ms", f"1,000 ops: {1e3 * short:.0f} ms", f"{long / short:.1f}×"
-            yield Result(
-                f"a chain of 10,000 ops, {'new' if is_new else 'seen before'}", *figures, "≤ 15×", long <= 15 * short
-            )
+        works = {
+            "a chain of 10,000 ops, new": [partial(chain, length, True) for length in (10_000, 1000)],
+            "a chain of 10,000 ops, seen before": [partial(chain, length, False) for length in (10_000, 1000)],
+            "640 MiB up, through a kernel, and down": [
+                partial(round_trip, np.ones(n << 20, np.float32)) for n in (160, 16)
+            ],
+            "10,000 live tensors, made and updated": [partial(crowd, count) for count in (10_000, 1000)],
+        }
+        for title, pair in works.items():
+            long, short = by_turns(*pair, rounds=3)
+            yield at_most(title, duration(long), f"a tenth: {duration(short)}", long / short, 15)
         for is_jitted in (False, True):
             yield training_growth(cluster, is_jitted)

@@ -1,15 +1,20 @@
-"""Timing by turns, and daemons on loopback TCP."""
+"""Timing by turns, daemons on loopback TCP, and peers in processes of their own."""
 
 import contextlib
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import tgd
+from tgd.runtime.invitations import Invitations
+
+TGD = [sys.executable, "-m", "tgd"]
 
 
 class Result(NamedTuple):
@@ -19,34 +24,101 @@ class Result(NamedTuple):
     figure: str
     target: str
     is_met: bool
+    margin: float | None = None  # how many times better than its target it is, for the plot
 
 
-def by_turns(*contenders: Callable[[], object], rounds: int, repeats: int = 1) -> list[float]:
+def at_most(work: str, ours: str, reference: str, ratio: float, limit: float | None) -> Result:
+    """For a ratio of times."""
+    if limit is None:
+        return Result(work, ours, reference, f"{ratio:.2f}×", "", True)
+    return Result(work, ours, reference, f"{ratio:.2f}×", f"≤ {limit:g}×", ratio <= limit, limit / ratio)
+
+
+def at_least(work: str, ours: str, reference: str, ratio: float, limit: float | None) -> Result:
+    """For a ratio of speeds."""
+    if limit is None:
+        return Result(work, ours, reference, f"{ratio:.2f}×", "", True)
+    return Result(work, ours, reference, f"{ratio:.2f}×", f"≥ {limit:g}×", ratio >= limit, ratio / limit)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.01:
+        return f"{seconds * 1e6:,.0f} µs"
+    return f"{seconds * 1e3:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+class Elsewhere(NamedTuple):
+    """A piece of work that a peer's process times for itself."""
+
+    process: subprocess.Popen[str]
+    name: str
+
+    def times(self, repeats: int) -> list[float]:
+        assert self.process.stdin and self.process.stdout
+        print(self.name, repeats, file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            raise SystemExit(f"a peer failed at {self.name}")
+        return list(map(float, answer.split()))
+
+
+def by_turns(*contenders: Callable[[], object] | Elsewhere, rounds: int, repeats: int = 1) -> list[float]:
     """The median seconds for a call of each. They take turns, since a machine's speed drifts."""
     times: list[list[float]] = [[] for _ in contenders]
     for number in range(rounds + 1):
         for contender, samples in zip(contenders, times):
             time.sleep(0.25)  # the last one's threads may still be spinning
-            for _ in range(repeats):
-                start = time.perf_counter()
-                contender()
-                if number:  # the first round compiles, and warms the caches
-                    samples.append(time.perf_counter() - start)
+            taken = contender.times(repeats) if isinstance(contender, Elsewhere) else timed(contender, repeats)
+            samples += taken if number else []  # the first round compiles, and warms the caches
     return list(map(statistics.median, times))
 
 
+def timed(work: Callable[[], object], repeats: int) -> list[float]:
+    samples = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
 @contextlib.contextmanager
-def tcp_cluster(hosts: int, is_pinned: bool = False) -> Iterator[tgd.Cluster]:
-    command = [sys.executable, "-m", "tgd", "serve", "--listen", "127.0.0.1:0", "--insecure", "--cpu-devices", "1"]
+def peer(name: str, *args: str, prefix: Sequence[str] = (), **environment: str) -> Iterator[Callable[[str], Elsewhere]]:
+    """Starts a script of benchmarks/peers, and gives its pieces of work by name."""
+    command = [*prefix, sys.executable, str(Path(__file__).parent / "peers" / f"{name}.py"), *args]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+    ) as process:
+        yield lambda work: Elsewhere(process, work)
+
+
+@contextlib.contextmanager
+def daemons(hosts: int, is_pinned: bool = False, is_encrypted: bool = False) -> Iterator[dict[str, int]]:
+    """Their addresses and process ids."""
+    command = [*TGD, "serve", "--listen", "127.0.0.1:0", "--cpu-devices", "1", "--cache-size", "0", "--drain", "0"]
     with contextlib.ExitStack() as stack:
-        addresses = []
+        home = stack.enter_context(tempfile.TemporaryDirectory())
+        token = f"/{Invitations(Path(home)).invite('bench').reveal()}" if is_encrypted else ""
+        started = {}
         for number in range(hosts):
             pin = ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[number])] if is_pinned else []
-            daemon = subprocess.Popen(pin + command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+            daemon = subprocess.Popen(
+                pin + command + ["--insecure"] * (not is_encrypted),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                env=os.environ | {"TGD_HOME": home},
+            )
             stack.enter_context(daemon)
             stack.callback(daemon.terminate)
             assert daemon.stdout
             if not (line := daemon.stdout.readline()):
                 raise SystemExit("a daemon did not start: run `tgd serve` to see why")
-            addresses.append(line.split()[-1])
-        yield stack.enter_context(tgd.connect(*addresses))
+            started[line.split()[-1] + token] = daemon.pid
+        yield started
+
+
+@contextlib.contextmanager
+def tcp_cluster(hosts: int, is_pinned: bool = False, is_encrypted: bool = False) -> Iterator[tgd.Cluster]:
+    with daemons(hosts, is_pinned, is_encrypted) as addresses, tgd.connect(*addresses) as cluster:
+        time.sleep(3)  # each starts a spare engine now
+        yield cluster
