@@ -19,15 +19,18 @@ from tgd.runtime.records import make_private
 
 
 class WeightCache:
-    def __init__(self, root: Path, limit: int, client: str = "") -> None:
+    def __init__(self, root: Path, limit: int, client: str = "", pause: float = 5.0) -> None:
+        """A load ends with a `pause` of so many seconds."""
+        self._pause = pause
         self.limit = limit
         self._root = root / "weights-1"
         self._total = self._root / "total"  # never less than the size of all pieces
         self._folder = self._root / f"for-{client}"
-        self._opened = time.time_ns()
+        self._load_start = self._last_use = 0
         self._is_full = False
 
     def fetch(self, digest: bytes, size: int) -> bytes | None:
+        self._note_use()
         path = self._folder / digest.hex()
         with contextlib.suppress(OSError):
             with path.open("rb") as file:
@@ -38,6 +41,7 @@ class WeightCache:
         return None
 
     def keep(self, data: memoryview) -> None:
+        self._note_use()
         if self._is_full or len(data) > self.limit:
             return
         path, draft = self._folder / blake3(data).hexdigest(), self._folder / "draft"
@@ -65,7 +69,7 @@ class WeightCache:
     def _evict(self, wanted: int) -> int:
         """Drops the pieces that were used longest ago, and returns the size of the rest.
 
-        Those used since this session began stay. Or a model larger than the cache would push out its own start, and
+        Those used since this load began stay. Or a model larger than the cache would push out its own start, and
         never be found.
         """
         pieces = []
@@ -75,11 +79,16 @@ class WeightCache:
         total = sum(size for _, size, _ in pieces)
         if total + wanted > self.limit:
             for used_at, size, path in sorted(pieces):
-                if total + wanted <= self.limit * 7 // 8 or self._opened <= used_at <= time.time_ns():
+                if total + wanted <= self.limit * 7 // 8 or self._load_start <= used_at <= time.time_ns():
                     break
                 path.unlink(missing_ok=True)
                 total -= size
         return total
+
+    def _note_use(self) -> None:
+        if (now := time.time_ns()) - self._last_use > self._pause * 1e9:
+            self._load_start, self._is_full = now, False
+        self._last_use = now
 
     def _touch(self, path: Path) -> None:
         os.utime(path, ns=(now := time.time_ns(), now))  # the file system's own clock is coarser

@@ -109,16 +109,15 @@ class Engine:
             route = found[1].dialled[socket].route
         if found is None:
             return
-        payload = frames[1].buffer if len(frames) > 1 else None
         peer, channel = found
         try:
-            body: Any = channel.hear(route, frames[0].buffer)
-            if body is None:
+            heard: tuple[Any, memoryview | None] | None = channel.hear(route, frames)
+            if heard is None:
                 return
             if peer is None:
-                self._session.on_batch(body, payload)
+                self._session.on_batch(*heard)
             else:
-                self._session.on_peer(peer, body, payload)
+                self._session.on_peer(peer, *heard)
         except ProtocolError as error:
             self._session.abort(error)
         self._act()  # before any other message: this one may have had a peer met or forgotten

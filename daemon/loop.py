@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 
 import zmq
 
 from tgd.runtime.wire.sockets import Socket
+
+log = logging.getLogger("tgd")
 
 
 class Loop:
@@ -26,4 +29,7 @@ class Loop:
         ready = [(source, self._handlers[source]) for source, _ in self._poller.poll(int(seconds * 1000))]
         for source, handler in ready:
             if self._handlers.get(source) is handler:  # an earlier one may have closed it, and opened another
-                handler()
+                try:
+                    handler()
+                except Exception:  # one client's trouble must not end the others' sessions
+                    log.exception("a message could not be handled")

@@ -20,12 +20,13 @@ class Running(records.Record, frozen=True):
     pid: int
     port: int
     address: str  # as near as it knows what clients should dial
+    local: str  # and what this machine should
 
 
 @contextlib.contextmanager
-def announced(port: int, address: str) -> Iterator[None]:
+def announced(port: int, address: str, local: str) -> Iterator[None]:
     path = _folder() / f"{os.getpid()}.json"
-    records.write(path, Running(os.getpid(), port, address))
+    records.write(path, Running(os.getpid(), port, address, local))
     with path.open("r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:

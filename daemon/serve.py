@@ -12,6 +12,8 @@ import socket as net
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import zmq
+
 from tgd.daemon import running
 from tgd.daemon.accounts import Accounts
 from tgd.daemon.cache import WeightCache
@@ -47,7 +49,9 @@ def serve(options: Options) -> None:
         stack.callback(first_engine.reap)
         offers = _offers(options)
         shares = [offer.limited_to(options.client_memory or offer.info.memory_total) for offer in offers]
-        setup = Setup(str(address), gate.secret if gate else None, shares, str(settings.cache()), options.cache_size)
+        # By number, so that no name is looked up again.
+        bound = Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        setup = Setup(str(bound), gate.secret if gate else None, shares, str(settings.cache()), options.cache_size)
         loop, devices = Loop(), [offer.info for offer in offers]
         engines = Engines(
             loop,
@@ -58,12 +62,13 @@ def serve(options: Options) -> None:
         )
         stack.callback(engines.close)
         cache = WeightCache(settings.cache(), options.cache_size)
-        host = Host(options, socket, address, gate, invitations, devices, [share.info for share in shares], cache)
+        host = Host(options, socket, bound, gate, invitations, devices, [share.info for share in shares], cache)
         supervisor = Supervisor(host, loop, engines)
         if options.metrics is not None:
             _publish_metrics(options.metrics, supervisor)
         if gate and address.port:
-            stack.enter_context(running.announced(address.port, _public_address(address, options.advertise)))
+            public = _public_address(address, options.advertise)
+            stack.enter_context(running.announced(address.port, public, str(bound.from_within())))
             if not invitations.names():
                 log.info("nobody is invited yet: run `tgd invite NAME`")
         elif address.port:

@@ -32,6 +32,8 @@ _decode: Decoder[wire.ToSupervisor] = Decoder(wire.ToSupervisor, MAX_SMALL_FRAME
 
 _TICK = 0.2
 _DRAINED_IDLENESS = 2.0
+_OWNER = "(host)"  # whoever has the host's own key
+_START_SECONDS = 120.0
 _REVOKED = Failure("AuthError", "has revoked this client's invitation")
 _SHUT_DOWN = Failure("HostLost", "was shut down")
 
@@ -101,13 +103,26 @@ class Supervisor:
 
     def _admits(self, key: bytes, caller: str) -> bool:
         """An engine's ticket gets past the gate too, but only to be relayed to that engine."""
-        if key in self._clients.by_engine_key or self._host.invitations.name_of(key):
+        if key in self._clients.by_engine_key or self._name_of(key):
             return True
         self._clients.counts["refusals"] += 1
         if time.monotonic() > self._next_complaint:
             self._next_complaint = time.monotonic() + 10
             log.warning("refused a key from %s that is not invited", caller)
         return False
+
+    def _name_of(self, key: bytes) -> str | None:
+        assert self._host.gate
+        if key == self._host.gate.key:
+            return _OWNER
+        known = next((client.name for client in self._clients if client.identity == key), None)
+        return known if known and not self._is_revoked(known, key) else self._host.invitations.name_of(key)
+
+    def _is_revoked(self, name: str, key: bytes) -> bool:
+        try:
+            return name != _OWNER and self._host.invitations.key_of(name) != key
+        except OSError:  # as when descriptors run out, or a network's file system stalls
+            return False
 
     def _on_message(self) -> None:
         if len(frames := sockets.receive(self._host.socket)) < 2:
@@ -132,7 +147,7 @@ class Supervisor:
         else:
             client.route, client.silence = route, 0.0
             if isinstance(message, wire.Goodbye):
-                self._clients.end(client, Failure("HostLost", "was left by this client"))
+                self._clients.end(client, Failure("HostLost", "ended the session, as the client asked"))
             elif not client.engine.is_stopped:  # which is a frozen host, as far as this client goes
                 answer = wire.Alive()
         if answer:
@@ -140,8 +155,8 @@ class Supervisor:
 
     def _greet(
         self, route: bytes, identity: bytes | None, message: wire.Hello | wire.Inquire
-    ) -> wire.FromSupervisor | Failure:
-        name = self._host.invitations.name_of(identity) if identity else "anyone"
+    ) -> wire.FromSupervisor | Failure | None:
+        name = self._name_of(identity) if identity else "anyone"
         if name is None:
             return _REVOKED
         version = min(message.versions[1], VERSIONS[1])
@@ -159,7 +174,7 @@ class Supervisor:
         if client.identity != identity:
             return Failure("AuthError", "has given that session to another client")
         client.route, client.silence = route, 0.0
-        return self._welcome(client)
+        return None if client.engine.is_stopped else self._welcome(client)
 
     def _admit(
         self, route: bytes, identity: bytes | None, name: str, version: int, hello: wire.Hello
@@ -204,8 +219,10 @@ class Supervisor:
     def _pass_time(self, seconds: float) -> None:
         self._clients.pass_time(seconds)
         for client in self._clients:
-            if client.identity and self._host.invitations.key_of(client.name) != client.identity:
+            if client.identity and self._is_revoked(client.name, client.identity):
                 self._clients.end(client, _REVOKED)
+            elif client.engine.offset is None and time.monotonic() - client.start > _START_SECONDS:
+                self._clients.end(client, Failure("DeviceError", "cannot start an engine: its driver hangs"))
             elif self._drained_at and (client.idleness > _DRAINED_IDLENESS or time.monotonic() > self._drained_at):
                 self._clients.end(client, _SHUT_DOWN)
         if self._drained_at is None:

@@ -54,7 +54,7 @@ class Address:
 
     def from_within(self) -> Address:
         """How this machine reaches what listens here."""
-        return Address("::1" if self.is_ipv6 else "127.0.0.1", self.port) if self.is_wildcard else self.resolve()[0]
+        return Address("::1" if self.is_ipv6 else "127.0.0.1", self.port) if self.is_wildcard else self
 
     def at_offset(self, offset: int) -> Address:
         """The address of one of this daemon's engines."""
@@ -67,7 +67,11 @@ class Address:
 
 
 def _is_name(text: str | None) -> bool:
-    return bool(text and not text.isdecimal() and all(0 < len(label) < 64 for label in text.rstrip(".").split(".")))
+    """A piece of a token is none, so that it goes neither into a message nor to a name server."""
+    text = text or ""
+    return not text.isdecimal() and all(
+        0 < len(label) < (64 if label == label.lower() else 40) for label in text.rstrip(".").split(".")
+    )
 
 
 def _is_ipv6(text: str | None) -> bool:

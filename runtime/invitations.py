@@ -33,6 +33,9 @@ class Invitations:
         except FormatError as error:
             raise FormatError(f"{error}. Restore it, or else delete it and invite every client again") from None
 
+    def own_token(self) -> Token:
+        return Token(public_key(secret := self.host_secret()), secret)
+
     def invite(self, name: str) -> Token:
         path = records.named(self.folder, name)
         token = Token(public_key(self.host_secret()), new_secret())
@@ -52,11 +55,15 @@ class Invitations:
         return records.names_in(self.folder)
 
     def key_of(self, name: str) -> bytes | None:
-        """A damaged invitation admits nobody, and leaves the others as they are."""
+        """A damaged invitation admits nobody, and leaves the others as they are. OSError means that it cannot tell."""
         try:
             return records.read(records.named(self.folder, name), _Key).key
-        except (FileNotFoundError, PermissionError, IsADirectoryError, FormatError):
+        except (FileNotFoundError, IsADirectoryError, FormatError):
             return None
 
     def name_of(self, key: bytes) -> str | None:
-        return next((name for name in self.names() if self.key_of(name) == key), None)
+        for name in self.names():
+            with contextlib.suppress(PermissionError):
+                if self.key_of(name) == key:
+                    return name
+        return None

@@ -16,6 +16,7 @@ from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.expr import Apply, Expr, Symbolic, Values, Var, as_expr, evaluate, variables
 from tgd.runtime.origins import user_line
+from tgd.runtime.wire.base import MAX_LABEL
 
 
 class Symbol(Struct, frozen=True, array_like=True, tag="symbol"):
@@ -77,7 +78,7 @@ class ExecItem:
         `args` are buffers, NumPy scalars, and variables, which arrive as `int`. `global_size` counts work-items.
         `writes` and `reads` order the launch against other work; each is all the buffers unless given.
         """
-        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier() and len(name) <= MAX_LABEL):
             raise ValueError(f"{name!r} is not a kernel's name")
         if not isinstance(global_size, Sequence) or not isinstance(local_size, Sequence | None):
             raise TypeError(f"the sizes of kernel {name!r} are tuples, with a number for each dimension")

@@ -39,5 +39,5 @@ class Token:
 
 
 def redacted(text: str) -> str:
-    """A user's text, fit to be quoted back: without what may be a token, or much of one."""
-    return re.sub(r"[\w-]{64,}|(?<=[\w\]]/)[\w-]{24,}(?![\w/.-])", "...", text, flags=re.ASCII)
+    """A user's text, fit to be quoted back: without what may be a token, or a piece of one, wrapped or not."""
+    return re.sub(r"(?=[\w-]*[A-Z])[\w-]{24,}(?:\s+[\w-]+)*", "...", text, flags=re.ASCII)

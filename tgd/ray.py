@@ -68,6 +68,8 @@ def cluster(
             raise HostLost(f"Ray did not grant every node's daemon in {wait:g} s: do others hold the GPUs?") from None
         if isinstance(error, ray.exceptions.RayTaskError):
             raise DeviceError(f"on a node of Ray's, {error.cause}") from None
+        if isinstance(error, ray.exceptions.RayError):
+            raise HostLost(f"Ray lost a node's daemon: {error}") from None
         raise
 
 

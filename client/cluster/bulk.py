@@ -28,7 +28,7 @@ def upload(network: Network, link: Link, handle: int, offset: int, data: memoryv
     # A chunk may have to be sent again until it is acknowledged. A lone one is copied, and more are waited for.
     is_borrowed = len(pieces) > 1
     for start, piece in pieces:
-        with network.lock:
+        with network.lock_with_room(link):
             network.make_room(link)
             if len(piece) <= INLINE:
                 link.add(Write(handle, start, bytes(piece), is_kept), len(piece))
@@ -47,7 +47,7 @@ def download(network: Network, link: Link, handle: int, offset: int, into: memor
     asked: deque[tuple[Request, memoryview]] = deque()
     while pieces or asked:
         if pieces and len(asked) <= _OPEN_REQUESTS // 2:
-            with network.lock:
+            with network.lock_with_room(link):
                 network.make_room(link)
                 for _ in range(min(len(pieces), _OPEN_REQUESTS // 2)):
                     start, piece = pieces.popleft()
@@ -77,7 +77,7 @@ def _not_recalled(network: Network, link: Link, handle: int, pieces: Sequence[Pi
     requests = []
     for start, piece in pieces:
         question = partial(Recall, handle=handle, offset=start, size=len(piece), digest=blake3(piece).digest())
-        with network.lock:
+        with network.lock_with_room(link):
             network.make_room(link)
             requests.append(link.ask(question))
             link.flush()

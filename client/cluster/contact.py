@@ -15,16 +15,18 @@ from tgd.runtime.errors import HostLost, ProtocolError
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.admission import FromSupervisor, Refused, ToSupervisor
 from tgd.runtime.wire.base import Failure
+from tgd.runtime.wire.channel import attempt_life
 from tgd.runtime.wire.codec import Decoder, encode
 
 _decode: Decoder[FromSupervisor] = Decoder(FromSupervisor)
-_MAX_ATTEMPTS = 16
+_ROUND = 0.25  # seconds between attempts
 _TELLING_FAILURES = 4  # fewer may have been cut, or be from before the daemon was up
 
 
 class _Attempt:
-    def __init__(self, address: Address, host: Host) -> None:
+    def __init__(self, address: Address, host: Host, life: float) -> None:
         self.address = address
+        self.life = life
         endpoint = f"inproc://handshakes-{secrets.token_hex(8)}"
         # It is connected first and closed last: with nobody to tell, ZeroMQ's I/O thread would wait.
         self._monitor: sockets.Socket = zmq.Context.instance().socket(zmq.PAIR)
@@ -54,7 +56,7 @@ class Contact:
         self.reached: Address | None = None  # the address, by number, that has answered
         self._timeout = timeout
         self._silence = self._until_next = self._until_dial = 0.0
-        self._failures_in_a_row = 0
+        self._failures_in_a_row = self._rounds = 0
         self._attempts: list[_Attempt] = []
         try:
             self._addresses = host.address.resolve()
@@ -76,7 +78,11 @@ class Contact:
             return None
         # TCP backs off for seconds in a black hole, and never returns to a connection that a NAT has forgotten.
         if self._silence > 2.5 * interval and self._until_dial <= 0:
-            self._until_dial, self._until_next = 1.25 * interval, 0.0
+            self._until_dial, self._until_next = _ROUND, 0.0
+            for attempt in self._attempts:
+                attempt.life -= _ROUND
+            self._keep_only([attempt for attempt in self._attempts if attempt.life > 0])
+            self._rounds += 1
             with contextlib.suppress(zmq.ZMQError):
                 self._dial(self._addresses)
         if self._until_next <= 0:
@@ -98,6 +104,7 @@ class Contact:
             if answer:
                 self.reached, self._addresses = attempt.address, [attempt.address]
                 self._keep_only([attempt])
+                self._rounds, attempt.life = 0, attempt_life(0, _ROUND)
                 return answer
         failures = {
             attempt.address: events for attempt in self._attempts if (events := set(attempt.failed_handshakes()))
@@ -142,8 +149,7 @@ class Contact:
 
     def _dial(self, addresses: list[Address]) -> None:
         for address in addresses:
-            self._attempts.append(_Attempt(address, self.host))
-        self._keep_only(self._attempts[-_MAX_ATTEMPTS:])
+            self._attempts.append(_Attempt(address, self.host, attempt_life(self._rounds, _ROUND)))
 
     def _keep_only(self, kept: list[_Attempt]) -> None:
         for attempt in self._attempts:

@@ -10,9 +10,8 @@ from tgd.client.cluster.network import Network
 from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.devices import OPENCL_C
 from tgd.runtime.origins import user_line
+from tgd.runtime.wire.base import MAX_LABEL
 from tgd.runtime.wire.commands import Alloc, Build
-
-_MAX_ORIGIN = 400
 
 
 class Device:
@@ -38,10 +37,10 @@ class Device:
         """A buffer of `size` bytes, with arbitrary contents. OutOfMemory names `origin`, or else the caller's line."""
         size = _checked_size(size)
         network = self._network
-        with network.lock:
+        with network.lock_with_room(self._link):
             network.make_room(self._link)
             handle = next(network.handles)
-            self._link.add(Alloc(handle, self.index, size, (origin or user_line())[:_MAX_ORIGIN]))
+            self._link.add(Alloc(handle, self.index, size, (origin or user_line())[:MAX_LABEL]))
             return Buffer(self, size, handle)
 
     def placeholder(self, size: int) -> Buffer:
@@ -51,7 +50,7 @@ class Device:
     def compile(self, source: str, format: str = OPENCL_C) -> Program:
         """Starts to build a program. A CompileError shows at the next read of its results, or `synchronize()`."""
         program = Program(self, source, format)
-        with self._network.lock:
+        with self._network.lock_with_room(self._link):
             self._build(program, user_line())
             self._link.flush()
         return program
@@ -60,7 +59,7 @@ class Device:
         if program.handle is None:
             self._network.make_room(self._link)
             program.handle = next(self._network.handles)
-            build = Build(program.handle, self.index, program.format, program.source, origin[:_MAX_ORIGIN])
+            build = Build(program.handle, self.index, program.format, program.source, origin[:MAX_LABEL])
             self._link.add(build, len(program.source))
         return program.handle
 

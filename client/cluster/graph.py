@@ -17,11 +17,12 @@ from tgd.runtime.buffer import Buffer
 from tgd.runtime.expr import Expr, Symbolic, Values, Var, as_expr, evaluate, length
 from tgd.runtime.items import Argument, ExecItem, Symbol, rebound
 from tgd.runtime.wire import commands as wire
-from tgd.runtime.wire.base import CHUNK, INLINE, MAX_FRAME, MAX_STEPS
+from tgd.runtime.wire.base import CHUNK, INLINE, MAX_FRAME, MAX_STEPS, WINDOW
 from tgd.runtime.wire.codec import encode
 
 _MAX_CAPTURE = MAX_FRAME - 4 * CHUNK  # its first replay goes in the same batch
 _MAX_PREFETCHES = 512
+_TASK_BYTES = 1024
 
 
 class _Part:
@@ -32,6 +33,7 @@ class _Part:
         self.slots: dict[Buffer, int] = {}
         self.steps: list[wire.Step] = []
         self.items: list[int] = []  # the position in the graph of each step's item
+        self.weight = 0  # what the engine may have to hold for a replay that waits
         self.written: set[int] = set()
         self.passed: set[int] = set()  # slots that are kernel arguments
         self.names: set[str] = set()  # of its variables
@@ -72,7 +74,9 @@ class _Part:
             self.places[slot] = tuple(place)
         for slot in self.written:
             (bound[slot].base or bound[slot])._version += 1
-        self.link.add(wire.Replay(handle, number, changes, {name: values[name] for name in self.names}))
+        self.link.add(
+            wire.Replay(handle, number, changes, {name: values[name] for name in self.names}, min(self.weight, WINDOW))
+        )
 
 
 class Graph:
@@ -89,7 +93,11 @@ class Graph:
         self._pairs: set[tuple[Link, Link]] = set()  # that exchange data
         self._stored_on: list[Link] = []
         self.items = tuple(items)
-        with network.lock:
+        for index, item in enumerate(self.items):
+            if not isinstance(item, ExecItem):
+                raise TypeError(f"item {index} of the schedule is a {type(item).__name__}, not an ExecItem")
+        links = {self._device(buffer.device)._link for item in self.items for buffer in item.writes}
+        with network.lock_with_room(*links):
             for index, item in enumerate(self.items):
                 self._add(index, item)
             captures = {link: self._capture(part) for link, part in self._parts.items()}
@@ -124,7 +132,7 @@ class Graph:
                 raise ValueError(f"cannot put {new} in the place of {old}")
         values = self._check_values(variables or {})
         wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE][:_MAX_PREFETCHES]
-        with self._network.lock:
+        with self._network.lock_with_room(*self._parts):
             for link in self._parts:
                 self._network.make_room(link)
             resolved = [part.resolve(bindings) for part in self._parts.values()]
@@ -172,8 +180,6 @@ class Graph:
         return values
 
     def _add(self, index: int, item: ExecItem) -> None:
-        if not isinstance(item, ExecItem):
-            raise TypeError(f"item {index} of the schedule is a {type(item).__name__}, not an ExecItem")
         if item.program:
             device = self._device(item.program.device)
             first = second = self._part(device)
@@ -192,6 +198,9 @@ class Graph:
                 self._pairs.add((first.link, second.link))
                 first.steps.append(wire.Send(src, item.size, second.link.number, index))
                 second.steps.append(wire.Receive(dst, item.size, first.link.number, index))
+            # A small transfer is pushed unasked, so the receiver's credit is all that bounds how many pile up.
+            first.weight += _TASK_BYTES
+            second.weight += _TASK_BYTES + min(target.size, INLINE) * (first is not second)
             if not isinstance(item.size, int):
                 self._lengths.add((item.size, min(source.size, target.size)))
         for part in {first, second}:

@@ -15,7 +15,8 @@ from tgd.runtime.tokens import Token, redacted
 class Alias(records.Record, frozen=True):
     address: str  # with its token
     shell: tuple[str, ...] = ()  # if `tgd up` started it: what runs a command on its machine
-    command: str = ""  # and what tgd is called there
+    command: str = ""  # what tgd is called there
+    is_adopted: bool = False  # if the daemon was running before
 
     def __repr__(self) -> str:
         return f"<Alias of {redacted(self.address)}>"
@@ -46,6 +47,8 @@ def split_token(text: str) -> tuple[Address, Token | None]:
     if not match or not (match[1].strip() and match[2].strip()):
         return Address.parse(text), None
     address = Address.parse(match[1])
+    if re.search("[#/:,]", match[2]):
+        raise ValueError(f"more than a token follows {address}: give one address, and pick devices when you connect")
     if (token := Token.parse(match[2])) is None:
         raise AuthError(
             f"the token for {address} is cut short or mistyped: copy the whole line that `tgd invite` printed"

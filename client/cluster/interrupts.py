@@ -55,7 +55,10 @@ class Lock:
 
     def __enter__(self) -> None:
         uninterrupted.__enter__()
-        self.inner.acquire()
+        while not self.inner.acquire(True, 0.05):
+            if uninterrupted.is_pending:
+                uninterrupted.depth -= 1
+                uninterrupted.let_through()
 
     def __exit__(self, *exception: object) -> None:
         self.inner.release()

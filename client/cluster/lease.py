@@ -24,7 +24,7 @@ class Lease:
         self.key = new_secret()
         self.welcome: Welcome | None = None
         self._timeout = timeout
-        self._hello = Hello(VERSIONS, min(seconds, 1e12), self.key, _printable(host.name), _printable(_own_label()))
+        self._hello = Hello(VERSIONS, seconds, self.key, _printable(host.name), _printable(_own_label()))
 
     @property
     def interval(self) -> float:

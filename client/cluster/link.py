@@ -50,6 +50,7 @@ class Link:
         self.meetings: dict[Link, bytes] = {}  # with other engines, and the key of each
         self.unheard: set[bytes] = set()  # the meetings in which this engine hears nothing
         self.released: deque[int] = deque()  # handles to free; finalizers add to it from any thread, with no lock
+        self.failures: dict[str, Failure] = {}  # that `synchronize` has yet to raise
         self.idleness = 0.0  # seconds since the last batch
         self._failure: Failure | None = None
         self._traffic = traffic
@@ -124,8 +125,8 @@ class Link:
         if not (frames := sockets.receive(socket, wait)):
             return False
         try:
-            if report := self.channel.hear(dialled[socket].route, frames[0].buffer):
-                self._hear(report, frames)
+            if heard := self.channel.hear(dialled[socket].route, frames):
+                self._hear(*heard, len(frames[0]))
         except ProtocolError as error:
             self.fail(Failure("ProtocolError", f"{self.name} sent a bad report: {error}"))
         return True
@@ -134,7 +135,7 @@ class Link:
         self.channel.close()
         self.channel.stream.backlog.clear()
 
-    def _hear(self, report: wire.Report, frames: list[zmq.Frame]) -> None:
+    def _hear(self, report: wire.Report, payload: memoryview | None, size: int) -> None:
         self._refunded, reply = report.credit, report.reply
         if isinstance(reply, wire.Fatal):
             self.fail(reply.failure)
@@ -144,11 +145,13 @@ class Link:
             if (request := self._open.pop(reply.request, None)) is None:
                 raise ProtocolError(f"nobody made request {reply.request}")
             if isinstance(reply, wire.Data):
-                self._traffic.bytes_received += sum(map(len, frames))
-                data = frames[-1].buffer if reply.data is None else reply.data
+                self._traffic.bytes_received += size + len(payload or b"")
+                data = (payload or b"") if reply.data is None else reply.data
                 request.answer = data if isinstance(data, Failure) else memoryview(data)
             else:
                 request.answer = reply
+                if isinstance(reply, wire.Synced):  # whoever asked may have been interrupted
+                    self.failures |= {failure.id: failure for failure in reply.failures}
 
     def _add_frees(self) -> None:
         if self.released:

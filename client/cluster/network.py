@@ -42,7 +42,6 @@ class Network:
         self.replays: Replays | None = None  # while engines record
         self.is_closed = self.is_inherited = False
         self._timeout = timeout
-        self._unreported: dict[str, Failure] = {}
         self._reported: set[str] = set()
         self._leases: list[Lease] = []
         self._stopwatch = Stopwatch()
@@ -58,6 +57,13 @@ class Network:
         except BaseException:
             self.close()
             raise
+
+    def lock_with_room(self, *links: Link) -> interrupts.Lock:
+        """The lock, once these links have credit, so that no thread holds it while it waits in `make_room`."""
+        for link in links:
+            if not link.has_credit():
+                self.wait(link, link.has_credit)
+        return self.lock
 
     def make_room(self, link: Link) -> None:
         """Returns once the link can take another batch. Raises if it never will."""
@@ -99,7 +105,7 @@ class Network:
 
     def sync(self, links: Sequence[Link], wait: bool = True, is_counted: bool = True) -> list[Synced]:
         requests = []
-        with self.lock:
+        with self.lock_with_room(*links):
             for link in links:
                 self.make_room(link)
                 has_work = link.has_work()
@@ -109,13 +115,16 @@ class Network:
         for link, request in zip(links, requests):
             answer = self.answer(link, request)
             assert isinstance(answer, Synced)
-            self._unreported |= {failure.id: failure for failure in answer.failures}
             answers.append(answer)
         return answers
 
     def raise_failures(self) -> None:
         """Raises the first failure that no read has shown, with the others as notes."""
-        failures, self._unreported = self._unreported, {}
+        failures: dict[str, Failure] = {}
+        with self.lock:
+            for link in self.links:
+                failures |= link.failures
+                link.failures.clear()
         if errors := [self._report(failure) for key, failure in failures.items() if key not in self._reported]:
             for other in errors[1:]:
                 errors[0].add_note(f"also: {other}")
@@ -128,7 +137,7 @@ class Network:
                 key = new_secret()
                 for link, peer in ((first, second), (second, first)):
                     link.meetings[peer] = key
-                    link.add(Meet(peer.number, peer.peer_door, key, min(self._timeout, 1e12)))
+                    link.add(Meet(peer.number, peer.peer_door, key, self._timeout))
                     link.flush()
 
     def close(self) -> None:

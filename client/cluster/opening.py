@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 
 from tgd.client.cluster.core import OPEN, Cluster
@@ -12,6 +11,7 @@ from tgd.client.cluster.device import Device
 from tgd.client.cluster.hosts import Host
 from tgd.runtime import settings
 from tgd.runtime.address import Address
+from tgd.runtime.wire.base import MAX_SECONDS
 
 TIMEOUT = 10.0
 LEASE = 30.0
@@ -64,5 +64,5 @@ def _private(count: int, cpu_devices: int, timeout: float) -> Cluster:
 
 def check_seconds(**durations: float) -> None:
     for name, seconds in durations.items():
-        if not 0 < seconds < math.inf:
+        if not 0 < seconds <= MAX_SECONDS:
             raise ValueError(f"{name} has to be a positive number of seconds, not {seconds}")

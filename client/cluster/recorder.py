@@ -128,7 +128,7 @@ class Recorder:
             assert isinstance(answer, Recorded)
             parts.append(answer)
         rows = np.array(list(struct.iter_unpack(ROW_FORMAT, b"".join(part.rows for part in parts))), np.int64)
-        events: list[Event | None] = []
+        events: list[Event] = []
         offsets = self._offsets[link]
         if len(rows):
             offsets[:] = [*offsets[-8:], self._measure(link)]
@@ -138,20 +138,19 @@ class Recorder:
             times -= base + drift.astype(np.int64)
             events = list(self._events(link, itertools.starmap(Row, rows.tolist()), replays))
         for haul in self._hauls:
-            haul.events += filter(None, events)
-            haul.dropped[link.name] += sum(part.dropped for part in parts) + events.count(None)
+            haul.events += events
+            haul.dropped[link.name] += sum(part.dropped for part in parts)
             if offsets:
                 worst = max(offset.uncertainty for offset in offsets) + parts[-1].uncertainty
                 haul.offsets[link.name] = offsets[-1]._replace(uncertainty=worst)
 
-    def _events(self, link: Link, rows: Iterator[Row], replays: Replays) -> Iterator[Event | None]:
-        """None for a row of a replay that is not remembered."""
+    def _events(self, link: Link, rows: Iterator[Row], replays: Replays) -> Iterator[Event]:
+        """Those of a replay that was sent before the profile began are left out."""
         for row in rows:
             kind = Kind(row.kind)
             event = Event(kind, link.name, f"{link.name}#{row.device}", kind.name.lower(), *row[5:])
             if row.graph:
                 if (found := replays.find(link.number, row)) is None:
-                    yield None
                     continue
                 note, values = found
                 event.name, event.origin, event.source = note.name, note.origin, note.source

@@ -22,15 +22,17 @@ MAX_ARRAY = 1 << 20
 MAX_SOURCE = 4 << 20  # bytes of a program
 MAX_STEPS = 1 << 16  # of a graph, on one host
 MAX_HANDLES = 1 << 20
+MAX_SECONDS = 1e12
+MAX_LABEL = 512  # characters
 MAX_PEERS = 256
 MAX_TASKS = 1 << 21  # that are unfinished
 MAX_QUEUED = 4 * WINDOW  # of a client's unfinished batches, and again of the replies that it has not read
 MAX_EARLY = 1 << 30  # of a peer's data that has come before its Receive
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 62)]
-Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=1e12)]
+Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Key: TypeAlias = Annotated[bytes, Meta(min_length=32, max_length=32)]
-Label: TypeAlias = Annotated[str, Meta(max_length=512)]
+Label: TypeAlias = Annotated[str, Meta(max_length=MAX_LABEL)]
 
 
 class Message(Struct, frozen=True, array_like=True, tag=True, forbid_unknown_fields=True):

@@ -20,27 +20,35 @@ from tgd.runtime.errors import ProtocolError
 from tgd.runtime.tokens import Token
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.admission import Relay
-from tgd.runtime.wire.base import Message
+from tgd.runtime.wire.base import MAX_FRAME, Message
 from tgd.runtime.wire.codec import Decoder, encode
 from tgd.runtime.wire.door import Door
-from tgd.runtime.wire.stream import Ack, Answer, Knock, Packet, Stream, Switch
+from tgd.runtime.wire.stream import Ack, Answer, Knock, Packet, Part, Stream, Switch, Whole
 
 T = TypeVar("T")
 Route: TypeAlias = tuple[sockets.Socket, bytes | None]  # and the frame that goes in front of each message
 
 TICK = 0.1  # how often a channel wants to be tended
-_ATTEMPT_SECONDS = 4.0
-_MAX_PATIENCE = 60.0
+# Until a connection has proved fast, large messages go in parts, so that one on its way is not taken for silence.
+_PART = 32 << 10
+_FAST = 4 << 20  # bytes a second
+
+Heard: TypeAlias = Knock | Answer | Switch | Ack | Part | Whole | Packet[T]
 
 
 @dataclass(slots=True)
 class _Attempt:
     route: Route
-    age: float = 0.0
+    life: float
 
 
 def decoder_for(body: Any) -> Decoder[Any]:
-    return Decoder(Knock | Answer | Switch | Ack | Packet[body])
+    return Decoder(Knock | Answer | Switch | Ack | Part | Whole | Packet[body])
+
+
+def attempt_life(number: int, interval: float) -> float:
+    """Seconds for a connection to answer. Few are open at once, and yet some have time for a handshake from afar."""
+    return 4 * interval * min(number & -number or 64, 64)
 
 
 class Channel(Generic[T]):
@@ -49,7 +57,7 @@ class Channel(Generic[T]):
     def __init__(
         self,
         key: bytes,
-        decode: Decoder[Knock | Answer | Switch | Ack | Packet[T]],
+        decode: Decoder[Heard[T]],
         door: Door | None = None,
         timeout: float = 0.0,
         watch: Callable[[sockets.Socket, int], object] = lambda socket, events: None,
@@ -66,9 +74,12 @@ class Channel(Generic[T]):
         self._door = door
         self._watch = watch
         self._turn = (0, 0)
-        self._patience = self.interval
+        self._waited = 0.0  # since the last word or the last switch
+        self._attempts = 0  # since the last word
         self._until_dial = self._until_knock = 0.0
-        self._has_stalled = False  # whether nothing but greetings has come since the last switch
+        self._is_fast = False
+        self._second, self._delivered_before = 0.0, 0
+        self._parts = bytearray()
 
     def has_key(self, key: bytes) -> bool:
         return hmac.compare_digest(key, self._key)
@@ -77,24 +88,40 @@ class Channel(Generic[T]):
         """Never blocks. Returns the size of the message without its payload."""
         header = self.stream.pack(body, payload)
         if self.route:
-            sockets.send(*self.route, header, payload)
+            self._put(self.route, header, payload)
         return len(header)
 
     def send_ack(self, wants_ack: bool) -> None:
         if self.route:
             sockets.send(*self.route, self.stream.ack(wants_ack))
 
-    def hear(self, route: Route, frame: memoryview) -> T | None:
-        """The body of the next packet, if this is that. Raises ProtocolError only for the stream's own connection."""
+    def hear(self, route: Route, frames: list[zmq.Frame]) -> tuple[T, memoryview | None] | None:
+        """The next packet's body and payload, if this is that. Raises ProtocolError only for the stream's own route."""
         if route != self.route:
             with contextlib.suppress(ProtocolError):
-                self._greet(route, self._decode(frame))
+                self._greet(route, self._decode(frames[0].buffer))
             return None
-        message, stream = self._decode(frame), self.stream
-        if not isinstance(message, Packet | Ack):
+        message, stream = self._decode(frames[0].buffer), self.stream
+        payload = frames[1].buffer if len(frames) > 1 else None
+        if isinstance(message, (Knock, Answer, Switch)):
             return None
+        self.silence = self._waited = self._attempts = 0
+        if isinstance(message, Part):
+            self._parts += payload or b""
+            stream.owes_ack = True
+            if len(self._parts) > 2 * MAX_FRAME:
+                raise ProtocolError(f"a message is past the limit of {MAX_FRAME} bytes")
+            return None
+        if isinstance(message, Whole):
+            parts, self._parts = memoryview(self._parts), bytearray()
+            if len(parts) != message.packet + message.payload:
+                self.route = None
+                return None
+            payload = parts[message.packet :] or None
+            message = self._decode(parts[: message.packet])
+        if not isinstance(message, (Packet, Ack)):
+            raise ProtocolError("parts make up something that is not a packet")
         stream.acknowledge(message.received)
-        self.silence, self._has_stalled = 0.0, False
         before = message.sent if isinstance(message, Ack) else message.sequence - 1
         if before > stream.received:
             self.route = None  # it has lost something. The other end will miss our acks, if this one cannot dial
@@ -103,29 +130,33 @@ class Channel(Generic[T]):
                 self.send_ack(False)
         elif before == stream.received:
             stream.received += 1
-            return message.body
+            stream.owes_ack = True
+            return message.body, payload
         return None
 
     def tend(self, elapsed: float) -> None:
         self.silence += elapsed
+        self._waited += elapsed
         self._until_dial -= elapsed
         self._until_knock -= elapsed
+        self._second += elapsed
+        if self._second >= 1:
+            self._second, self._delivered_before = 0.0, self.stream.delivered
         for attempt in self.dialled.values():
-            attempt.age += elapsed
+            attempt.life -= elapsed
         if self._until_knock > 0:
             return
         self._until_knock = TICK / 2
         is_quiet = self._door is not None and self.silence > self.interval / 3
         if is_quiet or self.stream.owes_ack:
             self.send_ack(is_quiet)
-        is_lost = self.route is None or self.silence > self._patience
         for socket, attempt in list(self.dialled.items()):
-            is_wanted = is_lost or self._is_better(attempt.route)
-            if attempt.route != self.route and (attempt.age > _ATTEMPT_SECONDS or not is_wanted):
+            if attempt.route != self.route and (attempt.life < 0 or not self._would_take(attempt.route)):
                 self._hang_up(socket)
-        if self._door and is_lost and self._until_dial <= 0:
+        if self._door and self._is_lost and self._until_dial <= 0:
             self._until_dial = self.interval
             self._dial(self._door)
+            self._attempts += 1
         for attempt in self.dialled.values():
             if attempt.route != self.route:
                 sockets.send(*attempt.route, encode(Knock(self._key)))
@@ -140,29 +171,38 @@ class Channel(Generic[T]):
             sockets.send(*route, encode(Answer(self.stream.received)))
         elif isinstance(message, Switch) and self.has_key(message.key) and message.turn > self._turn:
             self._adopt(route, message.turn, message.is_relayed, message.received)
-        elif isinstance(message, Answer) and route[0] in self.dialled:
-            if self.route and self.silence <= self._patience and not self._is_better(route):
-                return
-            # On a slow link one frame can take longer than our patience, and each switch would start it anew.
-            if self._has_stalled and self.silence > self._patience:
-                self._patience = min(2 * self._patience, _MAX_PATIENCE)
-            switch = Switch(
-                self._key, (self._turn[0] + 1, secrets.randbits(60)), route[1] is not None, self.stream.received
-            )
-            sockets.send(*route, encode(switch))
-            self._adopt(route, switch.turn, switch.is_relayed, message.received)
+        elif isinstance(message, Answer) and route[0] in self.dialled and self._would_take(route):
+            turn, is_relayed = (self._turn[0] + 1, secrets.randbits(60)), route[1] is not None
+            sockets.send(*route, encode(Switch(self._key, turn, is_relayed, self.stream.received)))
+            self._adopt(route, turn, is_relayed, message.received)
 
-    def _is_better(self, route: Route) -> bool:
-        return self.is_relayed and route[1] is None
+    @property
+    def _is_lost(self) -> bool:
+        return self.route is None or self._waited > self.interval
+
+    def _would_take(self, route: Route) -> bool:
+        return self._is_lost or (self.is_relayed and route[1] is None)
 
     def _adopt(self, route: Route, turn: tuple[int, int], is_relayed: bool, received: int) -> None:
         self.stream.acknowledge(received)
         if self.route and self.route[0] in self.dialled:
             self._hang_up(self.route[0])  # or ZeroMQ would go on sending what it has queued
         self.route, self._turn, self.is_relayed = route, turn, is_relayed
-        self.silence, self._has_stalled = 0.0, True
+        self._waited, self._parts = 0.0, bytearray()
+        self._is_fast, self._delivered_before = False, self.stream.delivered
         for header, payload in self.stream.backlog:
+            self._put(route, header, payload)
+
+    def _put(self, route: Route, header: bytes, payload: memoryview | None) -> None:
+        self._is_fast |= self.stream.delivered - self._delivered_before >= _FAST
+        if self._is_fast or len(header) + len(payload or b"") <= 2 * _PART:
             sockets.send(*route, header, payload)
+            return
+        part = encode(Part())
+        for data in (memoryview(header), payload or memoryview(b"")):
+            for start in range(0, len(data), _PART):
+                sockets.send(*route, part, data[start : start + _PART])
+        sockets.send(*route, encode(Whole(len(header), len(payload or b""))))
 
     def _dial(self, door: Door) -> None:
         with contextlib.suppress(ValueError):  # an address that cannot be dialled is one that never answers
@@ -174,7 +214,7 @@ class Channel(Generic[T]):
     def _attempt(self, address: Address, token: Token | None, prefix: bytes | None) -> None:
         with contextlib.suppress(zmq.ZMQError):
             socket = sockets.dial(address, token)
-            self.dialled[socket] = _Attempt((socket, prefix))
+            self.dialled[socket] = _Attempt((socket, prefix), attempt_life(self._attempts, self.interval))
             self._watch(socket, zmq.POLLIN)
 
     def _hang_up(self, socket: sockets.Socket) -> None:

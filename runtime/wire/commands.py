@@ -105,6 +105,7 @@ class Replay(Message, frozen=True):
     number: Count
     bindings: list[tuple[Count, Count, Count]]  # slot, buffer and offset, where they differ from the last replay's
     values: dict[str, int | float]
+    weight: Count = 0  # in credit, for its transfers
 
 
 class Sync(Message, frozen=True):
@@ -156,6 +157,8 @@ class Batch(Message, frozen=True):
         for command in self.commands:
             if isinstance(command, Read | Recall):
                 total += command.size
+            elif isinstance(command, Replay):
+                total += command.weight
             elif isinstance(command, Write):
                 total += len(command.data or b"")
             elif isinstance(command, Build):

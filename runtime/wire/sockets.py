@@ -79,10 +79,12 @@ class Gate:
     def answer(self, admits: Callable[[bytes, str], bool]) -> None:
         """`admits` is given the caller's public key and IP address."""
         version, request, _, caller, _, mechanism, *credentials = self.socket.recv_multipart()
-        if mechanism == b"CURVE" and admits(credentials[0], caller.decode()):
-            self.socket.send_multipart([version, request, b"200", b"OK", credentials[0].hex().encode(), b""])
-        else:
-            self.socket.send_multipart([version, request, b"400", b"not invited", b"", b""])
+        verdict = [b"400", b"not invited", b""]
+        try:
+            if mechanism == b"CURVE" and admits(credentials[0], caller.decode()):
+                verdict = [b"200", b"OK", credentials[0].hex().encode()]
+        finally:
+            self.socket.send_multipart([version, request, *verdict, b""])
 
     @staticmethod
     def sender(frame: zmq.Frame) -> bytes:

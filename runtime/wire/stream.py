@@ -37,6 +37,17 @@ class Packet(Message, Generic[T], frozen=True, tag="Packet"):
     body: T
 
 
+class Part(Message, frozen=True):
+    """The frame that follows is the next piece of a packet and its payload, which come in pieces on a slow link."""
+
+
+class Whole(Message, frozen=True):
+    """The pieces so far are a packet and a payload of these sizes."""
+
+    packet: Count
+    payload: Count
+
+
 class Ack(Message, frozen=True):
     sent: Count  # which shows a loss that no later packet would
     received: Count
@@ -48,23 +59,20 @@ class Stream:
         self.sent = self.acknowledged = self.received = 0
         self.backlog: deque[tuple[bytes, memoryview | None]] = deque()  # what is sent and not acknowledged
         self.backlog_bytes = 0
-        self._told = 0
-
-    @property
-    def owes_ack(self) -> bool:
-        return self._told < self.received
+        self.delivered = 0  # bytes
+        self.owes_ack = False
 
     def pack(self, body: Message, payload: memoryview | None) -> bytes:
         """`payload` is kept, not copied, until it is acknowledged."""
         header = encode(Packet(self.sent + 1, self.received, body))
         self.sent += 1
-        self._told = self.received
+        self.owes_ack = False
         self.backlog.append((header, payload))
         self.backlog_bytes += len(header) + len(payload or b"")
         return header
 
     def ack(self, wants_ack: bool) -> bytes:
-        self._told = self.received
+        self.owes_ack = False
         return encode(Ack(self.sent, self.received, wants_ack))
 
     def acknowledge(self, received: int) -> None:
@@ -72,5 +80,6 @@ class Stream:
             raise ProtocolError(f"packet {received} is acknowledged, but was never sent")
         while self.acknowledged < received:
             header, payload = self.backlog.popleft()
-            self.backlog_bytes -= len(header) + len(payload or b"")
+            self.backlog_bytes -= (size := len(header) + len(payload or b""))
+            self.delivered += size
             self.acknowledged += 1

@@ -10,7 +10,7 @@ import sys
 
 import psutil
 import pytest
-from support.daemons import assert_refused, eventually, have_ended, run_tgd
+from support.daemons import assert_refused, eventually, have_ended, run_tgd, secure
 
 import tgd
 from tgd.client.cluster.hosts import Host, aliases
@@ -67,7 +67,8 @@ def daemons(tmp_path):
     found = []
     for record in tmp_path.glob("far home/running/*/*.json"):
         with contextlib.suppress(psutil.NoSuchProcess):
-            found.append(psutil.Process(int(record.stem)))
+            if "serve" in (process := psutil.Process(int(record.stem))).cmdline():
+                found.append(process)
     return found
 
 
@@ -88,6 +89,14 @@ def test_up_starts_and_pairs_and_down_leaves_nothing(up, tmp_path):
     assert run_tgd("down").stdout == "far1 is down\n"
     eventually(lambda: have_ended(started))
     assert aliases() == Invitations(tmp_path / "far home").names() == []
+
+
+def test_a_daemon_that_was_running_before_is_left_running(up, tmp_path):
+    with secure(tmp_path / "far home") as daemon:
+        assert "running already" in up("far1", "--port", daemon.address.port).stdout
+        assert "left running" in run_tgd("down").stdout
+        assert not daemon.status().is_draining
+        assert daemon.invitations.names() == ["tester"]
 
 
 def test_what_goes_wrong_over_there_is_told_here(up, tmp_path):

@@ -64,6 +64,16 @@ def test_status_knows_the_aliases_and_shows_names_as_text(daemon, client, tmp_pa
     assert "admitted tester ([bold]train.py?[2J?, engine" in daemon.log()
 
 
+def test_status_finds_the_daemon_on_its_own_host_and_goes_on_past_a_damaged_alias(daemon):
+    (daemon.home / "aliases").mkdir()
+    (daemon.home / "aliases" / "old.json").write_text("{")
+    damaged, own = json.loads(run_tgd("status", "--json", TGD_HOME=str(daemon.home)).stdout)["hosts"]
+    assert "old.json is damaged" in damaged["error"]
+    assert (own["address"], own["is_encrypted"]) == (str(daemon.address), True)
+    assert run_tgd("forget", "old", TGD_HOME=str(daemon.home)).returncode == 0
+    assert not any((daemon.home / "aliases").iterdir())
+
+
 def test_top_redraws_in_a_terminal_until_ctrl_c(daemon, client):
     screen, terminal = pty.openpty()
     command = [*TGD, "top", "--interval", "0.1", "--hosts", daemon.invited]

@@ -103,6 +103,15 @@ def test_ctrl_c_leaves_a_cluster_usable():
     assert python(INTERRUPTED).communicate()[0] == "2 0\n"
 
 
+def test_an_error_outlasts_a_synchronize_that_nobody_waited_for(cluster):
+    device = cluster.devices[0]
+    device.alloc(device.info.max_allocation + 1)
+    with cluster._network.lock:
+        device._link.sync(wait=True)
+    with pytest.raises(tgd.OutOfMemory):
+        cluster.synchronize()
+
+
 FORKED = """
 import os, threading, tgd
 cluster = tgd.local()

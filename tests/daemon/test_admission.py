@@ -149,6 +149,8 @@ def test_secrets_show_nowhere(daemon, tmp_path):
             ["status", "--hosts", token],
             ["status", "--hosts", f"{daemon.invited}#x"],
             ["status", daemon.invited],
+            ["status", "--hosts", f"{daemon.address}:{token[:56]}\n{token[56:]}#x"],
+            ["add", "gpu1", token[-55:]],
             ["add", daemon.invited, "gpu1"],
             ["invite", "x", "--address", daemon.invited],
         ):

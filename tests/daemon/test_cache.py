@@ -2,6 +2,7 @@
 
 import fcntl
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -87,6 +88,14 @@ def test_it_keeps_within_its_limit_and_drops_what_was_used_longest_ago(tmp_path)
     (tmp_path / "weights-1" / "total").write_text("nonsense, and longer than any number that is written here")
     session().keep(memoryview(blocks[10]))
     assert session().used() == 100 * len(held()) == 800
+
+
+def test_a_later_load_of_one_session_makes_room(tmp_path):
+    cache = WeightCache(tmp_path, 100, pause=0.2)
+    cache.keep(memoryview(b"a" * 100))
+    time.sleep(0.3)
+    cache.keep(memoryview(b"b" * 100))
+    assert [path.read_bytes() for path in pieces(tmp_path)] == [b"b" * 100]
 
 
 def test_a_frozen_engine_holds_up_nobody_elses_load(tmp_path):

@@ -62,6 +62,14 @@ def test_a_lost_host_fails_every_waiter_and_nothing_else(daemon, tmp_path, blow)
         eventually(lambda: have_ended(processes))
 
 
+def test_an_engine_that_freezes_as_it_starts_is_a_lost_host(tmp_path):
+    with secure(tmp_path) as daemon:
+        [spare] = family(daemon.process.pid)
+        spare.suspend()
+        with pytest.raises(tgd.HostLost):
+            tgd.connect(daemon.invited, timeout=1)
+
+
 def test_a_restarted_daemon_is_not_taken_for_the_old_one():
     with serving() as (first, address), tgd.connect(address, timeout=60):
         x = Tensor([1, 2]).realize()

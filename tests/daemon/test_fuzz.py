@@ -164,9 +164,10 @@ def play(machine, seed):
     def settle():
         while True:
             has_heard = work(0) | work(1) | work(0)
-            if owners and not executor.settle(complete) and owners:
-                assert select.select([executor.wakeup], [], [], 60)[0], "a device never answered"
-                executor.collect(complete)
+            if owners:
+                if not executor.settle(complete):
+                    assert select.select([executor.wakeup], [], [], 60)[0], "a device never answered"
+                    executor.collect(complete)
             elif not (has_heard or any(s._scheduler.runnable and not s._fatal for s in sessions)):
                 return
 

@@ -1,5 +1,6 @@
 """What one client may take of a host, and what happens past that."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import reduce
 
@@ -11,7 +12,7 @@ from support.daemons import eventually, secure, spinning
 import tgd
 from tgd import ExecItem, Tensor
 from tgd.runtime.expr import Apply
-from tgd.runtime.wire.base import CHUNK, MAX_QUEUED, MAX_SOURCE, MAX_STEPS, WINDOW
+from tgd.runtime.wire.base import CHUNK, INLINE, MAX_QUEUED, MAX_SOURCE, MAX_STEPS, WINDOW
 
 MIB = 1 << 20
 
@@ -80,9 +81,32 @@ def test_a_client_that_runs_ahead_is_held_back(daemon):
         eventually(lambda: len(written) > 20)
         assert not wait([writer], 1).done
         assert len(written) <= WINDOW // CHUNK
+        assert cluster._network.lock.inner.acquire(timeout=30)  # it holds up no other thread
+        cluster._network.lock.inner.release()
         cluster.close()
         with pytest.raises(tgd.Error, match="closed"):
             writer.result(30)
+
+
+def test_small_transfers_do_not_pile_up_behind_a_long_kernel():
+    with ThreadPoolExecutor(1) as pool, tgd.local(hosts=2) as cluster:
+        source, target = (device.alloc(INLINE) for device in cluster.devices)
+        flag, spin = spinning(cluster.devices[1])
+        cluster.run([spin, ExecItem.copy(target, flag, 4)])
+        graph, replays = cluster.capture([ExecItem.copy(target, source)] * 160), []
+        sender = pool.submit(lambda: [replays.append(graph.replay()) for _ in range(250)])
+        assert not wait([sender], 2).done
+        assert 0 < len(replays) * 160 * INLINE < 2 * WINDOW
+
+
+def test_running_out_of_descriptors_ends_no_session(daemon):
+    supervisor = psutil.Process(daemon.process.pid)
+    with tgd.connect(daemon.invited):
+        kept, limits = Tensor([1]).realize(), supervisor.rlimit(psutil.RLIMIT_NOFILE)
+        supervisor.rlimit(psutil.RLIMIT_NOFILE, (8, limits[1]))
+        time.sleep(1)
+        supervisor.rlimit(psutil.RLIMIT_NOFILE, limits)
+        assert (kept.item(), len(daemon.status().clients)) == (1, 1)
 
 
 def test_a_client_that_ignores_its_credit_and_never_reads_is_refused(daemon):

@@ -118,13 +118,15 @@ def test_hosts_that_lost_each_other_fail_only_their_transfers_and_meet_again(dae
         assert x.to(b).tolist() == [1, 2]
 
 
-def test_a_frame_that_takes_longer_than_the_timeout_gets_through(daemons):
-    with connected(daemons[:1], timeout=2) as (cluster, proxies):
+def test_a_link_on_which_a_frame_takes_seconds_is_not_taken_for_a_cut(daemons):
+    with connected(daemons[:1], timeout=4) as (cluster, proxies):
         data = np.random.default_rng(0).bytes(1 << 20)
-        proxies["client"][0].rate = 400_000
         buffer = cluster.devices[0].alloc(len(data))
+        buffer.view(0, 1).read()
+        proxies["client"][0].rate, proxies["client"][0].overheard = 400_000, bytearray()
         buffer.write(data)
         assert buffer.read() == data
+        assert len(proxies["client"][0].overheard) < 3 * len(data)
 
 
 def test_one_forwarded_port_under_another_number_is_enough(daemons):

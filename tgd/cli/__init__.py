@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import tgd
-from tgd.cli.admission import add, invite, revoke
+from tgd.cli.admission import add, forget, invite, revoke
 from tgd.cli.bench import bench
 from tgd.cli.detached import start_detached, stop_detached
 from tgd.cli.doctor import doctor
@@ -19,7 +19,7 @@ from tgd.cli.status import status, top
 from tgd.runtime.tokens import redacted
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (generate, run, serve, invite, revoke, add, up, down, status, top, doctor, bench):
+for _command in (generate, run, serve, invite, revoke, add, forget, up, down, status, top, doctor, bench):
     app.command()(_command)
 app.command(hidden=True)(start_detached)
 app.command(hidden=True)(stop_detached)

@@ -1,5 +1,6 @@
-"""`tgd invite` and `tgd revoke` on a host, and `tgd add` on a client."""
+"""`tgd invite` and `tgd revoke` on a host, and `tgd add` and `tgd forget` on a client."""
 
+import contextlib
 import socket
 import sys
 from typing import Annotated
@@ -8,6 +9,7 @@ from typer import Argument, Option
 
 from tgd.runtime import records, settings
 from tgd.runtime.address import DEFAULT_PORT, Address
+from tgd.runtime.errors import FormatError
 from tgd.runtime.invitations import Invitations
 
 
@@ -42,5 +44,18 @@ def add(
     from tgd.client.cluster import hosts
 
     path = hosts.alias_path(alias)
+    with contextlib.suppress(FormatError):
+        if (earlier := hosts.read_alias(alias)) and earlier.shell:
+            raise ValueError(f"{alias} was started by `tgd up`: first run `tgd down {alias}`, or `tgd forget {alias}`")
     text = sys.stdin.read().lstrip("\ufeff") if address == "-" else address
     records.write(path, hosts.Alias(hosts.join_token(*hosts.split_token(text))))
+
+
+def forget(alias: Annotated[str, Argument(help="As `tgd add` or `tgd up` named it.")]) -> None:
+    """On a client: remove an alias, and its token."""
+    from tgd.client.cluster import hosts
+
+    try:
+        hosts.alias_path(alias).unlink()
+    except FileNotFoundError:
+        raise ValueError(f"there is no alias {alias}, only: {', '.join(hosts.aliases()) or 'none'}") from None

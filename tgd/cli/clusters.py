@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tgd.runtime import settings
+from tgd.runtime.address import Address
 
 if TYPE_CHECKING:
     from tgd.client.cluster import Cluster
@@ -44,7 +45,7 @@ def known_hosts(hosts: str | None, local: int | None) -> Iterator[list[str]]:
 
     addresses, own = _named(hosts, local), settings.own_daemon()
     if not local:
-        yield addresses or aliases() + [str(own)] * os.path.exists(own.location)
+        yield addresses or aliases() + [str(own)] * os.path.exists(own.location) + _running_here()
         return
     daemons = PrivateDaemons(local, 1)
     try:
@@ -57,6 +58,16 @@ def profiled(path: Path | None) -> contextlib.AbstractContextManager[None]:
     from tgd.client.profiling import profile
 
     return profile(path) if path else contextlib.nullcontext()
+
+
+def _running_here() -> list[str]:
+    """The user's own daemons on TCP, which admit their host's key."""
+    from tgd.client.cluster.hosts import join_token
+    from tgd.daemon import running
+    from tgd.runtime.invitations import Invitations
+
+    keys = Invitations(settings.home())
+    return [join_token(Address.parse(daemon.local), keys.own_token()) for daemon in running.find()]
 
 
 def _named(hosts: str | None, local: int | None) -> list[str]:

@@ -20,21 +20,22 @@ from tgd.runtime.invitations import Invitations
 
 
 def start_detached(name: str, listen: str, flags: Annotated[list[str] | None, Argument()] = None) -> None:
-    """Prints the daemon's port and a token, which thus travel only inside ssh."""
+    """Prints how it came by the daemon, its port, and a token, which thus travels only inside ssh."""
     from tgd.daemon import running
 
     if "--insecure" in (flags or []):
         raise ValueError("`tgd up` starts only daemons that encrypt")
     port = Address.parse(listen).port
-    if port not in {daemon.port for daemon in running.find()}:
+    if not (is_adopted := port in {daemon.port for daemon in running.find()}):
         port = _spawn(listen, flags or [])
     invitations = Invitations(settings.home())
     with contextlib.suppress(ValueError):
         invitations.revoke(name)
-    print(port, invitations.invite(name).reveal())
+    print("adopted" if is_adopted else "started", port, invitations.invite(name).reveal())
 
 
 def stop_detached(name: str, port: int) -> None:
+    """With a port of 0 it only revokes."""
     from tgd.daemon import running
 
     for daemon in running.find():

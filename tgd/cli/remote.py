@@ -70,14 +70,16 @@ def _start(name: str, shell: tuple[str, ...], command: str, flags: list[str]) ->
     # The name that ssh dials, which its own configuration may put behind another.
     settings = dict(line.partition(" ")[::2] for line in _ssh([*shell[:-1], "-G", shell[-1]]).splitlines())
     answer = _ssh([*shell, f"{command} {shlex.join(['start-detached', '--', _invitation(name), *flags])}"])
-    port, _, text = answer.strip().rpartition("\n")[2].partition(" ")  # a login script may print before it
-    if not port.isdecimal() or (token := Token.parse(text)) is None:
+    match = re.search(r"^(started|adopted) (\d+) (\S+)$", answer, re.MULTILINE)  # a login script may print too
+    if not match or (token := Token.parse(match[3])) is None:
         raise AuthError(f"{name} did not answer with an invitation: is {command!r} tgd there?")
-    address = Address.parse(settings.get("hostname", name), int(port))
-    records.write(hosts.alias_path(name), hosts.Alias(hosts.join_token(address, token), shell, command))
+    address = Address.parse(settings.get("hostname", name), int(match[2]))
+    is_adopted = match[1] == "adopted" and (earlier is None or earlier.is_adopted)
+    records.write(hosts.alias_path(name), hosts.Alias(hosts.join_token(address, token), shell, command, is_adopted))
     if isinstance(status := inquire([hosts.Host.parse(name)], 10.0)[0], Error):
         raise HostLost(f"{name} is started, but {address} is out of reach: is there a firewall? ({status})")
-    return f"{name} is up at {address}: {', '.join(device.name for device in status.devices)}"
+    note = ". It was running already, so it keeps its own flags" * (match[1] == "adopted")
+    return f"{name} is up at {address}: {', '.join(device.name for device in status.devices)}{note}"
 
 
 def _stop(name: str) -> str:
@@ -85,10 +87,13 @@ def _stop(name: str) -> str:
 
     if not (alias := hosts.read_alias(name)) or not alias.shell:
         raise ValueError(f"{redacted(name)} is not a daemon that `tgd up` started")
-    port = hosts.split_token(alias.address)[0].port
-    _ssh([*alias.shell, f"{alias.command} {shlex.join(['stop-detached', _invitation(name), str(port)])}"])
+    port = 0 if alias.is_adopted else hosts.split_token(alias.address)[0].port
+    try:
+        _ssh([*alias.shell, f"{alias.command} {shlex.join(['stop-detached', _invitation(name), str(port)])}"])
+    except HostLost as error:
+        raise HostLost(f"{error} If it is gone for good, run `tgd forget {name}`.") from None
     hosts.alias_path(name).unlink()
-    return f"{name} is down"
+    return f"{name} is left running, as it was found" if alias.is_adopted else f"{name} is down"
 
 
 def _invitation(alias: str) -> str:

@@ -13,7 +13,8 @@ import msgspec
 from typer import Exit, Option
 
 from tgd.cli.clusters import KnownHosts, Local, Timeout, known_hosts
-from tgd.runtime.errors import Error
+from tgd.runtime.address import Address
+from tgd.runtime.errors import Error, FormatError
 
 if TYPE_CHECKING:
     from tgd.cli.tables import Snapshot
@@ -76,21 +77,29 @@ def top(
 
 
 @contextlib.contextmanager
-def _hosts(hosts: str | None, local: int | None) -> Iterator[list[Host]]:
-    from tgd.client.cluster.hosts import Host
-
+def _hosts(hosts: str | None, local: int | None) -> Iterator[list[tuple[Host, FormatError | None]]]:
     with known_hosts(hosts, local) as names:
         if not names:
             raise ValueError("no daemon is known here: pass --hosts, set $TGD_HOSTS, or keep one with `tgd add`")
-        yield [Host.parse(name) for name in names]
+        yield [_parse(name) for name in names]
 
 
-def _snapshot(hosts: list[Host], timeout: float) -> Snapshot:
+def _parse(name: str) -> tuple[Host, FormatError | None]:
+    from tgd.client.cluster.hosts import Host
+
+    try:
+        return Host.parse(name), None
+    except FormatError as error:  # of this one alias
+        return Host(name, Address(name, 0)), error
+
+
+def _snapshot(hosts: list[tuple[Host, FormatError | None]], timeout: float) -> Snapshot:
     from tgd.client.cluster.inquiry import inquire
     from tgd.client.cluster.opening import check_seconds
 
     check_seconds(timeout=timeout)
-    return list(zip(hosts, inquire(hosts, timeout)))
+    answers = iter(inquire([host for host, damage in hosts if not damage], timeout))
+    return [(host, damage or next(answers)) for host, damage in hosts]
 
 
 def _as_json(host: Host, answer: HostStatus | Error) -> dict[str, Any]:
