@@ -9,7 +9,18 @@ from pathlib import Path
 
 from benchmarks.plot import plot
 
-NAMES = ("replay", "transport", "kernels", "language", "quantized", "scaling", "starting", "growth", "profiling")
+NAMES = (
+    "replay",
+    "transport",
+    "kernels",
+    "language",
+    "quantized",
+    "scaling",
+    "starting",
+    "growth",
+    "profiling",
+    "viewer",
+)
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"there is no benchmark {unknown.pop()!r}, only {', '.join(NAMES)}")

@@ -6,6 +6,7 @@ Names are imported on first use, so that a daemon never loads the compiler and t
 import importlib
 from typing import TYPE_CHECKING
 
+from tgd.runtime import settings as _settings
 from tgd.runtime.errors import (
     AuthError,
     CaptureError,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from tgd.client.kernels.tuning import tune
     from tgd.client.profiling import profile
     from tgd.client.raw import RawKernel
+    from tgd.client.recording import record_rewrites
     from tgd.client.tensor import Tensor
     from tgd.compiler import AxisType, KernelInfo, Opt, OptOps, UOp, Variable
     from tgd.runtime.buffer import Buffer, Program
@@ -79,6 +81,7 @@ __all__ = [
     "nn",
     "opt_in",
     "profile",
+    "record_rewrites",
     "reduce_scatter",
     "save",
     "tune",
@@ -95,6 +98,7 @@ _HOMES = {
     "client.kernels.tuning": ("tune",),
     "client.profiling": ("profile",),
     "client.raw": ("RawKernel",),
+    "client.recording": ("record_rewrites",),
     "client.tensor": ("Tensor",),
     "compiler": ("AxisType", "KernelInfo", "Opt", "OptOps", "UOp", "Variable"),
     "runtime.buffer": ("Buffer", "Program"),
@@ -114,3 +118,7 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return __all__
+
+
+if _recording := _settings.viz():
+    importlib.import_module("tgd.client.recording").record_program(_recording)
