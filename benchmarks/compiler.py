@@ -15,7 +15,6 @@ import numpy as np
 import tgd
 from benchmarks.harness import Result, by_turns, tcp_cluster
 from tgd import Tensor
-from tgd.client.kernels.tuning import tune
 
 Function = Callable[..., Any]
 
@@ -76,7 +75,7 @@ def _models(cluster: tgd.Cluster) -> Iterator[Result]:
 
         # Items keep the kernels that they were scheduled with, so the two versions can take turns.
         usual = cluster.capture(items)
-        with tune(SEARCH_SECONDS):
+        with tgd.tune(SEARCH_SECONDS):
             expected = model(*inputs).numpy()
         np.testing.assert_allclose(model(*inputs).numpy(), expected, atol=1e-3)
         graphs = usual, cluster.capture(model(*inputs).schedule())

@@ -7,9 +7,9 @@ import msgspec
 from tgd.client.lazy.realize import schedules
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Op
-from tgd.compiler.kernel.pipeline import compile_kernel
+from tgd.compiler.kernel.pipeline import Compiled, compile_kernel
 from tgd.compiler.render.dialects import CUDA
-from tgd.compiler.render.printer import program_source
+from tgd.compiler.render.printer import Function, program_source
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.expr import Apply, Expr, Var
 
@@ -41,19 +41,18 @@ def export_cuda(*tensors: Tensor, compute_capability: int = 0) -> str:
         raise TypeError("export_cuda takes tensors")
     info = msgspec.structs.replace(_NVIDIA, compute_capability=compute_capability)
     found = schedules([tensor.uop for tensor in tensors])
-    functions = []
-    for ast in dict.fromkeys(ast for schedule in found for ast in schedule.kernels.values()):
-        kernel = compile_kernel(ast, info, dialect=CUDA)
-        names = {p.node.to_expr(): f"arg{at}" for at, p in enumerate(kernel.parameters) if p.node.op is Op.VARIABLE}
-        counts = (
-            total // n if isinstance(total, int) else Apply("//", total, n)
-            for total, n in zip(kernel.global_size, kernel.local_size)
-        )
-        grid, block = ", ".join(_spell(count, names) for count in counts), ", ".join(map(str, kernel.local_size))
-        functions.append(
-            kernel.function._replace(source=f"// <<<dim3({grid}), dim3({block})>>>\n{kernel.function.source}")
-        )
-    return program_source(functions)
+    kernels = dict.fromkeys(ast for schedule in found for ast in schedule.kernels.values())
+    return program_source(_with_launch(compile_kernel(ast, info, dialect=CUDA)) for ast in kernels)
+
+
+def _with_launch(kernel: Compiled) -> Function:
+    names = {node.to_expr(): f"arg{at}" for at, (node, _) in enumerate(kernel.parameters) if node.op is Op.VARIABLE}
+    sizes = zip(kernel.global_size, kernel.local_size)
+    grid = ", ".join(
+        str(total // n) if isinstance(total, int) else f"{_spell(total, names)} / {n}" for total, n in sizes
+    )
+    comment = f"// <<<dim3({grid}), dim3({', '.join(map(str, kernel.local_size))})>>>"
+    return kernel.function._replace(source=f"{comment}\n{kernel.function.source}")
 
 
 def _spell(size: Expr, names: dict[Expr, str]) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, Self, cast
 
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
-from tgd.client.lazy.values import Cut, Past, Watch, buffers_of, is_computed, is_differentiable, is_unsent, output
+from tgd.client.lazy.values import Cut, Past, Watch, buffers_of, is_computed, is_differentiable, is_unsent
 from tgd.client.tensor.base import live_values
-from tgd.client.tensor.custom import CustomKernels
+from tgd.client.tensor.custom import CustomKernels, outputs_by_first
 from tgd.client.tensor.derivatives import derivative
 from tgd.compiler.ir.ops import Lineage, Op, Place, Shape
 from tgd.compiler.ir.uop import UOp, toposort
@@ -93,53 +93,18 @@ class Autograd(CustomKernels):
                 _check_has_no_past(node)
         pending = {self.uop: self.ones_like() if seed is None else seed.cast(self.dtype).to(self.device)}
         found = {}
-        # The outputs of a custom kernel wait for the last of them, and pass their gradients on together.
-        together: dict[object, list[UOp]] = {}
-        for node in order:
-            if node.op is Op.CUSTOM:
-                together.setdefault((node.src, node.arg._replace(position=0)), []).append(node)
-        last = {outputs[0]: outputs for outputs in together.values()}
+        kernels = outputs_by_first(order)
         for node in reversed(order):
-            if node in last and node in wanted:
-                parts = self._through_kernel(last[node], pending)
-            elif node not in wanted or node.op is Op.CUSTOM or (g := pending.pop(node, None)) is None:
-                continue
-            else:
+            parts = self._through_kernel(kernels[node], pending) if node in kernels and node in wanted else []
+            if node in wanted and node.op is not Op.CUSTOM and (g := pending.pop(node, None)) is not None:
                 if is_target(node):
                     found[node] = g
-                sources = enumerate((node.arg.node,) if isinstance(node.arg, Past) else node.src)
-                parts = [
-                    (source, g if node.op is Op.MARK else g._through(node, which))
-                    for which, source in sources
-                    if source in wanted and source in _parents(node) and not (node.op is Op.ASSIGN and which == 0)
-                ]
+                for which, source in enumerate((node.arg.node,) if isinstance(node.arg, Past) else node.src):
+                    if source in wanted and source in _parents(node) and not (node.op is Op.ASSIGN and which == 0):
+                        parts.append((source, g if node.op is Op.MARK else g._through(node, which)))
             for source, part in parts:
                 pending[source] = pending[source] + part if source in pending else part
         return found
-
-    def _through_kernel(self, outputs: list[UOp], pending: dict[UOp, Self]) -> list[tuple[UOp, Self]]:
-        sources, custom = outputs[0].src, outputs[0].arg
-        if custom.gradient is None:
-            raise TypeError("this custom kernel has no gradient: give it a grad_fxn, or detach() its tensors")
-        tensors = [self._wrap(output(sources, custom, at)) for at in range(len(sources))]
-        given: dict[int, Self] = {}
-        for node in outputs:
-            tensors[at := node.arg.position] = self._wrap(node)
-            if (g := pending.pop(node, None)) is not None:
-                given[at] = given[at] + g if at in given else g
-        results = custom.gradient(
-            *(given[at] if at in given else tensors[at].zeros_like() for at in custom.outputs), *tensors
-        )
-        if not isinstance(results, tuple | list) or len(results) != len(sources):
-            raise TypeError(f"grad_fxn returns a gradient, or None, for each of the kernel's {len(sources)} tensors")
-        parts = []
-        for at, (source, result) in enumerate(zip(sources, results)):
-            if result is not None and source.dtype.is_float:
-                part = self._wrap(result) if isinstance(result, UOp) else result
-                if not isinstance(part, Autograd) or part.shape != source.shape:
-                    raise ValueError(f"grad_fxn gave {part!r} for tensor {at}, which has shape {source.shape}")
-                parts.append((source, cast(Self, part).cast(source.dtype).to(cast(Any, source.device))))
-        return parts
 
     def _through(self, node: UOp, which: int) -> Self:
         place = Place((), self.device)

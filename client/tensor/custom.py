@@ -52,6 +52,39 @@ class CustomKernels(Networks):
         custom = Custom(tuple(kernels[shapes] for shapes in parts), splits, outputs, outputs[0], grad_fxn)
         return [self._wrap(output(nodes, custom, at)) for at in range(len(nodes))]
 
+    def _through_kernel(self, outputs: list[UOp], pending: dict[UOp, Self]) -> list[tuple[UOp, Self]]:
+        """Takes the gradients of one kernel's outputs from `pending`, and gives those of its tensors."""
+        sources, custom = outputs[0].src, outputs[0].arg
+        if custom.gradient is None:
+            raise TypeError("this custom kernel has no gradient: give it a grad_fxn, or detach() its tensors")
+        tensors = [self._wrap(output(sources, custom, at)) for at in range(len(sources))]
+        given: dict[int, Self] = {}
+        for node in outputs:
+            tensors[at := node.arg.position] = self._wrap(node)
+            if (g := pending.pop(node, None)) is not None:
+                given[at] = given[at] + g if at in given else g
+        gradients = [given[at] if at in given else tensors[at].zeros_like() for at in custom.outputs]
+        results = custom.gradient(*gradients, *tensors)
+        if not isinstance(results, tuple | list) or len(results) != len(sources):
+            raise TypeError(f"grad_fxn returns a gradient, or None, for each of the kernel's {len(sources)} tensors")
+        parts = []
+        for at, (source, result) in enumerate(zip(sources, results)):
+            if result is not None and source.dtype.is_float:
+                part = self._wrap(result) if isinstance(result, UOp) else result
+                if not isinstance(part, type(self)) or part.shape != source.shape:
+                    raise ValueError(f"grad_fxn gave {part!r} for tensor {at}, which has shape {source.shape}")
+                parts.append((source, part.cast(source.dtype).to(self._wrap(source).device)))
+        return parts
+
+
+def outputs_by_first(order: Sequence[UOp]) -> dict[UOp, list[UOp]]:
+    """Each custom kernel's outputs, under the first of them: a backward pass has all their gradients by then."""
+    found: dict[object, list[UOp]] = {}
+    for node in order:
+        if node.op is Op.CUSTOM:
+            found.setdefault((node.src, node.arg._replace(position=0)), []).append(node)
+    return {outputs[0]: outputs for outputs in found.values()}
+
 
 def _pointer(position: int, node: UOp, shape: Shape) -> UOp:
     return UOp(Op.RESHAPE, node.dtype, (UOp(Op.PARAM, node.dtype, (), Param(position, capacity(shape))),), shape)

@@ -29,15 +29,15 @@ def _power_below(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
 
 
-def _add_items(draft: Draft, op: OptOps, number: int, most: int) -> bool:
-    """Gives the work-group another dimension, as long as the device has room for it."""
-    info, taken = draft.info, draft.survey.of_type(AxisType.LOCAL, AxisType.GROUP)
-    room = min(_GROUP, info.max_work_group) // turns(taken)
+def _add_items(draft: Draft, op: OptOps, number: int, most: int) -> int:
+    """Gives the work-group another dimension, as far as the device has room for it, and returns its size."""
+    info, survey = draft.info, draft.survey
+    taken = survey.of_type(AxisType.LOCAL) + survey.of_type(AxisType.GROUP)[:1]
     if len(taken) >= 3:
-        return False
-    size = draft.size(number)
-    amount = min(_power_below(min(most, room, info.max_work_items[len(taken)])), size)
-    return amount > 1 and draft.apply(op, number, amount)
+        return 1
+    room = min(min(_GROUP, info.max_work_group) // turns(taken), info.max_work_items[len(taken)])
+    amount = min(_power_below(min(most, room)), draft.size(number))
+    return amount if draft.apply(op, number, amount) else 1
 
 
 def _upcast(draft: Draft, axis: UOp, most: int) -> None:
@@ -80,7 +80,7 @@ def _tile_product(draft: Draft, rows: UOp, columns: UOp) -> None:
         _upcast(draft, axis, _LANES)
     sides = [_add_items(draft, OptOps.LOCAL, axis.arg.number, 16) for axis in (columns, rows)]
     is_uniform = not any(extent(axis).ranges for reduction in reductions for axis in reduction.src[1:])
-    for reduction in reductions if is_uniform and any(sides) else ():
+    for reduction in reductions if is_uniform and max(sides) > 1 else ():
         if reduction.ranges >= {rows, columns} and turns(reduction.src[1:]) >= _DEPTH:
             _stage(draft, reduction.src[1:], min(room, 2 * _DEPTH))
 
@@ -99,9 +99,11 @@ def _share_reductions(draft: Draft) -> bool:
     survey, info = draft.survey, draft.info
     loads, grid, rows = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.LOOP)
     own = [closer for closer in survey.reductions if closer.ranges.issubset(grid)]
-    axes = [
-        max(reversed(closer.src[1:]), key=lambda a: (extent(a).hi >= _WARP, contiguity(loads, a))) for closer in own
-    ]
+
+    def merit(axis: UOp) -> tuple[bool, int]:
+        return extent(axis).hi >= _WARP, contiguity(loads, axis)
+
+    axes = [max(reversed(closer.src[1:]), key=merit) for closer in own]
     if not axes or survey.is_in_place or len(own) < len(survey.reductions) or any(map(survey.carries, rows)):
         return False
     longest = max(extent(axis).hi for axis in axes)
@@ -116,12 +118,11 @@ def _share_reductions(draft: Draft) -> bool:
         if (static_extent(axis) or 1) % _LANES == 0:
             draft.widen(axis.arg.number, _LANES, as_lanes=True)
     first, *others = sorted((axis.arg.number for axis in axes), key=draft.size, reverse=True)
-    if _add_items(draft, OptOps.GROUP, first, _power_below(draft.size(first))):
-        amount = draft.opts[-1].amount
-        for number in (*others, *(axis.arg.number for axis in rows[-1:])):
-            draft.apply(OptOps.GROUP, number, amount)
+    amount = _add_items(draft, OptOps.GROUP, first, _power_below(draft.size(first)))
+    for number in (*others, *(axis.arg.number for axis in rows[-1:])):
+        draft.apply(OptOps.GROUP, number, amount)
     if grid and is_along:
-        _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, _GROUP // 2 // draft.opts[-1].amount if draft.opts else 1)
+        _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, _GROUP // 2 // amount)
     return True
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tgd.compiler.ir.ops import ARITHMETIC, IDENTITIES, OVERWRITES, Home, Lineage, Op, Shape
 
 if TYPE_CHECKING:
-    from tgd.compiler.ir.uop import UOp
+    from tgd.compiler.ir.node import Node
 
 _PLACED = frozenset({Op.BUFFER, Op.EMPTY, Op.IOTA, Op.FILL})
 _LIKE_FIRST = OVERWRITES | IDENTITIES | {Op.COPY, Op.SHARD, Op.REDUCE, Op.AFTER}
@@ -24,7 +24,7 @@ def broadcast(a: Shape, b: Shape) -> Shape:
     return a[:lead] + tuple(n if m == 1 else m for m, n in zip(a[lead:], b))
 
 
-def shape(op: Op, src: tuple[UOp, ...], arg: Any) -> Shape:
+def shape(op: Op, src: tuple[Node, ...], arg: Any) -> Shape:
     """A tensor's shape. In a kernel, a vector has the shape (lanes,)."""
     result: Shape = ()
     if op in ARITHMETIC:
@@ -62,7 +62,7 @@ def shape(op: Op, src: tuple[UOp, ...], arg: Any) -> Shape:
     return result
 
 
-def device(op: Op, src: tuple[UOp, ...], arg: Any) -> Home | None:
+def device(op: Op, src: tuple[Node, ...], arg: Any) -> Home | None:
     """A tensor on one device joins in with those that span several. It is sent to them when that is compiled."""
     if op in _PLACED or op is Op.COPY or op is Op.SHARD or op is Op.JOIN:
         placed: Home = arg if op is Op.COPY else arg.device
@@ -77,7 +77,7 @@ def device(op: Op, src: tuple[UOp, ...], arg: Any) -> Home | None:
     return found
 
 
-def lineage(op: Op, src: tuple[UOp, ...], arg: Any) -> Lineage:
+def lineage(op: Op, src: tuple[Node, ...], arg: Any) -> Lineage:
     found: Lineage = arg.lineage if op is Op.MARK else Lineage.NONE
     for source in () if op is Op.MARK else src[1:] if op is Op.ASSIGN else src:
         if source.lineage > found:
@@ -85,7 +85,7 @@ def lineage(op: Op, src: tuple[UOp, ...], arg: Any) -> Lineage:
     return found
 
 
-def bounds(op: Op, src: tuple[UOp, ...], arg: Any) -> tuple[int, int]:
+def bounds(op: Op, src: tuple[Node, ...], arg: Any) -> tuple[int, int]:
     """The least and the greatest value that an index can have."""
     match op:
         case Op.CONST:

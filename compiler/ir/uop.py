@@ -1,9 +1,4 @@
-"""UOp: the node of the IR.
-
-Nodes are interned, so two that compute the same thing are one object, and comparing them is comparing pointers.
-A node's value never changes. Its form changes in one way: like a thunk in a lazy language, a tensor whose value
-has been computed is overwritten with the result (`settle`), which lets go of all that it was computed from.
-"""
+"""UOp: the node of the IR, with the operators and methods that build graphs, kernels and sizes from it."""
 
 from __future__ import annotations
 
@@ -11,25 +6,20 @@ import functools
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from tgd.compiler.ir import derive
+from tgd.compiler.ir.node import Node
 from tgd.compiler.ir.ops import (
-    CLOSERS,
     COMPARISONS,
     EFFECTS,
     INDEX,
     VOID,
     Axis,
     AxisType,
-    Home,
     KernelInfo,
-    Lineage,
     Op,
     Scratch,
-    Shape,
     Size,
 )
 from tgd.runtime import dtypes
@@ -38,27 +28,8 @@ from tgd.runtime.expr import Apply, Expr, Operator, Var, evaluate
 
 Operand: TypeAlias = "UOp | Number"
 
-_NO_RANGES: frozenset[UOp] = frozenset()
 _placeholders = itertools.count()
 _OPERATORS: dict[Op, Operator] = {Op.ADD: "+", Op.MUL: "*", Op.IDIV: "//", Op.MOD: "%", Op.MIN: "min", Op.MAX: "max"}
-
-
-class _Entry(weakref.ref["UOp"]):
-    __slots__ = ("key",)
-    key: object
-
-
-_interned: dict[object, _Entry] = {}
-
-
-def _forget(entry: _Entry, table: dict[object, _Entry] = _interned) -> None:
-    if table.get(entry.key) is entry:
-        table.pop(entry.key, None)
-
-
-def _key(op: Op, dtype: DType, src: tuple[UOp, ...], arg: Any) -> object:
-    # As floats, 0.0 would equal -0.0, and NaN would not equal itself.
-    return op, dtype, src, arg.hex() if type(arg) is float else arg
 
 
 def _binary(op: Op, is_reflected: bool = False) -> Callable[[UOp, Operand], UOp]:
@@ -87,62 +58,12 @@ def _in_common_type(a: UOp, b: UOp) -> tuple[UOp, UOp]:
     return a.cast(dtype), b.cast(dtype)
 
 
-class UOp:
-    __slots__ = (
-        "__weakref__", "_ranges", "arg", "device", "dtype", "hi", "lineage", "lo", "op", "origin", "shape", "src",
-    )  # fmt: skip
+class UOp(Node):
+    __slots__ = ()
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to this class
     __iter__ = None
 
-    op: Op
-    dtype: DType
-    src: tuple[UOp, ...]
-    arg: Any
-    shape: Shape
-    device: Home | None
-    lineage: Lineage
-    lo: int  # the bounds of an index; other nodes have none
-    hi: int
-    origin: str  # the user's line that first made a tensor of it. It is no part of what the node is
-    _ranges: frozenset[UOp]
-
-    def __new__(cls, op: Op, dtype: DType = VOID, src: tuple[UOp, ...] = (), arg: Any = None) -> UOp:
-        key = _key(op, dtype, src, arg)
-        if (entry := _interned.get(key)) and (node := entry()) is not None:
-            return node
-        node = object.__new__(cls)
-        node.op, node.dtype, node.src, node.arg, node.origin = op, dtype, src, arg, ""
-        node.shape, node.device = derive.shape(op, src, arg), derive.device(op, src, arg)
-        node.lineage = derive.lineage(op, src, arg) if dtype.kind == "float" else Lineage.NONE
-        if dtype is INDEX:
-            node.lo, node.hi = derive.bounds(op, src, arg)
-        ranges = _NO_RANGES
-        if node.device is None:
-            for source in src:
-                ranges = ranges | source.ranges if ranges else source.ranges
-            if op in CLOSERS:
-                ranges = ranges.difference(src[1:])
-        node._ranges = ranges
-        entry = _interned[key] = _Entry(node, _forget)
-        entry.key = key
-        return node
-
-    @property
-    def ranges(self) -> frozenset[UOp]:
-        """The ranges that the value varies with."""
-        return self._ranges | {self} if self.op is Op.RANGE else self._ranges
-
-    def settle(self, op: Op, src: tuple[UOp, ...], arg: Any, lineage: Lineage) -> None:
-        """Overwrites a tensor with a cheaper form of the same value. It is then equal to no other node."""
-        key = _key(self.op, self.dtype, self.src, self.arg)
-        if (entry := _interned.get(key)) and entry() is self:
-            del _interned[key]
-        self.op, self.src, self.arg, self.lineage = op, src, arg, lineage
-
-    def with_src(self, src: tuple[UOp, ...]) -> UOp:
-        return self if src == self.src else UOp(self.op, self.dtype, src, self.arg)
-
-    # Building.
+    # Values.
 
     @staticmethod
     def const(dtype: DType, value: Number) -> UOp:
@@ -256,7 +177,8 @@ class UOp:
         """Writes where this load reads, unless `where` is false."""
         if self.op is not Op.LOAD:
             raise TypeError(f"only an element, such as out[i], can be stored to, and this is {self!r}")
-        pointer, index, *conditions = self.src
+        pointer, index = self.src[:2]
+        conditions: list[UOp] = list(self.src[2:])
         if where is not None:
             conditions = [functools.reduce(operator.and_, conditions, where.cast(dtypes.bool))]
         return UOp(Op.STORE, VOID, (pointer, index, self.like(value).cast(self.dtype), *conditions), self.arg)

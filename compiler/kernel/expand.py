@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 
 from tgd.compiler.ir.ops import CLOSERS, INDEX, VOID, AxisType, Lanes, Op
 from tgd.compiler.ir.uop import UOp, as_index, substitute, toposort
@@ -91,7 +92,8 @@ def copy_for_each_turn(closer: UOp) -> UOp | None:
     if axis is None:
         return None
     rest = [other for other in closer.src[1:] if other is not axis]
-    inside = rest if closer.op is Op.REDUCE else [other for other in rest if axis in other.ranges]
+    # Loops keep their order, since what comes before an inner one must not be moved into it.
+    inside = rest if closer.op is Op.REDUCE else list(itertools.dropwhile(lambda r: axis not in r.ranges, rest))
     copies = [reindex(closer, {axis: as_index(turn)}, inside) for turn in range(extent(axis).arg)]
     copies = [copy if inside else copy.src[0] for copy in copies]
     if closer.op is Op.REDUCE:

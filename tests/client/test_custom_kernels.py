@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.devices import as_gpu, compiling_with, gpu_shaped, source_of
+from support.fuzz import RandomOptions
 from support.oclgrind import complaints, launch_of, needs_oclgrind
 from support.reference import assert_same, floats, integers
 
@@ -148,6 +149,7 @@ CASES = {  # the function, its inputs, what it gives, and its barriers
     "matmul with options": (with_opts(matmul, ("UPCAST", 1, 4), ("LOCAL", 0, 8), ("STAGE", 2, 8)), [A, B], A @ B, 2),
     "carried": (carried_matmul, [A, B], A @ B, 0),
     "carried, with options": (with_opts(carried_matmul, ("UPCAST", 1, 4), ("LOCAL", 0, 5)), [A, B], A @ B, 0),
+    "carried, in ragged loops": (with_opts(carried_matmul, ("LOOP", 0, 5), ("UPCAST", 0, 2)), [A, B], A @ B, 0),
     "a loop that stores and loads": (tiled_matmul, [A, B], A @ B, 2),
     "that loop, split": (lambda *pointers: tiled_matmul(*pointers, split=True), [A, B], A @ B, 2),
     "that loop, copied": (with_opts(tiled_matmul, ("UPCAST", 0, 2)), [A, B], A @ B, 4),
@@ -178,7 +180,14 @@ def launches(tensor):
     return [item for item in tensor.schedule() if item.program]
 
 
-@pytest.mark.parametrize("policy", [compile_kernel, gpu_shaped])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        compile_kernel,
+        gpu_shaped,
+        *(pytest.param(RandomOptions(n), marks=[pytest.mark.slow] * (n > 0)) for n in range(12)),
+    ],
+)
 def test_results(cluster, policy):
     with compiling_with(cluster.devices[0], policy):
         results = {name: call(name) for name in CASES}

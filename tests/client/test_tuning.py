@@ -10,10 +10,9 @@ from support.devices import SMALL
 from support.reference import assert_same, floats
 
 import tgd
-from tgd import Opt, OptOps, Tensor, UOp
+from tgd import Opt, OptOps, Tensor, UOp, tune
 from tgd.client.kernels import trial, tuning, winners
 from tgd.client.kernels.choices import CHOICES
-from tgd.client.kernels.tuning import tune
 from tgd.compiler import Op
 from tgd.compiler.ir.ops import Param
 from tgd.compiler.kernel import pipeline

@@ -8,8 +8,7 @@ from support.devices import compiling_with
 from support.fuzz import Graph, RandomOptions
 from support.oclgrind import complaints, launch_of, needs_oclgrind
 
-from tgd import Tensor
-from tgd.client.kernels.choices import opt_in
+from tgd import Tensor, opt_in
 
 BATCH = 20  # graphs, whose kernels are built as one program
 

@@ -1,6 +1,8 @@
 """Kernels in a GPU's shapes, run on the CPU under a GPU's limits. NVIDIA's are assembled too, which needs no GPU."""
 
+import contextlib
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -17,9 +19,8 @@ from support.reference import assert_same, floats
 from support.tensor_cores import emulated
 
 import tgd
-from tgd import KernelOptError, Opt, OptOps, Tensor
-from tgd.client.export import export_cuda
-from tgd.client.kernels.choices import allowed, opt_in
+from tgd import KernelOptError, Opt, OptOps, Tensor, export_cuda, opt_in
+from tgd.client.kernels.choices import allowed
 from tgd.compiler.kernel.pipeline import compile_kernel
 from tgd.compiler.kernel.tensor_cores import TENSOR_CORES
 
@@ -125,6 +126,25 @@ def test_each_fragment_layout_against_an_emulation(cluster, core):
     left, right = (Tensor(array, dtype=core.dtype) for array in (a, b))
     with compiling_with(cluster.devices[0], policy):
         assert_same(left.dot(right, "float32").relu(), (a @ b).clip(0), 0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(25))
+def test_any_options_after_tensor_cores(cluster, seed):
+    pick, (a, b) = random.Random(seed), (exact(70, 50), exact(50, 44))
+
+    def policy(ast, info):
+        opts = [Opt(OptOps.TC, 2, 0)]
+        kernel = compile_kernel(ast, nvidia(info), opts)
+        for _ in range(12):
+            opt = Opt(pick.choice(list(OptOps)), pick.randrange(3), pick.choice([1, 2, 2, 3]))
+            with contextlib.suppress(KernelOptError):
+                if len((tried := compile_kernel(ast, nvidia(info), [*kernel.opts, opt])).function.source) < 30_000:
+                    kernel = tried
+        return emulated(kernel)
+
+    with compiling_with(cluster.devices[0], policy):
+        assert_same(Tensor(a, dtype="float16").dot(Tensor(b, dtype="float16"), "float32"), a @ b, 0, 0)
 
 
 def test_the_heuristics_use_tensor_cores_for_products_and_convolutions(cluster):
