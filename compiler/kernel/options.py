@@ -90,7 +90,10 @@ def _check_split(survey: Survey, axis: UOp, inner: UOp) -> None:
             raise KernelOptError("it would copy the code too many times")
         if axis.arg.type is AxisType.GLOBAL and survey.is_in_place and not divides(amount, axis):
             raise KernelOptError(f"it would update some of {extent(axis)} elements twice: use PADTO first")
-    if kind in (AxisType.LOCAL, AxisType.GROUP) and any(scratch.arg.is_local for scratch in survey.scratches):
+    shared = [scratch for scratch in survey.scratches if scratch.arg.is_local]
+    if kind in SIDE_BY_SIDE and any(axis in scratch.ranges for scratch in shared):
+        raise KernelOptError("it would copy the kernel's local memory, and its barriers")
+    if kind in (AxisType.LOCAL, AxisType.GROUP) and shared:
         raise KernelOptError("the kernel has local memory, so it keeps the work-group that it was written for")
     if kind is AxisType.GROUP and survey.is_in_place:
         raise KernelOptError("the kernel reads what it writes, which several work-items would then share")

@@ -152,7 +152,7 @@ CASES = {  # the function, its inputs, what it gives, and its barriers
     "carried, in ragged loops": (with_opts(carried_matmul, ("LOOP", 0, 5), ("UPCAST", 0, 2)), [A, B], A @ B, 0),
     "a loop that stores and loads": (tiled_matmul, [A, B], A @ B, 2),
     "that loop, split": (lambda *pointers: tiled_matmul(*pointers, split=True), [A, B], A @ B, 2),
-    "that loop, copied": (with_opts(tiled_matmul, ("UPCAST", 0, 2)), [A, B], A @ B, 4),
+    "that loop, in another": (with_opts(tiled_matmul, ("LOOP", 1, 2)), [A, B], A @ B, 2),
     "another's slot": (reversed_rows, [A], A[:, ::-1], 1),
     "a loop that only stores": (filled_in_a_loop, [A], A[:, ::-1], 1),
     "its own slot": (own_slots, [A], A * 2, 0),

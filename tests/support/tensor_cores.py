@@ -52,5 +52,9 @@ def emulated(kernel):
 
     function = kernel.function
     prelude = tuple(_STATEMENT.sub(_emulation, with_tiles(part)) for part in function.prelude)
+    # PoCL gives each work-group its own local array only where the kernel itself names it.
+    prelude = tuple(
+        part.replace("static float4 mma", "static __attribute__((always_inline)) float4 mma") for part in prelude
+    )
     source = with_tiles(function.source).replace(") {\n", ") {\n  __local float tiles[8 * 512];\n", 1)
     return kernel._replace(function=function._replace(prelude=prelude, source=source))
