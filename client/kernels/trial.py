@@ -18,7 +18,7 @@ from tgd.compiler.kernel.pipeline import Compiled
 from tgd.compiler.kernel.survey import size_in_bytes
 from tgd.compiler.library import relaunch
 from tgd.compiler.render.printer import program_source
-from tgd.runtime.buffer import Buffer, Program
+from tgd.runtime.buffer import Buffer
 from tgd.runtime.errors import CompileError
 from tgd.runtime.items import ExecItem
 
@@ -42,7 +42,7 @@ class Trial:
             first.write(_random(param))
             self._cluster.run([ExecItem.copy(other, first) for other in others])
         self._item = item
-        self._programs: dict[str, Program] = {}
+        self._programs = {item.name: item.program} if item.program else {}  # that one is built already
         self._fastest = math.inf
 
     def measure(self, kernels: Sequence[Compiled], deadline: float = math.inf) -> list[float]:
