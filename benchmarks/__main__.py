@@ -13,6 +13,8 @@ NAMES = (
     "replay",
     "transport",
     "kernels",
+    "compiler",
+    "models",
     "language",
     "quantized",
     "scaling",

@@ -30,7 +30,9 @@ class Affine:
         self.weight, self.bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (x if self.weight.ndim == 2 else x.layernorm(eps=1e-12)).linear(self.weight.T, self.bias)
+        if self.weight.ndim == 2:
+            return x.linear(self.weight.T, self.bias)
+        return x.layernorm(eps=1e-12).linear(self.weight, self.bias)
 
 
 class Layer:

@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any, NamedTuple, TypeVar, overload
 
 from tgd.client.cluster.core import OPEN
+from tgd.client.cluster.spans import spanned
 from tgd.client.jit.capture import capture
 from tgd.client.jit.captured import Captured
 from tgd.client.jit.recorder import Variables, kind_of
@@ -64,6 +65,7 @@ class _Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None or isinstance(self._function, MethodType) else MethodType(self, instance)
 
+    @spanned("schedule")
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if RECORDER.get():
             return self._function(*args, **kwargs)  # it becomes a part of the outer graph
@@ -112,5 +114,5 @@ class _Jitted:
                 f"{self._name} keeps being captured anew. Pass numbers that change as tensors or Variables, keep "
                 "shapes fixed, and update tensors with assign() rather than keeping new ones.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )

@@ -62,7 +62,7 @@ def test_every_entry_of_every_replay_is_there_with_its_figures_and_its_line(clus
     with tgd.profile(tmp_path / "t.json"):
         for _ in range(5):
             assert step(x).numpy()[0, 0] == 65
-        assert (Tensor([1.5]) * 3).item() == 4.5
+        assert (Tensor([1.5] * 37) * 3).numpy()[0] == 4.5
     trace = Trace(tmp_path / "t.json")
     kernels = [event for event in trace.slices if event["cat"] == "kernel"]
     assert len(kernels) == cluster.stats()["kernels"] - before["kernels"] == 11
@@ -70,7 +70,7 @@ def test_every_entry_of_every_replay_is_there_with_its_figures_and_its_line(clus
     assert list(trace.pids) == ["client", *map(str, cluster.devices)]
     threads = {(e["pid"], e["tid"]): e["args"]["name"] for e in trace.of("M") if e["name"] == "thread_name"}
     assert {(tid, name) for (pid, tid), name in threads.items() if pid} == {(0, "COMPUTE"), (1, "COPY")}
-    assert {"SCHEDULE", "WAIT"} <= {threads[e["pid"], e["tid"]] for e in trace.slices if not e["pid"]}
+    assert {"SCHEDULE", "COMPILE", "WAIT"} <= {threads[e["pid"], e["tid"]] for e in trace.slices if not e["pid"]}
     products = [event for event in kernels if event["args"]["line"] == f"matmul (test_profile.py:{line})"]
     assert [(event["pid"], event["tid"]) for event in products] == [(1, 0)] * 5
     for event in products:

@@ -6,6 +6,7 @@ It prints a line for each round or fault, and ends when its standard input does.
 import random
 import select
 import sys
+import warnings
 
 import numpy as np
 import psutil
@@ -31,6 +32,7 @@ def work(devices, pick):
 
 
 def main():
+    warnings.filterwarnings("ignore", ".*keeps being captured")  # for each pair of devices
     pick, hosts = random.Random(sys.argv[1]), sys.argv[2:]
     while not select.select([sys.stdin], [], [], 0)[0]:
         try:

@@ -16,12 +16,22 @@ from tgd.runtime.address import Address
 if TYPE_CHECKING:
     from tgd.client.cluster import Cluster
 
+
+def _in_a_folder(path: Path | None) -> Path | None:
+    if path and not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    return path
+
+
 Hosts = Annotated[str | None, Option(metavar="A,B", help="Running daemons. Default: $TGD_HOSTS, or a private one.")]
 KnownHosts = Annotated[
     str | None,
     Option(metavar="A,B", help="Running daemons. Default: $TGD_HOSTS, or else all aliases and the user's own."),
 ]
-Profile = Annotated[Path | None, Option(metavar="FILE", help="Write a trace, for `tgd viz` or Perfetto.")]
+Profile = Annotated[
+    Path | None,
+    Option(metavar="FILE", dir_okay=False, callback=_in_a_folder, help="Write a trace, for `tgd viz` or Perfetto."),
+]
 Local = Annotated[int | None, Option(metavar="N", min=1, max=64, help="Start N daemons here, with a CPU device each.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="How long a host may be silent before it counts as lost.")]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster
+from tgd.cli.clusters import Hosts, Local, Profile, Timeout, open_cluster, profiled
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -38,12 +39,16 @@ def generate(
     quantize: Annotated[
         Literal["q8_0", "q4_0"] | None, Option(help="Pack the weights in ggml's blocks of 8 or 4 bits each.")
     ] = None,
+    tune: Annotated[bool, Option("--tune", help="Search for faster kernels first. Later runs use them too.")] = False,
+    tune_seconds: Annotated[float, Option(metavar="S", help="How long --tune may search.")] = 60.0,
+    profile: Profile = None,
     hosts: Hosts = None,
     local: Local = None,
     timeout: Timeout = 10.0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document, at the end.")] = False,
 ) -> None:
     """Stream text from a language model whose layers are spread over the cluster."""
+    from tgd.client.kernels import tuning
     from tgd.client.tensor import Tensor
     from tgd.models.generation import Generator, Sampling, check_prompt
     from tgd.models.hub import ModelFiles
@@ -55,6 +60,8 @@ def generate(
     if not prompt:
         raise ValueError("the prompt is empty")
     Sampling(temperature, top_k, top_p).check()
+    if not 0 < tune_seconds < math.inf:
+        raise ValueError(f"--tune-seconds has to be a positive number, not {tune_seconds}")
     if layers is not None and not all(count.strip().isdecimal() for count in layers.split(",")):
         raise ValueError(f"--layers takes a number for each device, as in 10,20; not {layers!r}")
     counts = None if layers is None else [int(count) for count in layers.split(",")]
@@ -72,11 +79,17 @@ def generate(
             generator = Generator(loaded)
             cluster.synchronize()
             weight_bytes = cluster.stats()["bytes_sent"]
+        if tune:
+            # A rehearsal shows which kernels this very request spends its time in.
+            with tuning.tune(tune_seconds), _console().status("rehearsing"):
+                for _ in generator.generate(ids, max_tokens, (), temperature, top_k, top_p):
+                    pass
         with _console().status("compiling"):
             generator.warm_up(len(ids) + max_tokens, temperature, top_k, top_p)
         if seed is not None:
             Tensor.manual_seed(seed)
-        times, tokens = [time.perf_counter()], []
+        times: list[float] = []
+        tokens = []
 
         def timed() -> Iterator[int]:
             for token in generator.generate(ids, max_tokens, stop, temperature, top_k, top_p):
@@ -84,8 +97,10 @@ def generate(
                 tokens.append(token)
                 yield token
 
-        pieces = tokenizer.stream(ids, timed())
-        text = "".join(pieces) if as_json else _echo("" if chat else prompt, pieces)
+        with profiled(profile):
+            times.append(time.perf_counter())
+            pieces = tokenizer.stream(ids, timed())
+            text = "".join(pieces) if as_json else _echo("" if chat else prompt, pieces)
 
     figures = {
         "load_s": times[0] - started,
