@@ -38,6 +38,15 @@ def test_it_streams_text_and_closes_with_its_figures(saved, generate, split):
     assert "2 hosts" in line and "decode 5 tokens" in line
 
 
+def test_a_search_and_a_profile_leave_the_tokens_as_they_are(saved, generate, tmp_path):
+    flags = ("--tune", "--tune-seconds", 1, "--profile", tmp_path / "trace.json", "--json")
+    result = generate(saved[0], "w1 w2", "--max-tokens", 5, *flags, TGD_HOME=str(tmp_path))
+    assert json.loads(result.stdout)["token_ids"] == greedy(saved[1], [5, 6], 5)
+    assert "The bottleneck" in result.stderr and any((tmp_path / "cache" / "tuning").iterdir())
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert len({event["pid"] for event in events if event.get("cat") == "kernel"}) == 2
+
+
 def test_a_seed_makes_sampling_repeatable(saved, generate):
     def sample(seed):
         result = generate(saved[0], "w1", "--temperature", 2, "--seed", seed, "--max-tokens", 8, "--json")
