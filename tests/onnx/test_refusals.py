@@ -54,12 +54,15 @@ def test_a_wrong_input_gets_the_expected_one():
         ({"x": x.astype("float64"), "n": n}, TypeError, r"float32\[batch, 16\], not float64"),
         ({"x": x, "n": [0.5, 1]}, TypeError, r"int64\[batch\], not float32"),
         ({"x": x, "n": [1, 2, 3]}, ValueError, "batch is 2 in 'x' and 3 in 'n'.*Mul 'd'"),
+        ({"x": x, "n": [[1], 2]}, ValueError, r"'n' has to be int64\[batch\]"),
+        ({"x": x, "n": [2**63]}, ValueError, r"'n' has to be int64\[batch\]"),
         (x, TypeError, "a dict of inputs"),
     ]:
         with pytest.raises(error, match=words):
             model(inputs)
     result = model({"n": [1, 2], "x": np.asfortranarray(x).astype(">f4")})["y"]
     np.testing.assert_allclose(result.numpy(), x @ WEIGHT * n[:, None], atol=1e-5)
+    assert model({"x": x[:0], "n": []})["y"].shape == (0, 8)
 
 
 def test_an_endless_loop_ends():

@@ -55,14 +55,10 @@ def check_inputs(
 
 
 def _checked(name: str, given: Any, port: Port) -> Tensor | Array:
-    if isinstance(given, Tensor):
-        value: Tensor | Array = given
-    elif type(given) in (list, tuple, bool, int, float):
-        # Python's numbers have no width, so they take the port's, as long as they are of its kind.
-        fits = np.asarray(given).dtype.kind in ("biuf" if port.dtype.is_float else "iu" * port.dtype.is_integer or "b")
-        value = as_array(given, port.dtype if fits else None)
-    else:
-        value = as_array(given, None)
+    try:
+        value = given if isinstance(given, Tensor) else _array(given, port.dtype)
+    except ValueError as error:
+        raise ValueError(f"input {name!r} has to be {port}: {error}") from None
     shape, dtype = value.shape, value.dtype.name
     complaint = f"input {name!r} has to be {port}, not {dtype}{list(shape)}"
     if dtype != port.dtype.name:
@@ -73,6 +69,14 @@ def _checked(name: str, given: Any, port: Port) -> Tensor | Array:
     if any(isinstance(size, int) and size != actual for size, actual in zip(wanted, shape)):
         raise ValueError(complaint)
     return value if isinstance(value, Tensor) else value.astype(port.dtype.dtype, copy=False)
+
+
+def _array(given: Any, dtype: DType) -> Array:
+    """Python's numbers have no width, so they take the port's, as long as they are of its kind."""
+    if type(given) not in (list, tuple, bool, int, float):
+        return as_array(given, None)
+    plain, kinds = np.asarray(given), "biuf" if dtype.is_float else "iu" if dtype.is_integer else "b"
+    return as_array(given, dtype if plain.dtype.kind in kinds or not plain.size else None)
 
 
 def disagreement(inputs: Mapping[str, Tensor | Array], ports: Mapping[str, Port]) -> str | None:
