@@ -23,6 +23,7 @@ from tgd.runtime.expr import evaluate
 from tgd.runtime.wire.commands import Clock, Collect, Record, Recorded, Time
 
 _ROUND_TRIPS = 12
+_numbers = itertools.count()
 
 
 @dataclass(slots=True)
@@ -64,6 +65,7 @@ class Recorder:
 
     def __init__(self, network: Network) -> None:
         self._network = network
+        self._number = next(_numbers)  # a profile can outlast a cluster, whose id() then goes to the next
         self._lock = threading.Lock()
         self._hauls: list[Haul] = []
         self._offsets: defaultdict[Link, list[Offset]] = defaultdict(list)
@@ -157,5 +159,5 @@ class Recorder:
                 event.operations = evaluate(note.estimates.operations, values)
                 event.bytes = evaluate(note.estimates.bytes, values)
                 if kind in (Kind.SEND, Kind.RECEIVE):
-                    event.transfer = id(self), row.graph, row.replay, note.item
+                    event.transfer = self._number, row.graph, row.replay, note.item
             yield event

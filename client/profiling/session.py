@@ -28,9 +28,10 @@ def profile(path: str | os.PathLike[str], *, summary: bool = True, limit: int = 
     """
     if not 0 < operator.index(limit) <= MAX_EVENTS:
         raise ValueError(f"a profile's limit is from 1 to {MAX_EVENTS} events, not {limit}")
-    path = Path(path).resolve()
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"cannot write a profile to {path}: it has to be a file, in a folder that exists")
+    path = Path(path).expanduser().resolve()
+    # The trace takes the path's place, which must not happen to a pipe or a device.
+    if (path.exists() and not path.is_file()) or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise ValueError(f"cannot write a profile to {path}: it has to be a plain file, in a folder that exists")
     watcher = _Watcher(limit)
     try:
         watcher.start()

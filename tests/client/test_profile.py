@@ -12,9 +12,11 @@ from support.daemons import secure, spinning
 
 import tgd
 from tgd import ExecItem, Tensor
-from tgd.client.cluster.recorder import Event, Offset
+from tgd.client.cluster.recorder import Event, Offset, Recorder
+from tgd.client.cluster.replays import Note, Replays
 from tgd.client.profiling.timeline import Timeline
-from tgd.runtime.events import Kind
+from tgd.runtime.events import Kind, Row
+from tgd.runtime.items import Estimates
 
 BUSY = "__kernel void busy(__global volatile int *x, int n) { for (int i = 0; i < n; i++) x[0] += i; }"
 
@@ -128,6 +130,14 @@ def test_a_clock_is_mended_only_within_its_uncertainty(early, left):
     assert send.start - receive.start == left
 
 
+def test_the_transfers_of_clusters_that_follow_one_another_are_told_apart(cluster):
+    link, replays = cluster._network.links[0], Replays(1)
+    replays.add(1, 1, {link.number: [Note(0, "send", "", Estimates(0, 8), None)]}, {})
+    row = Row(*[0] * len(Row._fields))._replace(kind=Kind.SEND, graph=1, replay=1)
+    keys = {next(Recorder(cluster._network)._events(link, iter([row]), replays)).transfer for _ in range(20)}
+    assert len(keys) == 20
+
+
 def test_a_full_buffer_counts_what_it_drops(cluster, tmp_path):
     graph = cluster.capture([busy(cluster.devices[0], 1)] * 10)
     graph.replay(), cluster.synchronize()
@@ -168,7 +178,9 @@ def test_an_error_still_leaves_a_trace_of_a_cluster_that_came_and_went(tmp_path)
 
 
 def test_a_path_that_cannot_be_written_is_refused_before_the_work(tmp_path):
-    for path in (tmp_path, tmp_path / "absent" / "t.json"):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "file").touch()
+    for path in (tmp_path, tmp_path / "pipe", tmp_path / "absent" / "t.json", tmp_path / "file" / "t.json"):
         with pytest.raises(ValueError, match="cannot write a profile"), tgd.profile(path):
             pytest.fail("the block ran")
 
