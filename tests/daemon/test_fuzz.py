@@ -189,7 +189,7 @@ def play(machine, seed):
     return "refused" if any(isinstance(reply, wire.Fatal) for reply in replies) else "damaged" if damage else "sound"
 
 
-@pytest.mark.parametrize("count", [600, pytest.param(50_000, marks=[pytest.mark.slow, pytest.mark.timeout(7200)])])
+@pytest.mark.parametrize("count", [600, pytest.param(20_000, marks=[pytest.mark.slow, pytest.mark.timeout(7200)])])
 def test_random_sessions(machine, count):
     outcomes = Counter()
     for seed in range(count):

@@ -112,7 +112,7 @@ def strike(pick, hosts, clients):
 def settle(host):
     """Until it has no client, and has its spare engine ready."""
     with tgd.connect(host.address):
-        tgd.Tensor(bytes(1 << 20)).numpy()  # what is set up once, at the first large frame, is no leak
+        tgd.Tensor(bytes(64 << 20)).numpy()  # pyzmq starts a thread for good at its first large frame
     eventually(lambda: not host.daemon.status().clients and len(host.processes()) == 2, 3 * worker.LEASE)
     time.sleep(5)
     return host.holdings()

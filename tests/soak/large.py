@@ -36,7 +36,7 @@ def check(folder):
         received = start.to(second).numpy()
         for name, (pid, held) in holders.items():
             buffered = memory(pid, "VmHWM") - before[name] - held
-            print(f"3 GiB: the {name} buffered {buffered / (1 << 20):.0f} MiB at most")
+            print(f"3 GiB: the {name} buffered {max(buffered, 0) / (1 << 20):.0f} MiB at most")
             if buffered >= LIMIT:
                 yield f"the {name} buffered too much"
         if not all(np.array_equal(*parts) for parts in zip(np.split(sent, 96), np.split(received, 96))):

@@ -10,6 +10,7 @@ import warnings
 
 import numpy as np
 import psutil
+import zmq
 
 import tgd
 from tgd import Tensor
@@ -33,6 +34,7 @@ def work(devices, pick):
 
 def main():
     warnings.filterwarnings("ignore", ".*keeps being captured")  # for each pair of devices
+    zmq.Frame(bytes(1 << 20), copy=False)  # which has pyzmq start its one thread now, with its descriptors
     pick, hosts = random.Random(sys.argv[1]), sys.argv[2:]
     while not select.select([sys.stdin], [], [], 0)[0]:
         try:
