@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -56,7 +57,9 @@ class Elsewhere(NamedTuple):
     def times(self, repeats: int) -> list[float]:
         assert self.process.stdin and self.process.stdout
         print(self.name, repeats, file=self.process.stdin, flush=True)
-        if not (answer := self.process.stdout.readline()):
+        is_ready = select.select([self.process.stdout], [], [], 120)[0]
+        if not (is_ready and (answer := self.process.stdout.readline())):
+            self.process.kill()
             raise SystemExit(f"a peer failed at {self.name}")
         return list(map(float, answer.split()))
 

@@ -7,7 +7,18 @@ from pathlib import Path
 from benchmarks.harness import Elsewhere, peer
 
 FOLDER = Path(__file__).parent.parent / ".peers"
-_ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+_ISOLATED = [
+    "unshare",
+    "--net",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--map-root-user",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "sh",
+]
 
 
 @contextlib.contextmanager

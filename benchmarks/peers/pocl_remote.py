@@ -16,6 +16,10 @@ server = subprocess.Popen(
     stdin=subprocess.DEVNULL,
     stdout=subprocess.DEVNULL,
 )
+# Its driver's threads may start before their own pipes exist, and then wait to be woken through descriptor 0.
+sys.stdin, (sleeper, waker) = os.fdopen(os.dup(0)), os.pipe()
+os.dup2(sleeper, 0)
+nudger = subprocess.Popen(["sh", "-c", "while printf wake; do sleep 0.2; done"], stdout=waker)
 try:
     time.sleep(3)
     os.environ |= drivers | {"POCL_DEVICES": "remote", "POCL_REMOTE0_PARAMETERS": "127.0.0.1:7777/0"}
@@ -44,10 +48,12 @@ try:
         cl.enqueue_copy(queue, back, far)
 
     upload(), download()
+    nudger.kill()
     assert np.array_equal(back, large)
     take_turns({"1": lambda: run(1), "200": lambda: run(200), "upload": upload, "download": download})
 finally:
     server.kill()
+    nudger.kill()
     sys.stdout.flush()
     if sys.exception() is None:
         os._exit(0)  # its driver would wait for the server to come back
