@@ -109,6 +109,7 @@ def _between(first: Op, last: Op) -> frozenset[Op]:
 
 ARITHMETIC = _between(Op.NEG, Op.THREEFRY) | {Op.QUOTIENT, Op.REMAINDER}
 COMPARISONS = _between(Op.LT, Op.NE)
+BITWISE = frozenset({Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
 MOVEMENTS = _between(Op.RESHAPE, Op.UNWINDOW)
 OVERWRITES = _between(Op.ASSIGN, Op.OWN)
 IDENTITIES = frozenset({Op.CONTIGUOUS, Op.MARK})

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from tgd.compiler.ir.node import Node
 from tgd.compiler.ir.ops import (
+    BITWISE,
     COMPARISONS,
     EFFECTS,
     INDEX,
@@ -34,13 +36,27 @@ _OPERATORS: dict[Op, Operator] = {Op.ADD: "+", Op.MUL: "*", Op.IDIV: "//", Op.MO
 
 def _binary(op: Op, is_reflected: bool = False) -> Callable[[UOp, Operand], UOp]:
     def apply(self: UOp, other: Operand) -> UOp:
-        if not isinstance(other, UOp | float) and not hasattr(other, "__index__"):
-            return NotImplemented  # type: ignore[no-any-return]
-        if isinstance(other, float) and not self.dtype.is_float and (self.ranges or self.dtype is not INDEX):
-            self = self.cast(dtypes.float32)
+        if not isinstance(other, UOp):
+            if not isinstance(other, int | numbers.Real):
+                return NotImplemented
+            if self.dtype is dtypes.bool and op not in BITWISE:
+                self = self.cast(dtypes.int32)
+            if op not in BITWISE and (self.dtype is not INDEX or self.ranges):
+                self = _with_room_for(self, other)
         return self.like(other).apply(op, self) if is_reflected else self.apply(op, other)
 
     return apply
+
+
+def _with_room_for(x: UOp, number: Operand) -> UOp:
+    """Widened, if a constant of its type would drop the number's fraction or wrap it."""
+    if isinstance(number, UOp) or x.dtype.is_float:
+        return x
+    if not isinstance(number, int | numbers.Integral):
+        return x.cast(dtypes.float32)
+    if x.dtype is INDEX or x.dtype.itemsize == 8 or x.dtype.min <= number <= x.dtype.max:
+        return x
+    return x.cast(dtypes.int64)
 
 
 def _function(name: str) -> Callable[[UOp], UOp]:
@@ -82,8 +98,11 @@ class UOp(Node):
         left, right = self, self.like(other)
         if left.dtype is not right.dtype:
             left, right = _in_common_type(left, right)
-        if op is Op.SUB and left.dtype is INDEX:
-            return left + -right
+        if left.dtype is INDEX:
+            if op is Op.SUB:
+                return left + -right
+            if (op in BITWISE or (op in (Op.IDIV, Op.MOD) and right.lo < 0)) and (left.ranges or right.ranges):
+                left, right = left.cast(dtypes.int64), right.cast(dtypes.int64)  # an index has no bounds for these
         if op is Op.DIV and not left.dtype.is_float and (left.ranges or right.ranges or left.dtype is not INDEX):
             left, right = left.cast(dtypes.float32), right.cast(dtypes.float32)
         return UOp(op, dtypes.bool if op in COMPARISONS else left.dtype, (left, right))
@@ -95,13 +114,18 @@ class UOp(Node):
     __floordiv__, __rfloordiv__ = _binary(Op.IDIV), _binary(Op.IDIV, True)
     __mod__, __rmod__ = _binary(Op.MOD), _binary(Op.MOD, True)
     __and__, __or__, __xor__ = _binary(Op.AND), _binary(Op.OR), _binary(Op.XOR)
-    __lshift__, __rshift__ = _binary(Op.SHL), _binary(Op.SHR)
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __lshift__, __rlshift__ = _binary(Op.SHL), _binary(Op.SHL, True)
+    __rshift__, __rrshift__ = _binary(Op.SHR), _binary(Op.SHR, True)
     __lt__, __gt__ = _binary(Op.LT), _binary(Op.LT, True)
     __le__, __ge__ = _binary(Op.LE), _binary(Op.LE, True)
     eq, ne, minimum, maximum = _binary(Op.EQ), _binary(Op.NE), _binary(Op.MIN), _binary(Op.MAX)
     exp, exp2, log, log2 = _function("exp"), _function("exp2"), _function("log"), _function("log2")
     sqrt, sin, cos, tanh = _function("sqrt"), _function("sin"), _function("cos"), _function("tanh")
-    erf, sigmoid, floor = _function("erf"), _function("sigmoid"), _function("floor")
+    erf, sigmoid = _function("erf"), _function("sigmoid")
+
+    def floor(self) -> UOp:
+        return UOp(Op.MATH, self.dtype, (self,), "floor") if self.dtype.is_float else self
 
     def __neg__(self) -> UOp:
         return self * -1 if self.dtype is INDEX else UOp(Op.NEG, self.dtype, (self,))
@@ -110,12 +134,17 @@ class UOp(Node):
         return self ^ (True if self.dtype is dtypes.bool else -1)
 
     def abs(self) -> UOp:
+        if self.dtype.kind in ("uint", "bool"):
+            return self
         return UOp(Op.MATH, self.dtype, (self,), "fabs") if self.dtype.is_float else self.maximum(-self)
+
+    __abs__ = abs
 
     def where(self, then: Operand, otherwise: Operand) -> UOp:
         if not isinstance(then, UOp):
-            kind = dtypes.float32 if float in (type(then), type(otherwise)) else dtypes.int32
-            then = otherwise.like(then) if isinstance(otherwise, UOp) else UOp.const(kind, then)
+            model = otherwise if isinstance(otherwise, UOp) else UOp.const(dtypes.int32, 0)
+            then = _with_room_for(_with_room_for(model, then), otherwise).like(then)
+        then = _with_room_for(then, otherwise)
         if (otherwise := then.like(otherwise)).dtype is not then.dtype:
             then, otherwise = _in_common_type(then, otherwise)
         return UOp(Op.WHERE, then.dtype, (self.cast(dtypes.bool), then, otherwise))
@@ -125,8 +154,8 @@ class UOp(Node):
             return self
         return UOp(Op.CAST, kind, (self,))
 
-    def bitcast(self, dtype: DType) -> UOp:
-        return self if dtype is self.dtype else UOp(Op.BITCAST, dtype, (self,))
+    def bitcast(self, dtype: DTypeLike) -> UOp:
+        return self if (kind := as_dtype(dtype)) is self.dtype else UOp(Op.BITCAST, kind, (self,))
 
     # Memory and loops. A pointer with a shape is a RESHAPE of one without.
 
@@ -180,6 +209,8 @@ class UOp(Node):
         pointer, index = self.src[:2]
         conditions: list[UOp] = list(self.src[2:])
         if where is not None:
+            if not isinstance(where, UOp):
+                raise TypeError(f"where is a value of the kernel, not {where!r}: compare with eq and ne, not == and !=")
             conditions = [functools.reduce(operator.and_, conditions, where.cast(dtypes.bool))]
         return UOp(Op.STORE, VOID, (pointer, index, self.like(value).cast(self.dtype), *conditions), self.arg)
 
@@ -190,23 +221,26 @@ class UOp(Node):
 
     def after(self, *earlier: UOp) -> UOp:
         """This pointer, to be used after those stores or values, and anew in each turn of those ranges."""
-        return UOp(Op.AFTER, self.dtype, (self, *earlier))
+        return UOp(Op.AFTER, self.dtype, (self, *_nodes(earlier)))
 
     def reduce(self, *ranges: UOp, op: Op = Op.ADD) -> UOp:
         if op not in (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR):
             raise ValueError(f"a reduction combines by Op.ADD, MUL, MAX, MIN, AND or OR, not by {op!r}")
         value = self.cast(dtypes.int64) if self.dtype is INDEX else self
-        return UOp(Op.REDUCE, value.dtype, (value, *ranges), op) if ranges else self
+        return UOp(Op.REDUCE, value.dtype, (value, *_nodes(ranges)), op) if ranges else self
 
     def end(self, *ranges: UOp) -> UOp:
-        return UOp(Op.END, VOID, (_as_effect(self), *ranges)) if ranges else _as_effect(self)
+        return UOp(Op.END, VOID, (_as_effect(self), *_nodes(ranges))) if ranges else _as_effect(self)
 
     def group(self, *others: UOp) -> UOp:
         """Stores that happen together: all of their values are computed first."""
-        return UOp(Op.GROUP, VOID, tuple(map(_as_effect, (self, *others))))
+        return UOp(Op.GROUP, VOID, tuple(map(_as_effect, _nodes((self, *others)))))
 
     def sink(self, arg: KernelInfo | None = None) -> UOp:
-        return UOp(Op.SINK, VOID, (_as_effect(self),), arg or KernelInfo())
+        if not isinstance(info := KernelInfo() if arg is None else arg, KernelInfo):
+            raise TypeError(f"sink takes a KernelInfo, not {arg!r}: join several stores with UOp.group first")
+        opts = None if info.opts is None else tuple(info.opts)
+        return UOp(Op.SINK, VOID, (_as_effect(self),), info._replace(opts=opts))
 
     # Sizes.
 
@@ -266,6 +300,13 @@ def base_of(pointer: UOp) -> UOp:
     while pointer.op is Op.AFTER or pointer.op is Op.RESHAPE:
         pointer = pointer.src[0]
     return pointer
+
+
+def _nodes(arguments: tuple[UOp, ...]) -> tuple[UOp, ...]:
+    for argument in arguments:
+        if not isinstance(argument, UOp):
+            raise TypeError(f"ranges and stores are passed one by one, and {argument!r} is neither")
+    return arguments
 
 
 def _as_effect(node: UOp) -> UOp:

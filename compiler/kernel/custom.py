@@ -10,14 +10,15 @@ import functools
 import itertools
 
 from tgd.compiler.algebra import ALGEBRA
-from tgd.compiler.ir.ops import CLOSERS, INDEX, AxisType, KernelInfo, Op
-from tgd.compiler.ir.uop import UOp, substitute, toposort
+from tgd.compiler.ir.ops import ARITHMETIC, BITWISE, CLOSERS, INDEX, AxisType, KernelInfo, Op
+from tgd.compiler.ir.uop import UOp, base_of, substitute, toposort
 from tgd.compiler.kernel.groups import leave_to_first, share_out, turns, with_work_items, work_items
 from tgd.compiler.kernel.ranges import rebuild, reindex
 from tgd.compiler.kernel.splits import nested
 from tgd.compiler.kernel.survey import SIDE_BY_SIDE, Survey, extent, pointer, separates, static_extent
 from tgd.compiler.rewrite import graph_rewrite
 from tgd.compiler.simplify import SIMPLIFY, simplify
+from tgd.runtime import dtypes
 
 _TIDY = SIMPLIFY + ALGEBRA
 
@@ -30,6 +31,7 @@ def adopt(ast: UOp) -> UOp:
     def plain(_: UOp, node: UOp) -> UOp:
         if node.device is not None:
             raise TypeError(f"a kernel reads only the tensors that it is given, and this one uses {node!r}")
+        _check_value(node)
         if node.op is Op.SCRATCH:  # so that a kernel which is written again is the same node
             return UOp(Op.SCRATCH, node.dtype, (), node.arg._replace(number=next(numbers)))
         return node.src[0] if node.op is Op.RESHAPE else node
@@ -50,6 +52,22 @@ def _adopt(ast: UOp) -> UOp:
     for step in (_join_outer_ends, _tell_ranges_apart, _give_turns_their_own_memory, _settle_types, _form_work_group):
         ast = step(Survey(ast))
     return simplify(ast)
+
+
+def _check_value(node: UOp) -> None:
+    op = node.arg if node.op is Op.REDUCE else node.op
+    operands = node.src if node.op in ARITHMETIC or node.op is Op.REDUCE else node.src[1:] if op is Op.STORE else ()
+    if any(base_of(operand).op in (Op.PARAM, Op.SCRATCH) for operand in operands):
+        raise TypeError("a whole tensor or placeholder is not a value: take an element, such as a[i]")
+    if node.dtype.is_float and op in (*BITWISE, Op.IDIV, Op.MOD):
+        raise TypeError(f"{op.name} takes integers, not {node.dtype}: cast first")
+    if op is Op.BITCAST:
+        old, new = node.src[0].dtype, node.dtype
+        if old.itemsize != new.itemsize or {old, new} & {INDEX, dtypes.bool}:
+            raise TypeError(f"a bitcast is between number types of one size, not {old} and {new}: cast first")
+    is_count = node.op is Op.REDUCE and op is Op.ADD
+    if node.dtype is dtypes.bool and (is_count or op in (Op.SUB, Op.NEG, Op.IDIV, Op.MOD, Op.SHL, Op.SHR)):
+        raise TypeError(f"{op.name} takes numbers, not bools: cast first")
 
 
 def _check_ranges(survey: Survey) -> None:

@@ -58,7 +58,8 @@ def _split_divided(survey: Survey) -> UOp | None:
     for node in survey.nodes:
         if node.op in (Op.IDIV, Op.MOD) and node.src[0].op is Op.RANGE and node.src[1].op is Op.CONST:
             axis, inner_size = node.src[0], node.src[1].arg
-            if axis.arg.type is not AxisType.LOCAL and simplify(extent(axis) % inner_size) is as_index(0):
+            is_splittable = inner_size > 0 and axis.arg.type is not AxisType.LOCAL
+            if is_splittable and simplify(extent(axis) % inner_size) is as_index(0):
                 outer = UOp.range(simplify(extent(axis) // inner_size), axis.arg.number, axis.arg.type)
                 inner = UOp.range(inner_size, survey.next_number, axis.arg.type)
                 return _replace(survey, {axis: outer * inner_size + inner}, (outer, inner))

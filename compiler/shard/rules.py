@@ -132,7 +132,8 @@ class _Rules:
             indices = self._local_indices(table.split)
             found = zip(self._each(None, [table.parts, indices]).parts, indices, table.split.sizes)
             # The other devices add -0.0, which alone leaves every float as it is.
-            return Spread(tuple(((at >= 0) & (at < size)).where(part, -0.0) for part, at, size in found), None, Op.ADD)
+            masked = (((at >= 0) & (at < size)).where(part, part.like(-0.0)) for part, at, size in found)
+            return Spread(tuple(masked), None, Op.ADD)
         split = self._leading_split([0, 1])
         whole_table = split and split.axis == axis
         return self._each(split, [self._operand(0, None if whole_table else split), self._operand(1, split)])
