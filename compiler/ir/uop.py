@@ -38,7 +38,7 @@ def _binary(op: Op, is_reflected: bool = False) -> Callable[[UOp, Operand], UOp]
     def apply(self: UOp, other: Operand) -> UOp:
         if not isinstance(other, UOp):
             if not isinstance(other, int | numbers.Real):
-                return NotImplemented
+                return NotImplemented  # type: ignore[no-any-return]
             if self.dtype is dtypes.bool and op not in BITWISE:
                 self = self.cast(dtypes.int32)
             if op not in BITWISE and (self.dtype is not INDEX or self.ranges):

@@ -34,6 +34,8 @@ def adopt(ast: UOp) -> UOp:
         _check_value(node)
         if node.op is Op.SCRATCH:  # so that a kernel which is written again is the same node
             return UOp(Op.SCRATCH, node.dtype, (), node.arg._replace(number=next(numbers)))
+        if node.op is Op.RANGE and extent(node).lo < 0:  # or a split would leave it a positive rest
+            return node.with_src((extent(node).maximum(0),))
         return node.src[0] if node.op is Op.RESHAPE else node
 
     return _adopt(rebuild(list(toposort([ast])), plain))

@@ -82,3 +82,12 @@ def test_a_division_by_zero_that_is_never_used_does_no_harm(cluster):
         return out[i].store(i // 0 + i % 0, where=out[i] > 9).end(i).sink()
 
     assert Tensor([1, 2, 3, 4]).custom_kernel(fxn=kernel)[0].tolist() == [1, 2, 3, 4]
+
+
+def test_a_range_of_negative_extent_has_no_turns_when_it_is_split(cluster):
+    def kernel(out, counts):
+        i = UOp.range(4, 0)
+        k = UOp.range(counts[i], 1)
+        return out[i].store((k + 10).reduce(k)).end(i).sink(KernelInfo(opts=(Opt(OptOps.UNROLL, 1, 4),)))
+
+    assert Tensor.empty(4).custom_kernel(Tensor([-5, -1, 0, 6]), fxn=kernel)[0].tolist() == [0, 0, 0, 75]
