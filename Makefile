@@ -26,10 +26,9 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev device
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
 
-# The remote devices that `make bench` compares with, if they are there. It needs Linux and micromamba.
+# The remote devices that `make bench` compares with, if they are there.
 peers: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .peers/tinygrad tinygrad==0.11.0
-	micromamba create --quiet --yes --prefix $(CURDIR)/.peers/pocl --channel conda-forge pocl-remote=7.1 pocl-cpu=7.1
 
 # Fails, and says which package to install, if no OpenCL driver here can run a kernel on the CPU.
 device: .venv/installed

@@ -7,26 +7,12 @@ from pathlib import Path
 from benchmarks.harness import Elsewhere, peer
 
 FOLDER = Path(__file__).parent.parent / ".peers"
-_ISOLATED = [
-    "unshare",
-    "--net",
-    "--pid",
-    "--fork",
-    "--kill-child",
-    "--map-root-user",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "sh",
-]
 
 
 @contextlib.contextmanager
 def rivals() -> Iterator[dict[str, Callable[[str], Elsewhere]]]:
     with contextlib.ExitStack() as stack:
         found = {}
-        if (pocl := FOLDER / "pocl").exists():
-            found["PoCL-Remote"] = stack.enter_context(peer("pocl_remote", str(pocl), prefix=_ISOLATED))
         if (tinygrad := FOLDER / "tinygrad").exists():
             found["tinygrad remote"] = stack.enter_context(peer("tinygrad_remote", PYTHONPATH=str(tinygrad)))
         yield found

@@ -40,7 +40,7 @@ class Device:
         with network.lock_with_room(self._link):
             network.make_room(self._link)
             handle = next(network.handles)
-            self._link.add(Alloc(handle, self.index, size, (origin or user_line())[:MAX_LABEL]))
+            self._link.add(Alloc(handle, self.index, size, self._link.shortened(origin or user_line())))
             return Buffer(self, size, handle)
 
     def placeholder(self, size: int) -> Buffer:

@@ -12,7 +12,7 @@ from tgd.client.cluster.lease import Lease
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire import sockets
-from tgd.runtime.wire.base import BATCH_COST, MAX_FRAME, WINDOW, Failure
+from tgd.runtime.wire.base import BATCH_COST, MAX_FRAME, MAX_LABEL, MAX_ORIGINS, WINDOW, Failure
 from tgd.runtime.wire.channel import Channel, decoder_for
 from tgd.runtime.wire.door import Door
 
@@ -57,6 +57,7 @@ class Link:
         self._pending: list[wire.Command] = []
         self._inline = 0
         self._spent = self._refunded = self._requests = 0
+        self._origins: dict[str, int] = {}
         self._open: dict[int, Request] = {}
         self.channel.tend(0.0)
 
@@ -82,6 +83,14 @@ class Link:
             self._add_frees()
         self._inline += size
         self._pending.append(command)
+
+    def shortened(self, origin: str) -> str | int:
+        """For the Alloc that is added next."""
+        if (number := self._origins.get(origin)) is not None:
+            return number
+        if len(self._origins) < MAX_ORIGINS:
+            self._origins[origin] = len(self._origins)
+        return origin[:MAX_LABEL]
 
     def ask(self, question: Callable[[int], wire.Command]) -> Request:
         """Queues a command that has a reply. `question` makes it from its request number."""

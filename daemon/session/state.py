@@ -22,7 +22,17 @@ from tgd.runtime.errors import Error, OutOfMemory, ProtocolError
 from tgd.runtime.events import Kind
 from tgd.runtime.pool import Allowance, Pool
 from tgd.runtime.wire import commands as wire
-from tgd.runtime.wire.base import CHUNK, INLINE, MAX_HANDLES, MAX_PEERS, MAX_QUEUED, MAX_TASKS, WINDOW, Failure
+from tgd.runtime.wire.base import (
+    CHUNK,
+    INLINE,
+    MAX_HANDLES,
+    MAX_ORIGINS,
+    MAX_PEERS,
+    MAX_QUEUED,
+    MAX_TASKS,
+    WINDOW,
+    Failure,
+)
 from tgd.runtime.wire.peers import Chunk, Grant
 
 T = TypeVar("T")
@@ -55,6 +65,7 @@ class Session:
         self._buffers: dict[int, Allocation] = {}
         self._programs: dict[int, Code] = {}
         self._graphs: dict[int, Graph] = {}
+        self._origins: dict[int, str] = {}
         self._peers: dict[int, Peer] = {}
         self._spent = self._credit = self._credit_told = 0
         self._fatal: wire.Fatal | None = None
@@ -137,7 +148,7 @@ class Session:
                 tasks = [self._task(self._read(command.request, source), Kind.DOWNLOAD, source=source)]
             case wire.Alloc():
                 self._buffers[self._fresh(command.handle)] = self._allocate(
-                    command.device, command.size, command.origin
+                    command.device, command.size, self._origin(command.origin)
                 )
             case wire.Free():
                 for handle in command.handles:
@@ -215,6 +226,13 @@ class Session:
         assert region
         work = self._profile.timed(work, kind, region.allocation.device, region.size, place)
         return Task(work, [source.allocation.block] if source else (), [target.allocation.block] if target else ())
+
+    def _origin(self, origin: str | int) -> str:
+        if isinstance(origin, int):
+            return _find(self._origins, origin, "origin")
+        if len(self._origins) < MAX_ORIGINS:
+            self._origins[len(self._origins)] = origin
+        return origin
 
     def _allocate(self, device: int, size: int, origin: str) -> Allocation:
         _find(self._devices, device, "device")

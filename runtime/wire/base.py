@@ -24,6 +24,7 @@ MAX_STEPS = 1 << 16  # of a graph, on one host
 MAX_HANDLES = 1 << 20
 MAX_SECONDS = 1e12
 MAX_LABEL = 512  # characters
+MAX_ORIGINS = 4096  # that both sides number, in the order that they are sent
 MAX_PEERS = 256
 MAX_TASKS = 1 << 21  # that are unfinished
 MAX_QUEUED = 4 * WINDOW  # of a client's unfinished batches, and again of the replies that it has not read

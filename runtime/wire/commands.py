@@ -53,7 +53,7 @@ class Alloc(Message, frozen=True):
     handle: Count
     device: Count
     size: Count
-    origin: Label = ""  # the user's line, for an error
+    origin: Label | Count = ""  # the user's line, for an error; or the number of one that was sent before
 
 
 class Free(Message, frozen=True):

@@ -34,7 +34,7 @@ def test_the_limit_holds_for_all_together_the_share_for_each_and_spare_memory_is
     with tgd.connect(daemon.invited) as first:
         assert first.devices[0].memory_total == 48 * MIB
         held = use(first, 40 * MIB)
-        with pytest.raises(tgd.OutOfMemory, match=r"8\.0 MiB of 48\.0 MiB is free"):
+        with pytest.raises(tgd.OutOfMemory, match=r"for alloc \(test_limits.py:\d+\); 8\.0 MiB of 48\.0 MiB is free"):
             use(first, 16 * MIB)
         with tgd.connect(daemon.invited) as second:
             with pytest.raises(tgd.OutOfMemory, match=r"cannot hold 32\.0 MiB for alloc \(test_limits.py:\d+\); 24\.0"):

@@ -41,6 +41,7 @@ def test_it_streams_text_and_closes_with_its_figures(saved, generate, split):
 def test_a_search_and_a_profile_leave_the_tokens_as_they_are(saved, generate, tmp_path):
     flags = ("--tune", "--tune-seconds", 1, "--profile", tmp_path / "trace.json", "--json")
     result = generate(saved[0], "w1 w2", "--max-tokens", 5, *flags, TGD_HOME=str(tmp_path))
+    assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["token_ids"] == greedy(saved[1], [5, 6], 5)
     assert "The bottleneck" in result.stderr and any((tmp_path / "cache" / "tuning").iterdir())
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
