@@ -96,7 +96,7 @@ def _kernels_of(runs: list[tuple[Schedule, Mapping[str, Number], int]]) -> list[
             if ast.arg.opts is None and isinstance(device, Device) and any(device in each.devices for each in OPEN):
                 new = _Seen(ast, allowed(ast, device.info), device, item)
                 seen = found.setdefault((ast, device.info.name, device.info.driver), new)
-                seen.item = item.bind({}, values)
+                seen.device, seen.item = device, item.bind({}, values)
                 seen.launches += count
                 for position, arg in enumerate(item.args):
                     seen.arguments[position].add(id(arg))
