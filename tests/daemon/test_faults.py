@@ -1,5 +1,6 @@
 """Hosts and clients that die, freeze, restart or are told to stop."""
 
+import contextlib
 import signal
 import subprocess
 import time
@@ -68,7 +69,8 @@ def test_an_engine_that_freezes_as_it_starts_is_a_lost_host(tmp_path):
         spare.suspend()
         with pytest.raises(tgd.HostLost):
             tgd.connect(daemon.invited, timeout=1)
-        spare.kill()  # it was stopped before it could tie its life to its supervisor's
+        with contextlib.suppress(psutil.NoSuchProcess):
+            spare.kill()  # it may have been stopped before it could tie its life to its supervisor's
 
 
 def test_a_restarted_daemon_is_not_taken_for_the_old_one():
