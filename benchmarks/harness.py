@@ -95,9 +95,11 @@ def peer(name: str, *args: str, prefix: Sequence[str] = (), **environment: str) 
 
 
 @contextlib.contextmanager
-def daemons(hosts: int, is_pinned: bool = False, is_encrypted: bool = False) -> Iterator[dict[str, int]]:
+def daemons(
+    hosts: int, is_pinned: bool = False, is_encrypted: bool = False, kind: str = "cpu"
+) -> Iterator[dict[str, int]]:
     """Their addresses and process ids."""
-    command = [*TGD, "serve", "--listen", "127.0.0.1:0", "--cpu-devices", "1", "--cache-size", "0", "--drain", "0"]
+    command = [*TGD, "serve", "--listen", "127.0.0.1:0", "--devices", kind, "--cache-size", "0", "--drain", "0"]
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
         token = f"/{Invitations(Path(home)).invite('bench').reveal()}" if is_encrypted else ""
@@ -121,7 +123,9 @@ def daemons(hosts: int, is_pinned: bool = False, is_encrypted: bool = False) -> 
 
 
 @contextlib.contextmanager
-def tcp_cluster(hosts: int, is_pinned: bool = False, is_encrypted: bool = False) -> Iterator[tgd.Cluster]:
-    with daemons(hosts, is_pinned, is_encrypted) as addresses, tgd.connect(*addresses) as cluster:
+def tcp_cluster(
+    hosts: int, is_pinned: bool = False, is_encrypted: bool = False, kind: str = "cpu"
+) -> Iterator[tgd.Cluster]:
+    with daemons(hosts, is_pinned, is_encrypted, kind) as addresses, tgd.connect(*addresses) as cluster:
         time.sleep(3)  # each starts a spare engine now
         yield cluster

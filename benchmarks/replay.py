@@ -29,7 +29,7 @@ class BareLaunches:
     def __init__(self, item: tgd.ExecItem) -> None:
         assert item.program
         driver = item.program.device.info.driver
-        devices = (device for platform in cl.get_platforms() for device in platform.get_devices(cl.device_type.CPU))
+        devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
         context = cl.Context([next(device for device in devices if driver.endswith(device.driver_version))])
         self.queue, self.item, self.result = cl.CommandQueue(context), item, np.zeros(COUNT, np.float32)
         self.buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self.result) for _ in range(2)]
