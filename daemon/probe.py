@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable
 
 import msgspec
@@ -63,17 +64,22 @@ def find(request: Request, announce: Callable[[Trying], None]) -> Found:
         # Each of them claims all of the machine's memory.
         return [offer.limited_to(offer.info.memory_total // len(best)) for offer in best]
 
-    offers: list[Offer] = []
-    for word in request.devices or ([] if request.cpu_devices else ["gpu"]):
+    offers: dict[tuple[int, int], list[Offer]] = {}
+
+    def add(found: list[Offer], count: int) -> None:
+        for offer in found:
+            offers[offer.platform, offer.index] = [offer.limited_to(offer.info.memory_total // count)] * count
+
+    for word, count in Counter(request.devices or ([] if request.cpu_devices else ["gpu"])).items():
         picked = [device for number, device in enumerate(listed) if _matches(word, number, device[2])]
         found = cpus() if word == "cpu" else working(picked)
         if not found and request.devices:
             choices = ", ".join(f"{number}: {info.name}" for number, (_, _, info) in enumerate(listed)) or "none"
             return Found([], [f"--devices {word!r} picks no working device (listed here: {choices})", *problems])
-        offers += found
+        add(found, count)
     if request.cpu_devices or not offers:
-        offers += cpus()
-    return Found(list({(offer.platform, offer.index): offer for offer in offers}.values()), problems)
+        add(cpus(), 1)
+    return Found([offer for parts in offers.values() for offer in parts], problems)
 
 
 def _matches(word: str, number: int, info: DeviceInfo) -> bool:

@@ -1,12 +1,18 @@
+import contextlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.daemons import serving
 
 import tgd
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="what the shared cluster runs on, as for `tgd serve --devices`, such as gpu")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,10 +23,15 @@ def own_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(request):
     """Three real daemons with two devices each. It is the default cluster wherever a test opens no other."""
-    with tgd.local(hosts=3, devices=2) as shared:
-        yield shared
+    with contextlib.ExitStack() as stack:
+        if word := request.config.getoption("device"):
+            flags = "--listen", "127.0.0.1:0", "--insecure", "--cache-size", "0", "--devices", f"{word},{word}"
+            addresses = [stack.enter_context(serving(*flags))[1] for _ in range(3)]
+            yield stack.enter_context(tgd.connect(*(f"{address}#0,1" for address in addresses), timeout=60))
+        else:
+            yield stack.enter_context(tgd.local(hosts=3, devices=2))
 
 
 @pytest.fixture

@@ -151,7 +151,7 @@ def open_devices(choices: Sequence[tuple[int, int, bool]]) -> list[Device]:
     platforms = cl.get_platforms()
     handles = [platforms[platform].get_devices()[index] for platform, index, _ in choices]
     contexts = {
-        platform: cl.Context([handle for handle, choice in zip(handles, choices) if choice[0] == platform])
+        platform: cl.Context(list({handle: 0 for handle, choice in zip(handles, choices) if choice[0] == platform}))
         for platform in {choice[0] for choice in choices}
     }
     return [Device(handle, contexts[platform], shares) for handle, (platform, _, shares) in zip(handles, choices)]

@@ -2,6 +2,7 @@ import os
 import stat
 import sys
 
+import psutil
 import pytest
 from support.daemons import assert_refused, family, have_ended, run_tgd, secure, serving
 
@@ -38,6 +39,16 @@ def test_mistakes_get_a_short_message(home):
     assert_refused(run_tgd("serve", "--cpu-devices", "many"), "--cpu-devices")
     assert_refused(run_tgd("serve", "--devices", "abacus", TGD_HOME=str(home)), "abacus")
     assert (home / "notes").read_text() == "keep"
+
+
+def test_a_device_that_is_named_twice_is_offered_in_halves():
+    with (
+        serving("--listen", "127.0.0.1:0", "--insecure", "--devices", "cpu,cpu") as (_, address),
+        tgd.connect(address) as own,
+    ):
+        first, second = own.devices
+        assert first.memory_total == second.memory_total <= psutil.virtual_memory().total // 2
+        assert ((tgd.Tensor([1, 2], first) * 2).to(second) + 1).tolist() == [3, 5]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the drivers are hidden by way of the ICD loader")
