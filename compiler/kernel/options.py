@@ -101,8 +101,6 @@ def _check_split(survey: Survey, axis: UOp, inner: UOp) -> None:
         raise KernelOptError("all of a kernel's GROUP axes run on the same work-items, so they need the same amount")
     if kind is AxisType.GROUP and any(node.op is Op.MMA for node in survey.nodes):
         raise KernelOptError("tensor cores already share the reduction among work-items")
-    if {kind, *(other.arg.type for other in survey.axes)} >= {AxisType.GROUP, AxisType.STAGE}:
-        raise KernelOptError("work-items that share a reduction share no operands, so GROUP and STAGE do not mix")
 
 
 def _in_closers(survey: Survey, number: int, change: Callable[[UOp, UOp], UOp]) -> UOp:

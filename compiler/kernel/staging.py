@@ -24,7 +24,7 @@ def stage_operands(ast: UOp) -> UOp:
     survey = Survey(ast)
     if not survey.of_type(AxisType.STAGE):
         return ast
-    items, numbers = work_items(survey), itertools.count(survey.next_number)
+    groups, numbers = survey.of_type(AxisType.GROUP), itertools.count(survey.next_number)
     staged: dict[UOp, UOp] = {}
 
     def stage(_: UOp, node: UOp) -> UOp:
@@ -32,6 +32,10 @@ def stage_operands(ast: UOp) -> UOp:
             tiled := [axis for axis in node.src[1:] if axis.arg.type is AxisType.STAGE]
         ):
             return node
+        own = [axis for axis in groups if axis in node.ranges]
+        if groups and not own:
+            raise KernelOptError("beside a GROUP axis, STAGE applies only to a reduction that has one too")
+        items = [*own, *work_items(survey)]
         for operand in _shared_operands(node, tiled, survey.written):
             if operand not in staged:
                 staged[operand] = _through_tile(operand, tiled, items, survey.next_scratch + len(staged), numbers)
@@ -63,10 +67,9 @@ def _shared_operands(reduction: UOp, tiled: list[UOp], written: set[UOp]) -> lis
 
 def _through_tile(operand: UOp, tiled: list[UOp], items: list[UOp], number: int, numbers: Iterator[int]) -> UOp:
     # The tile is laid out for its readers. The axis that was split off first, which is the one for lanes, is last.
-    lanes = sorted(
-        (axis for axis in operand.ranges if axis.arg.type in SIDE_BY_SIDE), key=lambda axis: -axis.arg.number
-    )
-    axes = [axis for axis in (*tiled, *items, *lanes) if axis in operand.ranges]
+    lanes = [axis for axis in operand.ranges if axis.arg.type in SIDE_BY_SIDE]
+    parts = sorted([*items, *lanes], key=lambda axis: -axis.arg.number)
+    axes = [axis for axis in (*tiled, *parts) if axis in operand.ranges]
     if not all(map(static_extent, axes)):
         raise KernelOptError("STAGE needs ranges of fixed extents for its tile")
     tile = UOp(Op.SCRATCH, operand.dtype, (), Scratch(number, turns(axes), is_local=True))

@@ -82,7 +82,6 @@ def test_no_outer_dimension_has_more_groups_than_nvidia_launches(cluster):
         ([("LOCAL", 0, 32), ("LOCAL", 1, 32)], "past the limits"),
         ([("LOCAL", 0, 16), ("LOCAL", 1, 16), ("STAGE", 2, 512)], "of local memory"),
         ([("GROUP", 2, 4), ("GROUPTOP", 2, 4)], "inside another"),
-        ([("GROUP", 2, 4), ("STAGE", 2, 4)], "do not mix"),
         ([("TC", 2, 0)], "has no tensor core for float32"),
         ([("LOCAL", 0, 2), ("TC", 2, 0)], "has to come before"),
         ([("UPCAST", 0, 2.0)], "two ints"),
@@ -94,6 +93,22 @@ def test_an_option_that_does_not_apply_says_why(cluster, opts, reason):
 
     with compiling_with(cluster.devices[0], policy), pytest.raises(KernelOptError, match=reason):
         (Tensor.empty(128, 512) @ Tensor.empty(512, 96)).schedule()
+
+
+def test_a_shared_reduction_can_be_staged_and_its_neighbour_cannot(cluster):
+    a, b, c = floats(20, 100), floats(100, 12), floats(100, 12)
+
+    def policy(*more):
+        opts = [("UPCAST", 1, 2), ("LOCAL", 1, 4), ("LOCAL", 0, 8), ("GROUP", 2, 4), *more]
+        return lambda ast, info: compile_kernel(ast, as_gpu(info), [Opt(OptOps[op], *rest) for op, *rest in opts])
+
+    with compiling_with(cluster.devices[0], policy(("STAGE", 2, 8))):
+        assert_same(Tensor(a) @ Tensor(b), a @ b)
+    with (
+        compiling_with(cluster.devices[0], policy(("STAGE", 3, 8))),
+        pytest.raises(KernelOptError, match="has one too"),
+    ):
+        ((Tensor(a) @ Tensor(b)) * (Tensor(a) @ Tensor(c))).schedule()
 
 
 def test_padding_a_reduction_masks_with_its_identity(cluster):
