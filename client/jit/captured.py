@@ -5,17 +5,21 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
+from operator import call
+from types import NoneType
 from typing import Any, NamedTuple
 
 from tgd.client.cluster.interrupts import uninterrupted
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
+from tgd.client.jit.snapshot import Snapshot
 from tgd.client.jit.trees import Leaf, rebuild
 from tgd.client.lazy.plans import Plan, bound_to, value_of
 from tgd.client.lazy.seeds import STATE
 from tgd.client.lazy.values import Cut, buffers_of, is_computed, mark, reshaped, stored
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Home, Lineage, Op, Shape
+from tgd.compiler.ir.ops import Home, Lineage, Shape
 from tgd.compiler.ir.uop import UOp, substitute
 from tgd.compiler.schedule.compile import Slot
 from tgd.compiler.schedule.structure import storage_of
@@ -79,19 +83,34 @@ class Captured:
     result: Any  # with a Ref for each tensor
     prefetched: list[Buffer]
 
+    def __post_init__(self) -> None:
+        outputs = {effect.value.slot for effect in self.effects if effect.value}
+        # An input is steady if it is only closed over, and the call leaves its node as it is.
+        self._is_steady = [
+            len(routes) == 1 and isinstance(routes[0], weakref.ref) and not had_no_grad and slot not in outputs
+            for routes, _, had_no_grad, slot, _ in self.inputs
+        ]
+        self._steady = list(compress(enumerate(self.inputs), self._is_steady))
+        self._others = [each for each, is_steady in zip(enumerate(self.inputs), self._is_steady) if not is_steady]
+        self._references: list[Any] = [source.routes[0] for _, source in self._steady]
+        self._overwritten = [source.is_overwritten for source in self.inputs]
+        self._snapshot = Snapshot([], {})
+
     def find(self, leaves: Sequence[Leaf]) -> list[Tensor] | None:
         """The call's input tensors, or None if the graph was captured under conditions that no longer hold."""
-        tensors: list[Tensor] = []
-        for routes, kind, had_no_grad, _, _ in self.inputs:
-            first = routes[0]
-            tensor = first() if type(first) is weakref.ReferenceType else _follow(first, leaves, tensors)
-            if tensor is None or (had_no_grad and tensor._grad is not None):
+        tensors: list[Tensor] = list(map(call, self._references))
+        if NoneType in map(type, tensors):
+            return None
+        doubtful = self._others if self._snapshot.shows(tensors) else self._others + self._steady
+        for at, source in self._others:
+            if (tensor := _follow(source.routes[0], leaves, tensors)) is None:
                 return None
-            if kind is not None and kind_of(tensor) != kind:
+            tensors.insert(at, tensor)
+        for at, (routes, kind, had_no_grad, _, _) in doubtful:
+            tensor = tensors[at]
+            if (had_no_grad and tensor._grad is not None) or (kind is not None and kind_of(tensor) != kind):
                 return None
-            tensors.append(tensor)
-        for tensor, source in zip(tensors, self.inputs):
-            if len(source.routes) > 1 and any(_follow(route, leaves, tensors) is not tensor for route in source.routes):
+            if len(routes) > 1 and any(_follow(route, leaves, tensors) is not tensor for route in routes):
                 return None
         return tensors if len(set(map(id, tensors))) == len(tensors) else None
 
@@ -115,17 +134,19 @@ class Captured:
                 return self._finish(tensors, bindings, nodes, bound, survivors or {})
 
     def _bind(self, tensors: list[Tensor]) -> tuple[dict[Buffer, Buffer], dict[Slot, UOp]]:
-        used = [(tensor, source) for tensor, source in zip(tensors, self.inputs) if source.slot is not None]
-        if lazy := [tensor for tensor, _ in used if tensor._uop.op is not Op.BUFFER and not is_computed(tensor._uop)]:
+        steady = list(compress(tensors, self._is_steady))
+        doubtful = self._others if self._snapshot.shows(steady) else self._others + self._steady
+        if lazy := [tensors[at] for at, source in doubtful if source.slot and not is_computed(tensors[at]._uop)]:
             Tensor.realize(*lazy)
-        for tensor, source in used:
-            if source.is_overwritten:
-                tensor._make_private()
-        nodes = {source.slot: storage_of(tensor._uop) for tensor, source in used if source.slot} | self.constants
+        for tensor in compress(tensors, self._overwritten):
+            tensor._make_private()
+        if not self._snapshot.shows(steady):
+            self._snapshot = Snapshot(steady, _bindings(_nodes(self._steady, tensors)))
+        nodes = _nodes(self._others, tensors) | self.constants
         if self.precomputed:
             bring_up_to_date(self.precomputed.values())
             nodes |= {slot: value.node for slot, value in self.precomputed.items()}
-        bindings = {old: new for slot, node in nodes.items() for old, new in zip(slot.buffers, buffers_of(node))}
+        bindings = self._snapshot.bindings | _bindings(nodes)
         bound_to(self.fresh, bindings)
         return bindings, nodes
 
@@ -173,7 +194,15 @@ class Captured:
         def fill(part: Any) -> Any:
             return tensors[part.number] if isinstance(part, Ref) else sized(part) if isinstance(part, UOp) else part
 
-        return rebuild(self.result, fill)
+        return fill(self.result) if isinstance(self.result, Ref) else rebuild(self.result, fill)
+
+
+def _nodes(inputs: list[tuple[int, Input]], tensors: list[Tensor]) -> dict[Slot, UOp]:
+    return {source.slot: storage_of(tensors[at]._uop) for at, source in inputs if source.slot}
+
+
+def _bindings(nodes: dict[Slot, UOp]) -> dict[Buffer, Buffer]:
+    return {old: new for slot, node in nodes.items() for old, new in zip(slot.buffers, buffers_of(node))}
 
 
 def _follow(route: Route, leaves: Sequence[Leaf], tensors: list[Tensor]) -> Any:

@@ -71,7 +71,8 @@ class _Jitted:
             return self._function(*args, **kwargs)  # it becomes a part of the outer graph
         leaves: list[Leaf] = []
         others: list[Any] = []
-        form, sizes = describe((args, kwargs), leaves, others), Variables()
+        form = [describe(value, leaves, others) for value in (*args, *kwargs.values())], *kwargs
+        sizes = Variables()
         if any(hasattr(other, "__dlpack__") or isinstance(other, bytearray | memoryview) for other in others):
             raise CaptureError(f"{self._name} is passed an array, whose values a replay would not see: pass a Tensor")
         if lazy := [leaf for leaf in leaves if isinstance(leaf, Tensor) and not is_computed(leaf._uop)]:

@@ -20,6 +20,8 @@ from tgd.runtime.dtypes import DType
 
 Leaf: TypeAlias = Tensor | UOp
 
+_LEAVES = (Tensor, UOp)
+_INEXACT = (float, complex, np.generic)
 _VALUES = (NoneType, int, str, bytes, range, frozenset, enum.Enum, np.dtype, PurePath, EllipsisType, DType)
 
 
@@ -60,10 +62,10 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
 
 def describe(value: Any, leaves: list[Leaf], others: list[Any]) -> object:
     """The tree's form. Its leaves are added to `leaves`, and objects that only have an identity to `others`."""
-    if isinstance(value, Tensor | UOp):
+    if isinstance(value, _LEAVES):
         leaves.append(value)
         return type(value)
-    if isinstance(value, float | complex | np.generic):
+    if isinstance(value, _INEXACT):
         return type(value), repr(value)  # which tells -0.0 from 0.0, and equals itself for NaN
     if isinstance(value, _VALUES):
         return type(value), value

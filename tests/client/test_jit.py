@@ -229,6 +229,18 @@ def test_closed_over_tensors_are_read_at_each_call():
     assert first(add(vector(10)), clutter[0]) == [1013, -1]
 
 
+def test_a_graph_keeps_nothing_of_what_it_closed_over(cluster):
+    model = types.SimpleNamespace(table=Tensor(np.ones(1 << 18, np.float32)))
+    shift = counted(lambda x: x + model.table[:4])
+    assert first(shift(vector(1)), shift(vector(2))) == [2, 3]
+    model.table.requires_grad = False
+    assert first(shift(vector(3))) == [4] and shift.captures == 2
+    gc.collect()
+    before = cluster.stats()["memory_used"]
+    del model.table
+    assert before - cluster.stats()["memory_used"] == 1 << 20
+
+
 def test_results_that_are_inputs_constants_or_the_same():
     function = tgd.jit(lambda x: (x, x.reshape(2, 2), (y := x + 1), y, Tensor([7.0]), Tensor.ones(2), None))
     for n in range(3):
