@@ -38,9 +38,9 @@ OPENCL = Dialect(
     group_id="get_group_id({0})",
     local_id="get_local_id({0})",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
-    # OpenCL's own `prefetch` does nothing on PoCL.
+    # OpenCL's own `prefetch` does nothing on PoCL. This fills the second cache, which can await far more lines at once.
     prefetch="""#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
-#define PREFETCH(address) __builtin_prefetch(address)
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #else
 #define PREFETCH(address)
 #endif""",
