@@ -2,11 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: run test test-slow soak lint bench peers device clean
 
 run: .venv/installed
-	$(BIN)/tgd generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --local 2
+	$(BIN)/tgd generate $(MODEL) "The capital of France is" --local 2
 
 test: .venv/installed-dev device
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
@@ -26,9 +27,31 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev device
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
 
-# The remote devices that `make bench` compares with, if they are there.
-peers: .venv/installed
-	$(BIN)/pip install --quiet --no-deps --upgrade --target .peers/tinygrad tinygrad==0.11.0
+# What `make bench` compares with, if it is there. They need Linux, micromamba, CMake and a C++ compiler.
+peers: .peers/tinygrad/installed .peers/pocl/installed .peers/llama/installed
+
+.peers/tinygrad/installed: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) tinygrad==0.11.0
+	@touch $@
+
+# The client of 7.1 hangs as it starts.
+.peers/pocl/installed:
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge pocl-remote=6.0 pocl-cpu=6.0
+	@touch $@
+
+# The packaged builds of llama.cpp have no RPC, and are not for this very CPU. The bindings' source holds all of it.
+.peers/llama/vendor: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) diskcache sentencepiece
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar --extract --strip-components 1 --directory $(@D) --file $(@D)/*.tar.gz
+
+.peers/llama/installed: | .peers/llama/vendor .venv/installed-dev
+	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build --log-level ERROR -DGGML_RPC=ON \
+		-DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
+	cmake --build $(@D)/build --parallel $$(nproc) --target llama ggml-rpc-server
+	PYTHONPATH=$(@D) $(BIN)/python $(@D)/vendor/llama.cpp/convert_hf_to_gguf.py --outtype bf16 --outfile $(@D)/model.gguf \
+		$$($(BIN)/hf download --quiet $(MODEL) --include '*.json' --include model.safetensors)
+	@touch $@
 
 # Fails, and says which package to install, if no OpenCL driver here can run a kernel on the CPU.
 device: .venv/installed

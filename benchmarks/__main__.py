@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.plot import plot
+from benchmarks.rivals import left_out
 
 NAMES = (
     "replay",
@@ -16,6 +17,7 @@ NAMES = (
     "compiler",
     "models",
     "language",
+    "llama_cpp",
     "quantized",
     "scaling",
     "starting",
@@ -33,6 +35,9 @@ for name in sys.argv[1:] or NAMES:
         results.append(result)
         lines.append(f"| {' | '.join(result[:5])}{'' if result.is_met else ', **missed**'} |")
         print(lines[-1], flush=True)
+for rival, reason in left_out().items():
+    lines.append(f"\n{rival} is left out: {reason}.")
+    print(lines[-1])
 (folder := Path("build")).mkdir(exist_ok=True)
 (folder / "bench.md").write_text("\n".join(lines) + "\n")
 plot(results, folder / "bench.png")

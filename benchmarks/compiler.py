@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import tgd
-from benchmarks.harness import Result, by_turns, tcp_cluster
+from benchmarks.harness import Result, at_least, by_turns, duration, tcp_cluster
 from tgd import Tensor
 
 Function = Callable[..., Any]
@@ -48,5 +48,5 @@ def _against_tinygrad(cluster: tgd.Cluster) -> Iterator[Result]:
             call(*args)
             peer.synchronize()
 
-        ms, peer_ms = (seconds * 1e3 for seconds in by_turns(run_ours, run_theirs, rounds=3))
-        yield Result(work, f"{ms:.1f} ms", f"tinygrad: {peer_ms:.1f} ms", f"{peer_ms / ms:.1f}×", "≥ 1×", ms <= peer_ms)
+        time, slow = by_turns(run_ours, run_theirs, rounds=3)
+        yield at_least(f"{work}, speed", duration(time), f"tinygrad: {duration(slow)}", slow / time, 1)

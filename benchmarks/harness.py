@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tgd
+from benchmarks.peers.turns import timed
 from tgd.runtime.invitations import Invitations
 
 TGD = [sys.executable, "-m", "tgd"]
@@ -73,15 +74,6 @@ def by_turns(*contenders: Callable[[], object] | Elsewhere, rounds: int, repeats
             taken = contender.times(repeats) if isinstance(contender, Elsewhere) else timed(contender, repeats)
             samples += taken if number else []  # the first round compiles, and warms the caches
     return list(map(statistics.median, times))
-
-
-def timed(work: Callable[[], object], repeats: int) -> list[float]:
-    samples = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        samples.append(time.perf_counter() - start)
-    return samples
 
 
 @contextlib.contextmanager

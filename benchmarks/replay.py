@@ -64,7 +64,7 @@ def measure() -> Iterator[Result]:
         launches = BareLaunches((Tensor(np.zeros(COUNT, np.float32)) + 1).schedule()[0])
         assert (launches(200) == 200).all()
         for name, (title, kernels, limit) in WORKS.items():
-            theirs = {rival: works(name) for rival, works in others.items()}
+            theirs = others(name)
             contenders = [ours(plain, name, kernels), ours(encrypted, name, kernels), partial(launches, kernels)]
             time, curve, launch, trip, *rest = by_turns(
                 *contenders, bare("trip"), *theirs.values(), rounds=7, repeats=20 if kernels > 1 else 200

@@ -49,7 +49,7 @@ def measure() -> Iterator[Result]:
     ):
         with rivals() as others:
             for (name, work), secret in zip(copies(plain).items(), copies(encrypted).values()):
-                theirs = {rival: works(name) for rival, works in others.items() if name != "host to host"}
+                theirs = others(name)
                 contenders = work, bare("bulk"), secret, bare_curve("bulk"), *theirs.values()
                 time, floor, curve, curve_floor, *rest = by_turns(*contenders, rounds=5, repeats=2)
                 title = f"{name}, 64 MiB"

@@ -5,11 +5,15 @@ import time
 from collections.abc import Callable, Mapping
 
 
+def timed(work: Callable[[], object], repeats: int) -> list[float]:
+    samples = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
 def take_turns(works: Mapping[str, Callable[[], object]]) -> None:
     for name, repeats in map(str.split, sys.stdin):
-        samples = []
-        for _ in range(int(repeats)):
-            start = time.perf_counter()
-            works[name]()
-            samples.append(time.perf_counter() - start)
-        print(*samples, flush=True)
+        print(*timed(works[name], int(repeats)), flush=True)
