@@ -13,6 +13,8 @@ from tgd.daemon.control import Offer, python_command
 from tgd.runtime.errors import DeviceError
 
 _PROBE_SECONDS = 120
+# A CPU's kernels stream faster from huge pages. NumPy asks for them from 4 MiB up, and this for all smaller buffers.
+_HUGE_PAGES = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={4 << 20}:glibc.malloc.trim_threshold={64 << 20}"
 _ADVICE = (
     "Install your GPU's OpenCL driver, or PoCL for the CPU: `apt install pocl-opencl-icd` on Debian and Ubuntu, "
     "`dnf install pocl` on Fedora, or `pocl` from conda-forge."
@@ -45,6 +47,7 @@ def driver_environment(cpu_devices: int) -> dict[str, str]:
     # PoCL would start a thread for each core of the machine, also for those that this daemon may not use.
     environment = {"POCL_MAX_PTHREAD_COUNT": cores, "POCL_CPU_MAX_CU_COUNT": cores, **os.environ}
     environment["OPENBLAS_NUM_THREADS"] = "1"
+    environment.setdefault("GLIBC_TUNABLES", _HUGE_PAGES)
     if cpu_devices:
         environment["POCL_DEVICES"] = " ".join(["pthread"] * cpu_devices)
     return environment
