@@ -72,7 +72,9 @@ def all_reduce(parts: Sequence[UOp], op: Op) -> list[UOp]:
     totals = _per_host(parts, op)
     doors = [home(total) for total in totals]
     is_uniform = len({(door.info.name, door.info.driver) for door in doors}) == 1
-    if len(doors) > 1 and _is_large(totals[0]):
+    if len(doors) == 2 and is_uniform and _is_large(totals[0]):
+        results = _swap(totals, op)
+    elif len(doors) > 1 and _is_large(totals[0]):
         results = _ring(totals, op)
     elif is_uniform and len(doors) <= _MAX_MESH:
         results = [_combine([copy(total, door) for total in totals], op) for door in doors]
@@ -80,6 +82,16 @@ def all_reduce(parts: Sequence[UOp], op: Op) -> list[UOp]:
         results = broadcast(reduce_to(totals, op, doors[0]), doors)
     by_host = {home(result).host: result for result in results}
     return [copy(by_host[home(part).host], home(part)) for part in parts]
+
+
+def _swap(totals: list[UOp], op: Op) -> list[UOp]:
+    """Two hosts that swap their totals move no more than a ring would, in one step, with nothing to cut or join."""
+    results = []
+    for own, other in (totals, totals[::-1]):
+        arrived = copy(other, home(own))
+        total = _combine([arrived if part is other else own for part in totals], op)
+        results.append(UOp(Op.ASSIGN, total.dtype, (arrived, total)))  # in the memory that it has arrived in
+    return results
 
 
 def _ring(totals: list[UOp], op: Op) -> list[UOp]:

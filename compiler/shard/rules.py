@@ -108,7 +108,8 @@ class _Rules:
         if (old := source.split) is None:
             return self._each(None, [source.parts])
         if node.op is Op.FOLD and old.axis in node.arg.axes:
-            return self._each(None, [source.parts])._replace(pending=node.arg.op)
+            folds = zip(source.parts, self._each(None, [source.parts]).parts)
+            return Spread(tuple(part if part.shape == fold.shape else fold for part, fold in folds), None, node.arg.op)
         if node.op in (Op.SLICE, Op.PAD):
             if local := (_sliced if node.op is Op.SLICE else _padded)(node.arg, old):
                 return self._each(

@@ -112,7 +112,7 @@ def test_hosts_whose_clocks_are_seconds_apart_share_one_timeline(tmp_path):
     for clock, skew in zip(trace.own["clocks"][-2:], (7e6, -3e6), strict=True):
         assert abs(clock["offset_us"] - skew) <= clock["uncertainty_us"] < 1e6
     transfers = list(trace.transfers())
-    assert len(transfers) == len(trace.named("send")) == len(trace.named("receive")) >= 30
+    assert len(transfers) == len(trace.named("send")) == len(trace.named("receive")) == 20
     assert all(send["ts"] <= receive["ts"] + receive["dur"] for send, receive in transfers)
     assert all(0 <= event["ts"] <= event["ts"] + event["dur"] <= seconds * 1e6 for event in trace.slices)
     trace.assert_nested()
