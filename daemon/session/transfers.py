@@ -19,6 +19,8 @@ from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire.base import CHUNK, INLINE, MAX_EARLY, PEER_WINDOW, Failure
 from tgd.runtime.wire.peers import Chunk, Grant, TransferId
 
+_GRANT = 4 * CHUNK  # stored between one grant and the next
+
 
 class Peer:
     def __init__(
@@ -77,7 +79,7 @@ class Peer:
             else:
                 failure = failure or (yield from store(self._ledger, target.part(stored, len(data)), data))
                 stored += len(data)
-            if is_large:
+            if is_large and (stored % _GRANT == 0 or stored == target.size):
                 self._post(Grant(transfer, stored))
             if stored == target.size:
                 break

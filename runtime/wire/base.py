@@ -14,7 +14,7 @@ CHUNK = 1 << 20  # bulk data travels in frames of this size
 INLINE = 32 << 10  # data up to this size travels inside a message, and between engines without waiting for credit
 WINDOW = 32 << 20  # the credit that a client starts with
 BATCH_COST = 128 << 10  # what a batch costs beyond its data, which bounds how far a client runs ahead
-PEER_WINDOW = 8 << 20  # how far one transfer may run ahead of its receiver
+PEER_WINDOW = 12 << 20  # how far one transfer may run ahead of its receiver
 
 MAX_FRAME = 16 << 20
 MAX_SMALL_FRAME = 4 << 10  # for a supervisor, and from whoever has shown no key

@@ -1,6 +1,7 @@
 """An engine's rules, driven by hand: no socket and no device."""
 
 from functools import partial, reduce
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from tgd.runtime.wire.base import BATCH_COST, CHUNK, PEER_WINDOW, WINDOW, Failur
 from tgd.runtime.wire.door import Door
 from tgd.runtime.wire.peers import Chunk, Grant
 
-SIZE = 12 * CHUNK
+SIZE = PEER_WINDOW + 4 * CHUNK
 MEET = wire.Meet(0, Door("tgd://peer", 1, bytes(32), None), bytes(32), 1)
 DEEP = reduce(lambda expr, _: Apply("+", expr, 1), range(MAX_DEPTH + 1), 1)
 
@@ -107,6 +108,15 @@ def test_a_sender_keeps_within_its_window_and_holds_its_buffer_to_the_end(rig):
     assert kinds(rig.hear(Grant(transfer, CHUNK))) == [Chunk]
     assert EnqueueStep not in kinds(rig.hear(Grant(transfer, SIZE - CHUNK)))
     assert kinds(rig.hear(Grant(transfer, SIZE))) == [EnqueueStep]
+
+
+def test_a_receiver_grants_more_well_within_the_window_and_at_the_end(rig):
+    size = SIZE - 3
+    [first] = rig.run(wire.Receive(0, size, 0, 0))
+    chunks = [Chunk(first.transfer, at, bytes(min(CHUNK, size - at))) for at in range(0, size, CHUNK)]
+    grants = [0] + [grant.stored for chunk in chunks for grant in rig.hear(chunk)]
+    assert grants[-1] == size
+    assert max(later - earlier for earlier, later in pairwise(grants)) <= PEER_WINDOW // 2
 
 
 def test_small_data_may_arrive_before_its_receive(rig):
