@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import zmq
+import zmq.utils.garbage  # now, so that at exit it outlasts the clusters whose frames it lets go of
 
 from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
@@ -86,9 +87,11 @@ class Channel(Generic[T]):
 
     def send(self, body: Message, payload: memoryview | None = None) -> int:
         """Never blocks. Returns the size of the message without its payload."""
-        header = self.stream.pack(body, payload)
+        # A thread of pyzmq's is woken to let go of a frame's memory. Frames kept until an ack share one waking.
+        frame = None if payload is None else zmq.Frame(payload)
+        header = self.stream.pack(body, frame)
         if self.route:
-            self._put(self.route, header, payload)
+            self._put(self.route, header, frame)
         return len(header)
 
     def send_ack(self, wants_ack: bool) -> None:
@@ -193,13 +196,13 @@ class Channel(Generic[T]):
         for header, payload in self.stream.backlog:
             self._put(route, header, payload)
 
-    def _put(self, route: Route, header: bytes, payload: memoryview | None) -> None:
+    def _put(self, route: Route, header: bytes, payload: zmq.Frame | None) -> None:
         self._is_fast |= self.stream.delivered - self._delivered_before >= _FAST
         if self._is_fast or len(header) + len(payload or b"") <= 2 * _PART:
             sockets.send(*route, header, payload)
             return
         part = encode(Part())
-        for data in (memoryview(header), payload or memoryview(b"")):
+        for data in (memoryview(header), payload.buffer if payload else memoryview(b"")):
             for start in range(0, len(data), _PART):
                 sockets.send(*route, part, data[start : start + _PART])
         sockets.send(*route, encode(Whole(len(header), len(payload or b""))))

@@ -10,11 +10,11 @@ from tgd.runtime.wire.base import MAX_ARRAY, MAX_FRAME, Message
 
 T = TypeVar("T")
 _RAW = (bytes,)
+_encode = msgspec.msgpack.Encoder().encode
 
 
 def encode(message: Message) -> bytes:
-    packed: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=_RAW))
-    return packed
+    return _encode(message)
 
 
 class Decoder(Generic[T]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import socket as net
 from collections.abc import Callable
 from typing import TypeAlias
@@ -104,7 +105,17 @@ def mechanism_at(address: Address, timeout: float) -> bytes | None:
     return greeting[12:].rstrip(b"\0") if len(greeting) == 32 and greeting[0] == 0xFF else None
 
 
+@functools.cache
+def _keep_freed_frames() -> None:
+    """Each frame that arrives is a new allocation, which glibc would take from the system, page fault by page fault.
+
+    It stops giving back blocks, up to twice their size in all, once it has seen one as large as this freed.
+    """
+    bytes(MAX_FRAME)
+
+
 def _open(kind: int, address: Address) -> Socket:
+    _keep_freed_frames()
     socket: Socket = zmq.Context.instance().socket(kind)
     socket.linger = 0
     socket.maxmsgsize = MAX_FRAME
@@ -116,7 +127,7 @@ def _open(kind: int, address: Address) -> Socket:
     return socket
 
 
-def send(socket: Socket, prefix: bytes | None, header: bytes, payload: memoryview | None = None) -> None:
+def send(socket: Socket, prefix: bytes | None, header: bytes, payload: zmq.Frame | memoryview | None = None) -> None:
     """Sends a message, or drops it if the queue is full. `payload` is not copied, so it must not change."""
     try:
         if prefix is not None:

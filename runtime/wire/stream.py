@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import Generic, TypeVar
 
+from zmq import Frame
+
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire.base import Count, Key, Message
 from tgd.runtime.wire.codec import encode
@@ -57,12 +59,12 @@ class Ack(Message, frozen=True):
 class Stream:
     def __init__(self) -> None:
         self.sent = self.acknowledged = self.received = 0
-        self.backlog: deque[tuple[bytes, memoryview | None]] = deque()  # what is sent and not acknowledged
+        self.backlog: deque[tuple[bytes, Frame | None]] = deque()  # what is sent and not acknowledged
         self.backlog_bytes = 0
         self.delivered = 0  # bytes
         self.owes_ack = False
 
-    def pack(self, body: Message, payload: memoryview | None) -> bytes:
+    def pack(self, body: Message, payload: Frame | None) -> bytes:
         """`payload` is kept, not copied, until it is acknowledged."""
         header = encode(Packet(self.sent + 1, self.received, body))
         self.sent += 1
