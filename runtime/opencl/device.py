@@ -26,12 +26,12 @@ class Memory:
     def __init__(self, device: Device, size: int) -> None:
         self.device = device
         self.serial = next(_serials)
-        self.host: np.ndarray[Any, Any] | None = None
+        self.host: memoryview | None = None
         self._parts: dict[tuple[int, int], cl.Buffer] = {}
         try:
             if device.shares_memory:
                 padded = np.empty(size + _PAGE, np.uint8)
-                self.host = padded[-padded.ctypes.data % _PAGE :][:size]
+                self.host = padded[-padded.ctypes.data % _PAGE :][:size].data
                 self.buffer = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=self.host)
             else:
                 self.buffer = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size)
@@ -48,7 +48,7 @@ class Memory:
 
     def store(self, offset: int, data: memoryview) -> None:
         if self.host is not None:
-            self.host[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+            self.host[offset : offset + len(data)] = data
         elif len(data):
             with driver_errors("a write"):
                 cl.enqueue_copy(self.device.copies, self.buffer, data, dst_offset=offset)
@@ -56,7 +56,7 @@ class Memory:
     def load(self, offset: int, size: int) -> memoryview:
         """The contents. On a CPU they are not copied, so they change with the next write."""
         if self.host is not None:
-            return self.host[offset : offset + size].data
+            return self.host[offset : offset + size]
         data = np.empty(size, np.uint8)
         if size:
             with driver_errors("a read"):
@@ -69,7 +69,7 @@ class Memory:
             with driver_errors("a copy"):
                 self.enqueue_copy(self.device.copies, offset, source, source_offset, size).wait()
             return
-        step = 16 * CHUNK
+        step = CHUNK if self.host is not None else 16 * CHUNK  # a store in host memory holds up other threads
         for done in range(0, size, step):
             self.store(offset + done, source.load(source_offset + done, min(step, size - done)))
 
@@ -135,6 +135,22 @@ class Device:
         self.copies = cl.CommandQueue(context, handle)
         self.last_event: cl.Event | None = None  # of the compute queue, which runs in order
 
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """What is put on the compute queue meanwhile starts only at the end."""
+        gate = cl.UserEvent(self.context)
+        try:
+            cl.enqueue_marker(self.compute, [gate])
+            yield
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+
+    def flush(self) -> None:
+        try:
+            self.compute.flush()
+        except cl.Error as error:
+            raise translate(error, "a flush") from None
+
     def set_profiling(self, is_on: bool) -> None:
         """Timestamps have a price on some drivers, so they come with a queue of their own, which follows the old."""
         with driver_errors("a profile's start or end"):
@@ -178,8 +194,10 @@ def is_done(event: cl.Event) -> bool:
 
 
 def wait(event: cl.Event) -> None:
-    with driver_errors("a kernel"):
+    try:
         event.wait()
+    except cl.Error as error:
+        raise translate(error, "a kernel") from None
 
 
 @contextmanager

@@ -6,6 +6,7 @@ so that a replay sets only those that changed and is otherwise a bare loop of en
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -19,7 +20,8 @@ from tgd.runtime.opencl.device import Binary, Device, Memory, translate
 from tgd.runtime.wire.commands import Copy, Launch
 
 Grid = tuple[int, ...]
-_UNPREPARED = (Launch, Copy)
+_AT_ONCE = contextlib.nullcontext()
+_FEW = 16  # launches
 
 
 class Frame(NamedTuple):
@@ -71,10 +73,13 @@ class Prepared:
         self._symbols: defaultdict[Symbol, list[tuple[cl.Kernel, int]]] = defaultdict(list)
         self._bound: dict[int, tuple[int, int]] = {}
         self._grids: dict[tuple[Expr, ...], int] = {}  # launches share a few grids, and each is evaluated once
-        self._calls: list[tuple[cl.Kernel | Launch | Copy, int, Grid]] = []
+        self._calls: list[tuple[Launch | Copy, cl.Kernel | None, int, Grid]] = []
+        # A CPU's threads end a tiny kernel before the next is enqueued, and have to be woken again for each.
+        tiny = sum(isinstance(step, Launch) and step.global_size == step.local_size for step in steps)
+        self._is_held_back = device.shares_memory and tiny > max(_FEW, len(steps) // 2)
         for step in steps:
             if isinstance(step, Copy) or binaries[step.program].images(step.name):
-                self._calls.append((step, 0, ()))
+                self._calls.append((step, None, 0, ()))
                 continue
             kernel = binaries[step.program].new_kernel(step.name)
             for position, arg in enumerate(step.args):
@@ -82,7 +87,8 @@ class Prepared:
                     _set_scalar(kernel, position, arg)
                 else:
                     (self._buffers[arg] if isinstance(arg, int) else self._symbols[arg]).append((kernel, position))
-            self._calls.append((kernel, self._grids.setdefault(step.global_size, len(self._grids)), step.local_size))
+            grid = self._grids.setdefault(step.global_size, len(self._grids))
+            self._calls.append((step, kernel, grid, step.local_size))
 
     def enqueue(self, frame: Frame) -> list[cl.Event | None]:
         """Returns what `enqueue_step` would for each."""
@@ -91,14 +97,15 @@ class Prepared:
         try:
             self._bind(frame)
             grids = [_grid(sizes, frame.values) for sizes in self._grids]
-            for call, number, group in self._calls:
-                if isinstance(call, _UNPREPARED):
-                    events.append(enqueue_step(device, call, self._binaries, frame))
-                elif grid := grids[number]:
-                    device.last_event = event = launch(queue, call, grid, group)
-                    events.append(event)
-                else:
-                    events.append(None)
+            with device.held_back() if self._is_held_back else _AT_ONCE:
+                for step, kernel, number, group in self._calls:
+                    if kernel is None:
+                        events.append(enqueue_step(device, step, self._binaries, frame))
+                    elif grid := grids[number]:
+                        device.last_event = event = launch(queue, kernel, grid, group)
+                        events.append(event)
+                    else:
+                        events.append(None)
         except (cl.Error, ValueError) as error:
             raise translate(error, "a replay") from None
         return events

@@ -65,6 +65,19 @@ def test_written_data_may_change_at_once(cluster):
     assert set(buffer.read()) == {1}
 
 
+def test_a_long_run_of_tiny_kernels_keeps_its_order_in_every_replay(cluster, programs):
+    device = cluster.devices[0]
+    a, b = (holding(device, np.ones(1, np.float32)) for _ in range(2))
+    sums = [ExecItem.kernel(programs[device], "add", pair, global_size=(1,)) for pair in ([a, b], [b, a])]
+    graph, first, second = cluster.capture(sums * 10), *np.ones(2, np.float32)
+    for _ in range(4):
+        graph.replay()
+        for _ in range(10):
+            first += second
+            second += first
+        assert floats(b) == [second]
+
+
 def test_views_share_memory(cluster, launch):
     buffer = holding(cluster.devices[0], RAMP)
     buffer.view(4, 8).write(np.float32([-1, -2]))
