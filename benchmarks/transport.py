@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import tgd
-from benchmarks.harness import Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
+from benchmarks.harness import Elsewhere, Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
 from benchmarks.rivals import rivals
 from tgd import ExecItem, Tensor
 from tgd.runtime.devices import format_bytes
 
 SIZE = 64 << 20
-REDUCED = {4 << 10: 100, 1 << 20: 20, SIZE: 2}  # with how often each is repeated
+IN_A_ROW = 20  # all-reduces before one synchronize, as in nccl-tests
+# Bytes and how many in a row, with how often that is repeated.
+REDUCED = {(4 << 10, IN_A_ROW): 8, (4 << 10, 1): 100, (1 << 20, IN_A_ROW): 2, (1 << 20, 1): 20, (SIZE, 1): 2}
 
 
 def rate(seconds: float) -> str:
@@ -33,11 +35,35 @@ def copies(cluster: tgd.Cluster) -> dict[str, Callable[[], object]]:
     return works
 
 
-def all_reduce(cluster: tgd.Cluster, size: int) -> Callable[[], object]:
-    parts = [Tensor(np.ones(size // 4, np.float32), device) for device in cluster.devices]
-    reduce = tgd.jit(tgd.all_reduce)
-    assert all((total.numpy() == 2).all() for total in reduce(parts))
-    return lambda: (reduce(parts), cluster.synchronize())
+class AllReduce:
+    """Each of a row takes the results of the last, as Gloo's do in place. So the final ones show that all have run."""
+
+    def __init__(self, cluster: tgd.Cluster, size: int, count: int) -> None:
+        self.cluster, self.count, self.reduce = cluster, count, tgd.jit(tgd.all_reduce)
+        self.ones = self.totals = [Tensor(np.ones(size // 4, np.float32), device) for device in cluster.devices]
+
+    def __call__(self) -> None:
+        self.totals = self.ones
+        for _ in range(self.count):
+            self.totals = self.reduce(self.totals)
+        self.cluster.synchronize()
+
+    def is_right(self) -> bool:
+        return all((total.numpy() == 2**self.count).all() for total in self.totals)
+
+
+def all_reduces(plain: tgd.Cluster, encrypted: tgd.Cluster, ring: Elsewhere) -> Iterator[Result]:
+    with peer("gloo", *(f"{size}x{count}" for size, count in REDUCED)) as gloo:
+        for (size, count), repeats in REDUCED.items():
+            ours = [AllReduce(cluster, size, count) for cluster in (plain, encrypted)]
+            times = by_turns(*ours, gloo(f"{size}x{count}"), *[ring] * (size == SIZE), rounds=7, repeats=repeats)
+            assert all(work.is_right() for work in ours)
+            time, curve, slow, *floors = (seconds / count for seconds in times)
+            title = f"all-reduce, {format_bytes(size)}, {f'each of {count} in a row' if count > 1 else 'one alone'}"
+            figures, target = f"{duration(time)}; CURVE {duration(curve)}", 1.5 if count > 1 else None
+            yield at_least(f"{title}, speed", figures, f"Gloo: {duration(slow)}", slow / time, target)
+            for floor in floors:
+                yield at_most(title, duration(time), f"bare ring: {duration(floor)}", time / floor, 1.25)
 
 
 def measure() -> Iterator[Result]:
@@ -57,15 +83,4 @@ def measure() -> Iterator[Result]:
                 yield at_least(f"{title}, CURVE", rate(curve), f"bare: {rate(curve_floor)}", curve_floor / curve, 0.75)
                 for rival, slow in zip(theirs, rest):
                     yield at_least(title, rate(time), f"{rival}: {rate(slow)}", slow / time, 1)
-        with peer("gloo", *map(str, REDUCED)) as gloo:
-            for size, repeats in REDUCED.items():
-                contenders = all_reduce(plain, size), all_reduce(encrypted, size), gloo(str(size))
-                time, curve, slow, *ring = by_turns(
-                    *contenders, *[bare("ring")] * (size == SIZE), rounds=7, repeats=repeats
-                )
-                title, figures = f"all-reduce, {format_bytes(size)}", f"{duration(time)}; CURVE {duration(curve)}"
-                yield at_least(
-                    f"{title}, speed", figures, f"Gloo: {duration(slow)}", slow / time, None if ring else 1.5
-                )
-                for floor in ring:
-                    yield at_most(title, duration(time), f"bare ring: {duration(floor)}", time / floor, 1.25)
+        yield from all_reduces(plain, encrypted, bare("ring"))

@@ -1,4 +1,7 @@
-"""PyTorch's Gloo all-reduce, between this process and a child. The work is named by its size in bytes."""
+"""PyTorch's Gloo all-reduce, between this process and a child.
+
+A work is named SIZExCOUNT: so many bytes, reduced so many times in a row.
+"""
 
 import os
 import sys
@@ -14,24 +17,29 @@ def main(folder: str) -> None:
     from torch import distributed
 
     distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=int(not child), world_size=2)
-    tensors = {size: torch.ones(int(size) // 4) for size in sys.argv[1:]}
-    for tensor in tensors.values():
-        distributed.all_reduce(tensor)
-        assert (tensor == 2).all()
+    counts = {name: int(name.split("x")[1]) for name in sys.argv[1:]}
+    tensors = {name: torch.ones(int(name.split("x")[0]) // 4) for name in counts}
+
+    def reduce(name: str) -> None:
+        for _ in range(counts[name]):
+            distributed.all_reduce(tensors[name])
+
+    def lead(name: str) -> None:
+        os.write(tell, name.rjust(16).encode())
+        reduce(name)
+
+    for name, tensor in tensors.items():
+        reduce(name)
+        assert (tensor == 2 ** counts[name]).all()
         tensor.zero_()  # or the sums would overflow
-
-    def reduce(size: str) -> None:
-        os.write(tell, size.rjust(16).encode())
-        distributed.all_reduce(tensors[size])
-
     if child:
-        take_turns({size: lambda size=size: reduce(size) for size in tensors})
+        take_turns({name: lambda name=name: lead(name) for name in tensors})
         os.close(tell)
         os.wait()
     else:
         os.close(tell)
-        while size := os.read(told, 16).decode().strip():
-            distributed.all_reduce(tensors[size])
+        while name := os.read(told, 16).decode().strip():
+            reduce(name)
         os._exit(0)
 
 
