@@ -8,6 +8,7 @@ import gc
 import os
 import time
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, assert_never
 
@@ -23,15 +24,17 @@ from tgd.daemon.session.actions import TellClient, TellPeer
 from tgd.daemon.session.state import Session
 from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
-from tgd.runtime.opencl.device import open_devices
+from tgd.runtime.opencl.device import Memory, open_devices
 from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.wire import sockets
-from tgd.runtime.wire.base import MAX_QUEUED, MAX_SMALL_FRAME
+from tgd.runtime.wire.base import MAX_QUEUED, MAX_SMALL_FRAME, Message
 from tgd.runtime.wire.channel import TICK, Channel, Route, decoder_for
 from tgd.runtime.wire.codec import Decoder
 from tgd.runtime.wire.commands import Batch, Forget, Meet
 from tgd.runtime.wire.stream import Knock, Switch
+from tgd.runtime.wire.waiting import Waiter
 
+_KERNEL_SECONDS = 150e-6  # a short kernel is over before a worker could be woken to wait for it
 _decode_greeting: Decoder[Knock | Switch] = Decoder(Knock | Switch, MAX_SMALL_FRAME)
 
 
@@ -48,42 +51,51 @@ class Engine:
         gc.freeze()
         parent.tell(Ready(offset))
         assignment = parent.await_client()
-        self._executor = Executor(devices, WeightCache(Path(setup.cache), setup.cache_size, assignment.client))
-        self._session = Session(
-            assignment.host, [offer.info for offer in setup.offers], self._executor.allocate, parent.claim
-        )
+        infos = [offer.info for offer in setup.offers]
+        self._session = Session(assignment.host, infos, lambda at, size: Memory(devices[at], size), parent.claim)
+        cache = WeightCache(Path(setup.cache), setup.cache_size, assignment.client)
+        self._executor = Executor(devices, cache, self._session.complete)
         self._client: Channel[Batch] = Channel(assignment.key, decode)
         self._poller = zmq.Poller()
-        for source in (self._socket, self._executor.wakeup, *([self._gate.socket] if self._gate else [])):
+        for source in (self._socket, self._executor.workers.wakeup, *([self._gate.socket] if self._gate else [])):
             self._poller.register(source, zmq.POLLIN)
         self._peers = Peers(self._poller)
         self._usage: Usage | None = None
-        parent.on_trim = self._executor.wake
+        self._waiter = Waiter()
+        self._is_settled = True  # whether nothing is left to tend
+        parent.on_trim = self._executor.workers.wake
 
     def run(self) -> None:
         session, executor = self._session, self._executor
-        stopwatch, due, is_settled = Stopwatch(), 0.0, True
+        stopwatch, due = Stopwatch(), 0.0
         while True:
-            events = self._poller.poll(None if is_settled else int(TICK * 1000))
-            for source, _ in events:
+            ready = self._waiter.wait(self._look, self._sleep, _KERNEL_SECONDS if executor.is_draining else 0.0)
+            for source, _ in ready:
                 if isinstance(source, int):
-                    executor.collect(session.complete)
+                    for finished in executor.workers.collect():
+                        session.complete(*finished)
                 elif self._gate and source is self._gate.socket:
                     self._gate.answer(lambda key, caller: key == self._ticket_key)
-                elif not source.closed:
+                elif source and not source.closed:
                     self._receive(source)
             if self._parent.wants_trim:
                 self._parent.wants_trim = False
                 session.trim()
             self._act()
-            while executor.settle(session.complete):
-                self._act()
-            if not events and not session.is_busy:
+            if not ready and not session.is_busy:
                 executor.harvest()
-            is_settled = not (events or self._peers)
-            if (now := time.monotonic()) >= due or not events:
+            self._is_settled = not (ready or self._peers)
+            if (now := time.monotonic()) >= due or not ready:
                 due = now + TICK
                 self._tend(stopwatch.lap())
+
+    def _look(self) -> Sequence[tuple[Any, int]]:
+        """What is readable, or None for kernels that have ended."""
+        return [(None, 0)] if self._executor.settle() else zmq.zmq_poll(self._poller.sockets, 0)
+
+    def _sleep(self) -> Sequence[tuple[Any, int]]:
+        self._executor.hand_over()
+        return zmq.zmq_poll(self._poller.sockets, -1 if self._is_settled else int(TICK * 1000))
 
     def _tend(self, elapsed: float) -> None:
         self._client.tend(elapsed)
@@ -110,6 +122,8 @@ class Engine:
         if found is None:
             return
         peer, channel = found
+        if len(frames) > 1:
+            self._waiter.expect_long()
         try:
             heard: tuple[Any, memoryview | None] | None = channel.hear(route, frames)
             if heard is None:
@@ -137,19 +151,24 @@ class Engine:
         for action in session.actions():
             match action:
                 case TellClient(report, payload):
-                    self._client.send(report, payload)
+                    self._send(self._client, report, payload)
                     if self._client.stream.backlog_bytes > MAX_QUEUED:
                         session.abort(ProtocolError(f"replies of more than {MAX_QUEUED} bytes are left unread"))
                 case TellPeer(peer, body, payload):
-                    self._peers[peer].send(body, payload)
+                    self._send(self._peers[peer], body, payload)
                 case Meet():
                     self._peers.meet(action)
                 case Forget():
                     self._peers.forget(action.peer)
                 case (task, device_action):
-                    self._executor.start(task, device_action, session.complete)
+                    self._executor.start(task, device_action)
                 case _:
                     assert_never(action)
+
+    def _send(self, channel: Channel[Any], body: Message, payload: memoryview | None) -> None:
+        channel.send(body, payload)
+        if payload:
+            self._waiter.expect_long()
 
 
 def _listen_near(daemon: Address, gate: sockets.Gate | None) -> tuple[sockets.Socket, int]:

@@ -1,19 +1,15 @@
 """Carries out a session's actions on real devices.
 
-What is quick runs on the engine's own thread. What can block goes to a thread for that queue, and wakes the
-engine through a pipe when it is done.
+What is quick runs on the engine's own thread. What can block goes to a worker.
 """
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, assert_never
+from typing import TYPE_CHECKING, assert_never
 
 from tgd.daemon.cache import WeightCache
 from tgd.daemon.session.actions import (
@@ -34,87 +30,71 @@ from tgd.daemon.session.graphs import Burst, Run
 from tgd.daemon.session.memory import Region
 from tgd.daemon.session.ordering import Task
 from tgd.daemon.timing import Timings
+from tgd.daemon.workers import Job, Workers
 from tgd.runtime.errors import Error
-from tgd.runtime.opencl.device import Binary, Device, Memory, driver_errors, is_done, wait
+from tgd.runtime.opencl.device import Binary, Device, Memory, is_done, wait
 from tgd.runtime.opencl.replay import Frame, Prepared, enqueue_step
 from tgd.runtime.wire.base import CHUNK, INLINE
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
-# Short work is over before a thread could be woken for it. Polling for longer takes a core from the kernels.
-_POLL_SECONDS = 150e-6
-_DRAINING = object()
+_LATER = object()
 
 Complete = Callable[[Task, object], None]
 
 
 class Executor:
-    def __init__(self, devices: Sequence[Device], cache: WeightCache) -> None:
-        self.wakeup, self._signal = os.pipe()
-        os.set_blocking(self._signal, False)
+    def __init__(self, devices: Sequence[Device], cache: WeightCache, complete: Complete) -> None:
+        """`complete` is given each task with its action's result, or Error, unless `workers` has that."""
+        self.workers = Workers()
         self._cache = cache
-        self._disk = ThreadPoolExecutor(1, "disk")
         self._devices = devices
-        self._builder = ThreadPoolExecutor(1, "build")
-        self._waiters = [ThreadPoolExecutor(1, "wait") for _ in devices]
-        self._copiers = [ThreadPoolExecutor(1, "copy") for _ in devices]
-        self._finished: deque[tuple[Task, Future[Any]]] = deque()
-        self._draining: list[tuple[Task, int, cl.Event]] = []
+        self._complete = complete
+        self._draining: list[deque[tuple[Task, cl.Event]]] = [deque() for _ in devices]  # that no worker waits for
         self._timings: Timings | None = None
         self._frame: tuple[Run, Frame] | None = None
 
-    def allocate(self, device: int, size: int) -> Memory:
-        return Memory(self._devices[device], size)
+    @property
+    def is_draining(self) -> bool:
+        return any(self._draining)
 
-    def start(self, task: Task, action: DeviceAction, complete: Complete) -> None:
+    def start(self, task: Task, action: DeviceAction) -> None:
         try:
             outcome = self._start(task, action)
         except Error as error:
             outcome = error
-        if isinstance(outcome, Future):
-            outcome.add_done_callback(partial(self._announce, task))
-        elif outcome is not _DRAINING:
-            complete(task, outcome)
+        if outcome is not _LATER:
+            self._complete(task, outcome)
 
-    def settle(self, complete: Complete) -> bool:
-        """Gives the kernels just enqueued a moment to end, then leaves them to threads. Returns whether any ended."""
+    def settle(self) -> bool:
+        """Completes the tasks whose kernels have ended, without waiting. Returns whether there were any."""
         self._frame = None
-        deadline = time.perf_counter() + _POLL_SECONDS
-        while self._draining:
-            task, device, event = self._draining[0]
-            if is_done(event):
-                del self._draining[0]
-                complete(task, _attempt(partial(wait, event)))
-                return True
-            if time.perf_counter() > deadline:
-                for task, device, event in self._draining:
-                    self._waiters[device].submit(wait, event).add_done_callback(partial(self._announce, task))
-                self._draining.clear()
-            os.sched_yield()
-        return False
+        has_any = False
+        for draining in self._draining:
+            while draining and is_done(draining[0][1]):
+                (task, event), has_any = draining.popleft(), True
+                try:
+                    wait(event)
+                except Error as error:
+                    self._complete(task, error)
+                else:
+                    self._complete(task, None)
+        return has_any
 
-    def collect(self, complete: Complete) -> None:
-        """Passes on what the threads have finished. Call it when `wakeup` is readable."""
-        os.read(self.wakeup, 4096)
-        while self._finished:
-            task, future = self._finished.popleft()
-            complete(task, _attempt(future.result))
+    def hand_over(self) -> None:
+        """Leaves the kernels that are still running to workers, so that the engine can sleep."""
+        for device, draining in enumerate(self._draining):
+            while draining:
+                task, event = draining.popleft()
+                self.workers.submit(("wait", device), task, partial(wait, event))
 
     def harvest(self) -> None:
         if self._timings:
             self._timings.read()
 
-    def wake(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # a full pipe wakes it too
-            os.write(self._signal, b"!")
-
-    def _announce(self, task: Task, future: Future[Any]) -> None:
-        self._finished.append((task, future))
-        self.wake()
-
     def _start(self, task: Task, action: DeviceAction) -> object:
-        """The action's result, a Future of it, or _DRAINING if `settle` will see to it."""
+        """The action's result, or _LATER."""
         match action:
             case EnqueueBurst(burst, run):
                 burst.prepared = burst.prepared or Prepared(self._devices[burst.device], burst.steps, _binaries(burst))
@@ -126,23 +106,22 @@ class Executor:
                 self._note(burst, run, position, before, [event])
             case Drain(number):
                 if (event := self._devices[number].last_event) is not None:
-                    with driver_errors("a flush"):
-                        self._devices[number].compute.flush()
-                    self._draining.append((task, number, event))
-                    return _DRAINING
+                    self._devices[number].flush()
+                    self._draining[number].append((task, event))
+                    return _LATER
             case Load(source):
-                return self._copy(source, partial(_memory(source).load, source.offset, source.size))
+                return self._copy(task, source, partial(_memory(source).load, source.offset, source.size))
             case Store(target, data):
-                return self._copy(target, partial(_memory(target).store, target.offset, data))
+                return self._copy(task, target, partial(_memory(target).store, target.offset, data))
             case Move(target, source):
                 job = partial(_memory(target).copy_from, target.offset, _memory(source), source.offset, source.size)
-                return self._copy(target, job)
+                return self._copy(task, target, job)
             case Compile(number, source_text):
-                return self._builder.submit(Binary, self._devices[number], source_text)
+                return self._submit("build", task, partial(Binary, self._devices[number], source_text))
             case Keep(data):
-                return self._disk.submit(self._cache.keep, data)
+                return self._submit("disk", task, partial(self._cache.keep, data))
             case Fetch(digest, size):
-                return self._disk.submit(self._cache.fetch, digest, size)
+                return self._submit("disk", task, partial(self._cache.fetch, digest, size))
             case Watch(log):
                 self._timings = Timings(log) if log else None
                 for device in self._devices:
@@ -158,10 +137,14 @@ class Executor:
             place = run.replay.handle, run.replay.number, burst.first + position
             self._timings.note(burst.device, place, before, events)
 
-    def _copy(self, region: Region, job: Callable[[], object]) -> object:
+    def _copy(self, task: Task, region: Region, job: Job) -> object:
         device = region.allocation.device
         is_quick = region.size <= (CHUNK if self._devices[device].shares_memory else INLINE)
-        return job() if is_quick else self._copiers[device].submit(job)
+        return job() if is_quick else self._submit(("copy", device), task, job)
+
+    def _submit(self, worker: Hashable, task: Task, job: Job) -> object:
+        self.workers.submit(worker, task, job)
+        return _LATER
 
     def _frame_of(self, run: Run) -> Frame:
         if self._frame is None or self._frame[0] is not run:
@@ -177,10 +160,3 @@ def _memory(region: Region) -> Memory:
 
 def _binaries(burst: Burst) -> dict[int, Binary]:
     return {handle: code.binary for handle, code in burst.programs.items()}
-
-
-def _attempt(job: Callable[[], object]) -> object:
-    try:
-        return job()
-    except Error as error:
-        return error

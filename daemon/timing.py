@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Timings:
         self._count = 0
 
     def note(self, device: int, place: Place, before: int, events: Sequence[cl.Event | None]) -> None:
-        after = self.log.clock()
+        after = time.monotonic_ns()
         if any(events) and self.log.reserve(len(events)):
             self._unread.append(_Enqueued(device, place, before, after, events))
             self._count += len(events)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import zmq
 
@@ -15,6 +17,7 @@ from tgd.runtime.wire import sockets
 from tgd.runtime.wire.base import BATCH_COST, MAX_FRAME, MAX_LABEL, MAX_ORIGINS, WINDOW, Failure
 from tgd.runtime.wire.channel import Channel, decoder_for
 from tgd.runtime.wire.door import Door
+from tgd.runtime.wire.waiting import Waiter
 
 _decode = decoder_for(wire.Report)
 _MAX_PENDING = 4096
@@ -59,6 +62,7 @@ class Link:
         self._spent = self._refunded = self._requests = 0
         self._origins: dict[str, int] = {}
         self._open: dict[int, Request] = {}
+        self._waiter = Waiter()
         self.channel.tend(0.0)
 
     @property
@@ -115,6 +119,8 @@ class Link:
         if self.failure:
             return
         size = self.channel.send(batch, payload)
+        if payload:
+            self._waiter.expect_long()
         if size > MAX_FRAME:
             self.fail(Failure("ProtocolError", f"{self.name} cannot be sent a batch of {size} bytes"))
         self._spent += batch.cost(payload)
@@ -125,14 +131,14 @@ class Link:
     def pump(self, wait: bool) -> bool:
         """Takes in a message, if there is one or, with `wait`, if one comes in a moment."""
         dialled = self.channel.dialled
-        if len(dialled) == 1:
-            [socket] = dialled
-        elif ready := zmq.zmq_poll([(socket, zmq.POLLIN) for socket in dialled], sockets.WAIT_MS * wait):
-            socket = next(socket for socket in dialled if socket is ready[0][0])
-        else:
+        look = partial(zmq.zmq_poll, [(socket, zmq.POLLIN) for socket in dialled])
+        if not (ready := self._waiter.wait(partial(look, 0), partial(look, sockets.WAIT_MS)) if wait else look(0)):
             return False
-        if not (frames := sockets.receive(socket, wait)):
+        socket = cast(sockets.Socket, ready[0][0])
+        if not (frames := sockets.receive(socket)):
             return False
+        if len(frames) > 1:
+            self._waiter.expect_long()
         try:
             if heard := self.channel.hear(dialled[socket].route, frames):
                 self._hear(*heard, len(frames[0]))

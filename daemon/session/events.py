@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 
 from tgd.runtime.events import ROW_FORMAT, Kind
 
@@ -12,8 +11,7 @@ Place = tuple[int, int, int]  # a graph, a replay and a step
 
 
 class EventLog:
-    def __init__(self, capacity: int, clock: Callable[[], int]) -> None:
-        self.clock = clock
+    def __init__(self, capacity: int) -> None:
         self.dropped = 0
         self.uncertainty = 0  # of the devices' clocks against the host's
         self._room = capacity

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 from tgd.daemon.session.actions import Harvest, Listen, Watch
@@ -14,31 +15,30 @@ from tgd.runtime.wire.commands import Clock, Collect, Record, Recorded, Reply, T
 
 
 class Profile:
-    def __init__(self, clock: Callable[[], int], tell: Callable[[Reply], None]) -> None:
+    def __init__(self, tell: Callable[[Reply], None]) -> None:
         self._log: EventLog | None = None
-        self._clock = clock
         self._tell = tell
 
     def apply(self, command: Record | Collect | Clock, memory_used: list[int]) -> Work:
         if isinstance(command, Record):
-            self._log = EventLog(command.capacity, self._clock) if command.capacity else None
+            self._log = EventLog(command.capacity) if command.capacity else None
             for device, used in enumerate(memory_used):
                 self.note_memory(device, used)
         return self._answer(command, self._log)
 
     def note_memory(self, device: int, used: int) -> None:
         if self._log and self._log.reserve(1):
-            self._log.add(Kind.MEMORY, device, (0, 0, 0), now := self._clock(), now, now, used)
+            self._log.add(Kind.MEMORY, device, (0, 0, 0), now := time.monotonic_ns(), now, now, used)
 
     def timed(self, work: Work, kind: Kind, device: int, size: int, place: Place = (0, 0, 0)) -> Work:
         """The same work. It counts as started at its first action that is more than waiting for a peer."""
-        return _timed(self._log, work, kind, device, size, place, self._clock()) if self._log else work
+        return _timed(self._log, work, kind, device, size, place, time.monotonic_ns()) if self._log else work
 
     def _answer(self, command: Record | Collect | Clock, log: EventLog | None) -> Work:
         if isinstance(command, Record):
             yield Watch(log)
         elif isinstance(command, Clock):
-            self._tell(Time(command.request, self._clock()))
+            self._tell(Time(command.request, time.monotonic_ns()))
         elif log is None:
             self._tell(Recorded(command.request, b"", False, 0, 0))
         else:
@@ -55,10 +55,10 @@ def _timed(log: EventLog, work: Work, kind: Kind, device: int, size: int, place:
         except StopIteration:
             break
         if start is None and not isinstance(action, Listen):
-            start = log.clock()
+            start = time.monotonic_ns()
         try:
             result = yield action
         except Error as error:
             result = error
     if start is not None and log.reserve(1):
-        log.add(kind, device, place, ready, start, log.clock(), size)
+        log.add(kind, device, place, ready, start, time.monotonic_ns(), size)

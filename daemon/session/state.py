@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -47,7 +46,6 @@ class Session:
         devices: Sequence[DeviceInfo],
         allocate: Callable[[int, int], Any],
         claim: Callable[[int, int], Allowance],
-        clock: Callable[[], int] = time.monotonic_ns,
     ) -> None:
         """`allocate` gives the driver's memory and `claim` the right to it, each for a device and a size."""
 
@@ -60,7 +58,7 @@ class Session:
         ]
         self.ledger = Ledger(host)
         self._scheduler = Scheduler()
-        self._profile = Profile(clock, self.tell)
+        self._profile = Profile(self.tell)
         self._outbox: deque[NetworkAction] = deque()
         self._buffers: dict[int, Allocation] = {}
         self._programs: dict[int, Code] = {}
