@@ -5,6 +5,7 @@ The table and a plot are also left in build/.
 
 import importlib
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.plot import plot
@@ -28,11 +29,11 @@ NAMES = (
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"there is no benchmark {unknown.pop()!r}, only {', '.join(NAMES)}")
-results, lines = [], ["| Work | tgd | Reference | Ratio | Target |\n|---|---|---|---|---|"]
+results, lines = defaultdict(list), ["| Work | tgd | Reference | Ratio | Target |\n|---|---|---|---|---|"]
 print(lines[0])
 for name in sys.argv[1:] or NAMES:
     for result in importlib.import_module(f"benchmarks.{name}").measure():
-        results.append(result)
+        results[name].append(result)
         lines.append(f"| {' | '.join(result[:5])}{'' if result.is_met else ', **missed**'} |")
         print(lines[-1], flush=True)
 for rival, reason in left_out().items():
@@ -41,5 +42,5 @@ for rival, reason in left_out().items():
 (folder := Path("build")).mkdir(exist_ok=True)
 (folder / "bench.md").write_text("\n".join(lines) + "\n")
 plot(results, folder / "bench.png")
-missed = sum(not result.is_met for result in results)
+missed = sum(not result.is_met for rows in results.values() for result in rows)
 sys.exit(f"{missed} targets were missed" if missed else 0)
