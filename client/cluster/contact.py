@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from tgd.client.cluster.hosts import Host
 from tgd.runtime.address import Address
@@ -39,7 +39,8 @@ class _Attempt:
 
     def failed_handshakes(self) -> Iterator[int]:
         while self._monitor.poll(0):
-            yield recv_monitor_message(self._monitor)["event"]
+            # An event starts with its number. pyzmq's parser of them would import all of asyncio.
+            yield int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
 
     def close(self) -> None:
         self.socket.monitor(None, 0)
