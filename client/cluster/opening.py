@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import threading
 
 from tgd.client.cluster.core import OPEN, Cluster
@@ -64,5 +65,7 @@ def _private(count: int, cpu_devices: int, timeout: float) -> Cluster:
 
 def check_seconds(**durations: float) -> None:
     for name, seconds in durations.items():
+        if not isinstance(seconds, numbers.Real):
+            raise TypeError(f"{name} has to be a number of seconds, not {seconds!r}")
         if not 0 < seconds <= MAX_SECONDS:
             raise ValueError(f"{name} has to be a positive number of seconds, not {seconds}")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tgd.client.cluster import Cluster, Device
 from tgd.client.cluster.core import OPEN
+from tgd.client.cluster.opening import check_seconds
 from tgd.client.kernels import winners
 from tgd.client.kernels.choices import CHOICES, allowed, compile_as_chosen
 from tgd.client.kernels.trial import Trial, agree
@@ -64,8 +65,7 @@ def tune(seconds: float = 60, *, again: bool = False, progress: bool = True) -> 
     too, and by later runs on the same model of device and driver. A kernel that has been searched is left alone,
     unless `again`. The list is filled with what was found. `progress` shows a bar, if standard error is a terminal.
     """
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"tuning needs a positive number of seconds, not {seconds}")
+    check_seconds(seconds=seconds)
     runs: dict[int, tuple[Schedule, Mapping[str, Number], int]] = {}
 
     def watch(schedule: Schedule, values: Mapping[str, Number]) -> None:

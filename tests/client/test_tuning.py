@@ -147,3 +147,8 @@ def test_the_beam_finds_the_best_of_a_known_landscape():
 def test_a_budget_is_a_positive_number(seconds):
     with pytest.raises(ValueError, match="positive number of seconds"), tune(seconds):
         pass
+
+
+def test_a_budget_that_is_no_number_is_named():
+    with pytest.raises(TypeError, match="a number of seconds, not 'x'"), tune("x"):
+        pass
