@@ -1,4 +1,4 @@
-"""Private daemons: real `tgd serve` processes on this machine, which end with the client that started them."""
+"""Starts real `tgd serve` processes on this machine. Private ones end with the client that started them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from tgd.runtime.address import Address
 from tgd.runtime.errors import DeviceError
@@ -17,17 +18,22 @@ READY = "listening on "
 
 
 class Daemon:
-    """It starts at once. `address` waits until it listens."""
+    """It starts at once. `address` waits until it listens. Given a file to `log` to, it outlives this process."""
 
-    def __init__(self, options: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
-        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (`wait` closes it)
+    def __init__(
+        self, options: Sequence[str], environment: Mapping[str, str] | None = None, log: Path | None = None
+    ) -> None:
+        self._log = log.open("a+", errors="replace") if log else tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._log_start = self._log.tell()
+        owned = [] if log else ["--owner", str(os.getpid()), "--drain", "0"]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tgd", "serve", "--owner", str(os.getpid()), "--drain", "0", *options],
+            [sys.executable, "-P", "-m", "tgd", "serve", *owned, *options],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
             env=environment,
+            cwd="/" if log else None,
             start_new_session=True,  # Ctrl-C in a notebook or a shell is not for it
         )
 
@@ -36,9 +42,9 @@ class Daemon:
         if (line := self._process.stdout.readline()).startswith(READY):
             return Address.parse(line.removeprefix(READY))
         status = self._process.wait()
-        self._log.seek(0)
+        self._log.seek(self._log_start)
         reason = self._log.read().strip().removeprefix("tgd: ") or f"exit status {status}"
-        raise DeviceError(f"the local daemon did not start: {reason}")
+        raise DeviceError(f"the daemon did not start: {reason}")
 
     def terminate(self) -> None:
         self._process.terminate()

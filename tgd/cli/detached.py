@@ -6,8 +6,6 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from typing import Annotated
 
@@ -15,19 +13,21 @@ from typer import Argument
 
 from tgd.runtime import records, settings
 from tgd.runtime.address import Address
-from tgd.runtime.errors import DeviceError
 from tgd.runtime.invitations import Invitations
 
 
 def start_detached(name: str, listen: str, flags: Annotated[list[str] | None, Argument()] = None) -> None:
     """Prints how it came by the daemon, its port, and a token, which thus travels only inside ssh."""
+    from tgd.client.cluster.daemons import Daemon
     from tgd.daemon import running
 
     if "--insecure" in (flags or []):
         raise ValueError("`tgd up` starts only daemons that encrypt")
     port = Address.parse(listen).port
     if not (is_adopted := port in {daemon.port for daemon in running.find()}):
-        port = _spawn(listen, flags or [])
+        records.make_private(settings.home())
+        log = settings.home() / f"{socket.gethostname()}.log"
+        port = Daemon(["--listen", listen, *(flags or [])], log=log).address().port
     invitations = Invitations(settings.home())
     with contextlib.suppress(ValueError):
         invitations.revoke(name)
@@ -45,25 +45,3 @@ def stop_detached(name: str, port: int) -> None:
                 time.sleep(0.1)
     with contextlib.suppress(ValueError):
         Invitations(settings.home()).revoke(name)
-
-
-def _spawn(listen: str, flags: list[str]) -> int | None:
-    records.make_private(settings.home())
-    path = settings.home() / f"{socket.gethostname()}.log"
-    with path.open("a+", errors="replace") as log:
-        start = log.tell()
-        daemon = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tgd", "serve", "--listen", listen, *flags],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            cwd="/",
-            start_new_session=True,
-        )
-        assert daemon.stdout
-        if line := daemon.stdout.readline():
-            return Address.parse(line.split()[-1]).port
-        daemon.wait()
-        log.seek(start)
-        raise DeviceError(" ".join(log.read().splitlines()[-2:]).removeprefix("tgd: "))
