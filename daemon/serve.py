@@ -75,6 +75,7 @@ def serve(options: Options) -> None:
             log.warning("insecure: whoever can reach this address can run code as this user")
         print(f"listening on {address}", flush=True)
         signals.on_drain = supervisor.drain
+        signals.wake(loop)
         supervisor.run(lambda: signals.is_urgent or options.owner not in (None, os.getppid()))
         log.info("stopped")
 
@@ -88,6 +89,17 @@ class _Signals:
         for request in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if request != signal.SIGHUP or signal.getsignal(request) != signal.SIG_IGN:  # as under nohup
                 signal.signal(request, self._handle)
+
+    def wake(self, loop: Loop) -> None:
+        """Has each signal end the loop's wait, so that it takes effect at once."""
+        heard, told = os.pipe()
+        os.set_blocking(told, False)
+        signal.set_wakeup_fd(told)
+
+        def take() -> None:
+            os.read(heard, 256)
+
+        loop.watch(heard, take)
 
     def _handle(self, request: int, frame: object) -> None:
         drain, self.on_drain = self.on_drain, None
