@@ -1,5 +1,7 @@
 """The `tgd` command. Each subcommand imports what it needs when it runs, so that the others don't pay for it."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -41,6 +43,7 @@ def _root(
 
 def main() -> None:
     """A user's mistake ends in a plain line or two, not in a traceback."""
+    atexit.register(gc.freeze)  # commands close what they open, and a last search for cycles can take 0.3 s
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+import tgd
 from tgd.runtime import settings
 from tgd.runtime.address import Address
 
@@ -65,9 +66,7 @@ def known_hosts(hosts: str | None, local: int | None) -> Iterator[list[str]]:
 
 
 def profiled(path: Path | None) -> contextlib.AbstractContextManager[None]:
-    from tgd.client.profiling import profile
-
-    return profile(path) if path else contextlib.nullcontext()
+    return tgd.profile(path) if path else contextlib.nullcontext()
 
 
 def _running_here() -> list[str]:
