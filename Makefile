@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# Tests and benchmarks start many processes, and each would compile all of tgd anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow soak lint bench peers device clean
 
