@@ -117,7 +117,7 @@ def _prefetch_streams(draft: Draft) -> None:
     if grid and survey.of_type(AxisType.UNROLL) and row <= _CACHED:
         draft.apply(OptOps.PREFETCH, grid[-1].arg.number, max(1, _AHEAD // row))
     else:
-        draft.apply(OptOps.PREFETCH, inner[-1].arg.number, max(1, _AHEAD // 2 // (tile * load.dtype.itemsize)))
+        draft.apply(OptOps.PREFETCH, inner[-1].arg.number, max(1, _AHEAD // (tile * load.dtype.itemsize)))
 
 
 def _coarsen(draft: Draft) -> None:
