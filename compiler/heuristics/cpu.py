@@ -8,12 +8,13 @@ from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, shared
 from tgd.compiler.heuristics.panels import tile_in_panels
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.kernel.survey import extent, pointer, size_in_bytes, static_extent
+from tgd.compiler.kernel.survey import Survey, extent, pointer, size_in_bytes, static_extent, step_along
 
 _WORK_PER_ITEM = 4096  # elements; below this, a CPU driver spends more on starting a work-item than in it
 _SQUARE = 16
 _CACHED = 64 << 10  # bytes; a smaller buffer is probably in a cache already
-_AHEAD = 8 << 10  # bytes of a stream to ask for before they are needed
+_PAGE = 4 << 10
+_AHEAD = 6 << 10  # bytes of a stream to ask for before they are needed
 
 
 def shape(draft: Draft) -> None:
@@ -22,11 +23,35 @@ def shape(draft: Draft) -> None:
         registers = 32 if lanes == 16 else 16  # which is what CPUs with such vectors have
         if tile_in_panels(draft, lanes, registers):
             return
-        _tile_reduction(draft, lanes, accumulators=registers // 2)
+        if not _stream_short_rows(draft, lanes):
+            _tile_reduction(draft, lanes, accumulators=registers // 2)
+            _prefetch_streams(draft)
     else:
         _vectorise_rows(draft, lanes)
-    _prefetch_streams(draft)
     _coarsen(draft)
+
+
+def _large_streams(survey: Survey) -> list[UOp]:
+    return [load for load in survey.streams if size_in_bytes(pointer(load)) > _CACHED]
+
+
+def _stream_short_rows(draft: Draft, lanes: int) -> bool:
+    """Multiplies a large matrix by a vector a row at a time, if its rows are short. Returns whether it is so.
+
+    The rows of a tile would share pages, and a CPU foresees only one run of memory in each page.
+    """
+    survey = draft.survey
+    streams, loads, axes = _large_streams(survey), inner_loads(survey), survey.of_type(AxisType.REDUCE)
+    if not 0 < len(streams) < len(loads) or len(axes) > len(survey.reductions):
+        return False
+    itemsize = streams[0].dtype.itemsize
+    is_along = all(step_along(load, axis) == 1 for axis in axes for load in loads if axis in load.ranges)
+    if not (is_along and all(4 * lanes <= (static_extent(axis) or 0) < _PAGE // itemsize for axis in axes)):
+        return False
+    for number in [axis.arg.number for axis in axes]:
+        width = draft.widen(number, lanes, as_lanes=True) * draft.widen(number, 4)
+        draft.apply(OptOps.PREFETCH, number, _AHEAD // (width * itemsize))
+    return True
 
 
 def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
@@ -106,8 +131,7 @@ def _transpose_in_blocks(draft: Draft, written: UOp) -> None:
 def _prefetch_streams(draft: Draft) -> None:
     """A CPU foresees one long run of memory. A tile reads several short ones, and would wait at the start of each."""
     survey = draft.survey
-    streams = [load for load in survey.streams if size_in_bytes(pointer(load)) > _CACHED]
-    if not streams or not survey.of_type(AxisType.UPCAST) or survey.of_type(AxisType.LOOP):
+    if not (streams := _large_streams(survey)) or not survey.of_type(AxisType.UPCAST):
         return
     load = streams[0]
     tile = math.prod(extent(axis).hi for axis in load.ranges if axis.arg.type in (AxisType.UPCAST, AxisType.UNROLL))

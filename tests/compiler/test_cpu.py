@@ -20,6 +20,7 @@ CASES = {  # the function, its inputs, and whether it packs a panel
     "odd sizes": (lambda a, b: a @ b, [(259, 101), (101, 187)], True),
     "transposed": (lambda a, b: (a.T @ b.T).relu(), [(70, 1024), (250, 70)], True),
     "few rows": (lambda a, b: a @ b, [(60, 200), (200, 192)], False),
+    "short rows": (lambda v, a, b: (v @ a.T).relu() * (v @ b.T), [(1, 203), (101, 203), (101, 203)], False),
     "convolution": (lambda x, w: conv(x, w, padding=1, stride=2), [(2, 16, 30, 29), (48, 16, 3, 3)], True),
     "transposition": (lambda x: x.T + 1, [(300, 77)], False),
 }
