@@ -20,11 +20,12 @@ from tgd.daemon.executor import Executor
 from tgd.daemon.options import ENGINE_OFFSETS
 from tgd.daemon.parent import Parent
 from tgd.daemon.peers import Peers
+from tgd.daemon.probe import PROBE_SOURCE
 from tgd.daemon.session.actions import TellClient, TellPeer
 from tgd.daemon.session.state import Session
 from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
-from tgd.runtime.opencl.device import Memory, open_devices
+from tgd.runtime.opencl.device import Binary, Memory, open_devices
 from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.base import MAX_QUEUED, MAX_SMALL_FRAME, Message
@@ -50,7 +51,8 @@ class Engine:
         decode = decoder_for(Batch)
         gc.freeze()
         parent.tell(Ready(offset))
-        assignment = parent.await_client()
+        # A driver's first build is its slowest, also of what it has cached, as it has this one.
+        assignment = parent.await_client(if_idle=lambda: Binary(devices[0], PROBE_SOURCE).new_kernel("probe"))
         infos = [offer.info for offer in setup.offers]
         self._session = Session(assignment.host, infos, lambda at, size: Memory(devices[at], size), parent.claim)
         cache = WeightCache(Path(setup.cache), setup.cache_size, assignment.client)

@@ -18,6 +18,7 @@ from tgd.runtime.pool import Allowance
 
 _decode = msgspec.json.Decoder(Setup | Assign | Granted | Trim).decode
 _PR_SET_PDEATHSIG = 1
+_IDLE = 0.1  # seconds. A client that is waiting already comes sooner
 _RETRIES, _PAUSE = 10, 0.02  # the time that other engines get to give up their spare memory
 
 
@@ -34,8 +35,12 @@ class Parent:
         assert isinstance(setup, Setup)
         self.setup = setup
 
-    def await_client(self) -> Assign:
-        assignment = self._inbox.get()
+    def await_client(self, if_idle: Callable[[], object]) -> Assign:
+        try:
+            assignment = self._inbox.get(timeout=_IDLE)
+        except queue.Empty:
+            if_idle()
+            assignment = self._inbox.get()
         assert isinstance(assignment, Assign)
         return assignment
 

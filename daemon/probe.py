@@ -23,7 +23,7 @@ from tgd.runtime.opencl.replay import Frame, enqueue_step
 from tgd.runtime.wire.commands import Launch
 
 # It triples an array, and then tells whether it was compiled for an x86 CPU without AVX-512.
-_SOURCE = """__kernel void probe(__global int *x) {
+PROBE_SOURCE = """__kernel void probe(__global int *x) {
   x[get_global_id(0)] *= 3;
 #if defined(__x86_64__) && !defined(__AVX512F__)
   x[64] = 1;
@@ -96,7 +96,7 @@ def _try(platform: int, index: int, info: DeviceInfo) -> Offer:
         memory = Memory(device, values.nbytes)
         memory.store(0, values.data.cast("B"))
         launch = Launch(0, "probe", [0], (64,), (1,), [0], [0])
-        enqueue_step(device, launch, {0: Binary(device, _SOURCE)}, Frame([memory], [0], [values.nbytes], {}))
+        enqueue_step(device, launch, {0: Binary(device, PROBE_SOURCE)}, Frame([memory], [0], [values.nbytes], {}))
         assert device.last_event is not None
         wait(device.last_event)
         *tripled, lacks_avx512 = np.frombuffer(memory.load(0, values.nbytes), np.int32).tolist()
