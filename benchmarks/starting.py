@@ -50,25 +50,31 @@ def first_tokens() -> Iterator[Result]:
         yield at_most(title, duration(seconds), f"transformers: {duration(theirs)}", seconds / theirs, limit)
 
 
+def first_result(address: str) -> Result:
+    ours, _, theirs = by_turns(
+        lambda: output(sys.executable, "-c", FIRST_RESULT, TGD_HOSTS=address),
+        lambda: time.sleep(3),  # lets the daemon get its next spare engine ready
+        lambda: output(sys.executable, "-c", "import numpy"),
+        rounds=11,
+    )
+    title = "connect, and read a first result"
+    return at_most(title, duration(ours), f"Python and NumPy: {duration(theirs)}", ours / theirs, 3)
+
+
+def resting(address: str, pid: int) -> Result:
+    with tgd.connect(address):
+        assert (tgd.Tensor([1.0]) * 2).item() == 2
+        time.sleep(4)
+        processes = [psutil.Process(pid), *psutil.Process(pid).children()]
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(RESTING_SECONDS)
+        share = (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / RESTING_SECONDS
+    return Result("an idle daemon with a client", f"{share:.1%} of a core", "", "", "< 1%", share < 0.01)
+
+
 def measure() -> Iterator[Result]:
     yield from first_tokens()
     with daemons(1) as started:
         [(address, pid)] = started.items()
-
-        def first_result() -> None:
-            output(sys.executable, "-c", FIRST_RESULT, TGD_HOSTS=address)
-
-        # The pause lets the daemon get its next spare engine ready.
-        ours, _, theirs = by_turns(
-            first_result, lambda: time.sleep(3), lambda: output(sys.executable, "-c", "import numpy"), rounds=5
-        )
-        title = "connect, and read a first result"
-        yield at_most(title, duration(ours), f"Python and NumPy: {duration(theirs)}", ours / theirs, 3)
-        with tgd.connect(address):
-            assert (tgd.Tensor([1.0]) * 2).item() == 2
-            time.sleep(4)
-            processes = [psutil.Process(pid), *psutil.Process(pid).children()]
-            before = sum(sum(process.cpu_times()[:2]) for process in processes)
-            time.sleep(RESTING_SECONDS)
-            share = (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / RESTING_SECONDS
-        yield Result("an idle daemon with a client", f"{share:.1%} of a core", "", "", "< 1%", share < 0.01)
+        yield first_result(address)
+        yield resting(address, pid)
