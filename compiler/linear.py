@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp, as_index, toposort
 
 
-@dataclass(frozen=True, slots=True)
-class Linear:
+class Linear(Struct, frozen=True):
     terms: dict[UOp, int]
     constant: int = 0
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, Self
+
+import msgspec
 
 from tgd.client.cluster.debug import Printer
 from tgd.client.cluster.device import Device
@@ -84,7 +85,7 @@ class Cluster:
         return {
             "kernels": sum(answer.kernels for answer in answers),
             "compiles": self._compiles,
-            **dataclasses.asdict(self._network.traffic),
+            **msgspec.structs.asdict(self._network.traffic),
             "peer_bytes": sum(answer.peer_bytes for answer in answers),
             "memory_used": sum(sum(answer.memory_used) for answer in answers),
         }

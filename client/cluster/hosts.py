@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from tgd.runtime import records, settings
 from tgd.runtime.address import Address
@@ -22,8 +23,7 @@ class Alias(records.Record, frozen=True):
         return f"<Alias of {redacted(self.address)}>"
 
 
-@dataclass(frozen=True, slots=True)
-class Host:
+class Host(Struct, frozen=True):
     name: str  # for messages, so never with a token
     address: Address
     token: Token | None = None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
 import zmq
+from msgspec import Struct
 
 from tgd.client.cluster.lease import Lease
 from tgd.runtime.errors import ProtocolError
@@ -23,15 +23,13 @@ _decode = decoder_for(wire.Report)
 _MAX_PENDING = 4096
 
 
-@dataclass(slots=True)
-class Traffic:
+class Traffic(Struct):
     messages_sent: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     """A question to the engine, and its answer once that has come."""
 
     answer: memoryview | Failure | wire.Answer | None = None

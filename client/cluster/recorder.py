@@ -9,10 +9,10 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct, field
 
 from tgd.client.cluster.link import Link
 from tgd.client.cluster.network import Network
@@ -26,8 +26,7 @@ _ROUND_TRIPS = 12
 _numbers = itertools.count()
 
 
-@dataclass(slots=True)
-class Event:
+class Event(Struct):
     kind: Kind
     host: str
     device: str
@@ -50,14 +49,13 @@ class Offset(NamedTuple):
     uncertainty: int
 
 
-@dataclass
-class Haul:
+class Haul(Struct):
     """What one listener has been given so far."""
 
-    events: list[Event] = field(default_factory=list)
+    events: list[Event] = []
     dropped: Counter[str] = field(default_factory=Counter)
-    offsets: dict[str, Offset] = field(default_factory=dict)
-    lost: set[str] = field(default_factory=set)  # hosts
+    offsets: dict[str, Offset] = {}
+    lost: set[str] = set()  # hosts
 
 
 class Recorder:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import msgspec
+from msgspec import Struct
 
 from tgd.client.kernels import winners
 from tgd.compiler.ir.uop import UOp
@@ -20,12 +20,11 @@ from tgd.runtime.errors import KernelOptError
 Watcher: TypeAlias = Callable[[Schedule, Mapping[str, Number]], None]
 
 
-@dataclass
-class Choices:
+class Choices(Struct):
     tensor_cores: bool = False
     images: bool = False
     version: int = 0  # grows when a kernel may compile otherwise. Plans and captured graphs then follow suit
-    watchers: list[Watcher] = field(default_factory=list)  # see each schedule that is run
+    watchers: list[Watcher] = []  # see each schedule that is run
 
 
 CHOICES = Choices()

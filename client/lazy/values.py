@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from dataclasses import dataclass
 from typing import Any, Protocol, cast
+
+from msgspec import Struct
 
 from tgd.client.cluster import Device
 from tgd.compiler.ir.ops import Custom, Lineage, Op, Shape, Split, Stored
@@ -22,23 +23,20 @@ class Unsent(Protocol):
     def send(self, devices: tuple[Device, ...], shape: Shape, split: Split | None) -> tuple[Buffer, ...]: ...
 
 
-@dataclass(frozen=True, eq=False)
-class Cut:
+class Cut(Struct, frozen=True, eq=False):
     """Gradients stop here."""
 
     lineage: Lineage
 
 
-@dataclass(frozen=True, eq=False)
-class Watch:
+class Watch(Struct, frozen=True, eq=False):
     """The value of a tensor that wants its gradient."""
 
     tensor: weakref.ref[Any]
     lineage: Lineage = Lineage.LIVE
 
 
-@dataclass(frozen=True, eq=False)
-class Past:
+class Past(Struct, frozen=True, eq=False):
     """How a value that now has a buffer was computed."""
 
     node: UOp

@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+from msgspec import Struct
 
 from tgd.client.lazy.tracing import require_natural
 from tgd.client.tensor.arithmetic import Operand
@@ -27,13 +27,12 @@ from tgd.runtime import dtypes
 _COMBINE = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "amax": Op.MAX, "amin": Op.MIN}
 
 
-@dataclass
-class _Selection:
+class _Selection(Struct):
     """A key, as a slice of every axis, a reshape, and then index arrays along some of the new axes."""
 
-    spans: list[tuple[Size, int, Size]] = field(default_factory=list)  # start, step and size
-    shape: list[Size] = field(default_factory=list)
-    arrays: dict[int, Any] = field(default_factory=dict)
+    spans: list[tuple[Size, int, Size]] = []  # start, step and size
+    shape: list[Size] = []
+    arrays: dict[int, Any] = {}
     is_scattered: bool = False  # whether slices stand between the arrays, whose axes then go first
 
     @property
@@ -225,8 +224,7 @@ class Indexing(Joining):
         return self[mask.expand(self.shape)]
 
 
-@dataclass
-class _MaskAxis:
+class _MaskAxis(Struct):
     size: int
     positions: Any
 

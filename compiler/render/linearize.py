@@ -8,8 +8,9 @@ is placed like a value: before the first thing that comes after it, and otherwis
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 from tgd.compiler.ir.ops import EFFECTS, Op
 from tgd.compiler.ir.uop import UOp, toposort
@@ -32,12 +33,11 @@ class Barrier:
     """Where a group's work-items wait for each other, and then see what the others did to local memory."""
 
 
-@dataclass(eq=False)
-class Block:
+class Block(Struct, eq=False):
     axis: UOp | None
     parent: Block | None
-    statements: list[Statement] = field(default_factory=list)
-    known: set[UOp] = field(default_factory=set)
+    statements: list[Statement] = []
+    known: set[UOp] = set()
 
     def home(self, node: UOp) -> Block:
         block, ranges = self, node.ranges

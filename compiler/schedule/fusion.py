@@ -11,8 +11,9 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from tgd.compiler.ir.ops import IDENTITIES, INDEX, MOVEMENTS, OVERWRITES, AxisType, Hole, Op, Shape, Size
 from tgd.compiler.ir.uop import UOp, as_index
@@ -45,17 +46,16 @@ class Step(NamedTuple):
     extra: tuple[UOp, ...] = ()  # a FOLD's ranges, a movement's condition, or a GATHER's hole
 
 
-@dataclass(eq=False)
-class Kernel:
+class Kernel(Struct, eq=False):
     output: UOp
-    axes: list[UOp] = field(default_factory=list)  # the ranges over the output
+    axes: list[UOp] = []  # the ranges over the output
     store_at: Index = ()
     sources: tuple[Use, ...] = ()  # the value; before it, a SCATTER's indices
-    steps: list[Step] = field(default_factory=list)  # users before their sources
-    loads: list[Use] = field(default_factory=list)
-    serial: set[UOp] = field(default_factory=set)  # axes that one work-item loops over
-    reduced_over: set[UOp] = field(default_factory=set)  # axes that some reduction varies with
-    nests: dict[UOp, frozenset[UOp]] = field(default_factory=dict)  # all the loops around each reduction's range
+    steps: list[Step] = []  # users before their sources
+    loads: list[Use] = []
+    serial: set[UOp] = set()  # axes that one work-item loops over
+    reduced_over: set[UOp] = set()  # axes that some reduction varies with
+    nests: dict[UOp, frozenset[UOp]] = {}  # all the loops around each reduction's range
     numbers: int = 0  # ranges and holes so far
     width: int = 0  # loads, and uses that are still undecided: each may become an argument
 

@@ -10,11 +10,11 @@ import contextlib
 import hmac
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import zmq
 import zmq.utils.garbage  # now, so that at exit it outlasts the clusters whose frames it lets go of
+from msgspec import Struct
 
 from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
@@ -37,8 +37,7 @@ _FAST = 4 << 20  # bytes a second
 Heard: TypeAlias = Knock | Answer | Switch | Ack | Part | Whole | Packet[T]
 
 
-@dataclass(slots=True)
-class _Attempt:
+class _Attempt(Struct):
     route: Route
     life: float
 
