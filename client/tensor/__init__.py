@@ -4,6 +4,11 @@ base, storage, movement, arithmetic, functions, creation, reductions, joining, i
 products, spatial, networks, custom, autograd.
 """
 
+# The deep trees of imports come first. From the end of that chain, CPython would keep remapping its stack for them.
+import numpy  # noqa: F401
+
+import tgd.client.cluster
+import tgd.client.kernels.choices  # noqa: F401
 from tgd.client.tensor.autograd import Autograd
 
 __all__ = ["Tensor"]
