@@ -18,6 +18,7 @@ class Dialect(NamedTuple):
     local_id: str
     barrier: str
     prefetch: str  # defines PREFETCH(address)
+    touch: str  # defines TOUCH_CONSTANTS(), if the dialect has need of it
     vector: str
     literal: str
     lanes: str
@@ -43,6 +44,13 @@ OPENCL = Dialect(
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #else
 #define PREFETCH(address)
+#endif""",
+    # With AVX-512, a choice of a constant is a masked load. While no lane takes it, its page is never brought in,
+    # and a masked load from a missing page takes hundreds of cycles. A string lies beside the constants.
+    touch="""#ifdef __AVX512F__
+#define TOUCH_CONSTANTS() (void)*(volatile __constant char *)""
+#else
+#define TOUCH_CONSTANTS()
 #endif""",
     vector="{type}{n}",
     literal="({type})({values})",
@@ -74,6 +82,7 @@ template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x ==
     local_id="threadIdx.{1}",
     barrier="__syncthreads();",
     prefetch="#define PREFETCH(address)",
+    touch="",
     vector="vec<{type}, {n}>",
     literal="{type}{{{{{values}}}}}",
     lanes="{vector}.s[0x{digits}]",

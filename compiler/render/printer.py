@@ -90,6 +90,9 @@ class _Printer:
             name = self._texts[scratch] = f"{_space(scratch)}{number}"
             start = f"{self._dialect.local if scratch.arg.is_local else ''}{self._element(scratch)}"
             self._lines.append(f"  {start} {name}[{scratch.arg.size}] __attribute__((aligned({SCRATCH_ALIGNMENT})));")
+        if self._dialect.touch and any(node.op in (Op.WHERE, Op.MAX, Op.MIN) for node in self._survey.nodes):
+            self.speller.helpers.add(self._dialect.touch)
+            self._lines.append("  TOUCH_CONSTANTS();")
         root = linearize(self._survey)
         place_barriers(root, self._survey)
         self._block(root, 1)
