@@ -8,10 +8,13 @@ from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, shared
 from tgd.compiler.heuristics.panels import tile_in_panels
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.groups import turns
 from tgd.compiler.kernel.survey import Survey, extent, pointer, size_in_bytes, static_extent, step_along
 
 _WORK_PER_ITEM = 4096  # elements; below this, a CPU driver spends more on starting a work-item than in it
 _SQUARE = 16
+_WINDOW = 64  # elements
+_WORTH_UNROLLING = 1 << 17  # turns; for fewer, it takes longer to compile than it will ever save
 _CACHED = 64 << 10  # bytes; a smaller buffer is probably in a cache already
 _PAGE = 4 << 10
 _AHEAD = 6 << 10  # bytes of a stream to ask for before they are needed
@@ -66,6 +69,9 @@ def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
         return filled * min(score, 1), contiguity(survey.stores, axis) if axis in outputs else 1
 
     best = max(reversed(outputs + reduced), key=merit)
+    has_vectors = merit(best)[0] > 0 if best in outputs else merit(best)[0] >= 0.5
+    if not has_vectors and _unroll_window(draft):
+        return
     shared = [axis for axis in outputs if any(axis not in load.ranges for load in loads)]
     # An axis is worth more the larger the operand is whose loads it shares.
     shared.sort(key=lambda axis: (min(extent(axis).hi, 4), shared_bytes(loads, axis)), reverse=True)
@@ -86,6 +92,18 @@ def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
             accumulators //= amount
             tiled.append(axis)
     _keep_large_operand_near(draft, loads)
+
+
+def _unroll_window(draft: Draft) -> bool:
+    """Unrolls short reductions whole, if they are. A driver then vectorises the loop over a row, padding and all."""
+    survey = draft.survey
+    reduced, grid = survey.of_type(AxisType.REDUCE), survey.of_type(AxisType.GLOBAL)
+    size = sum(turns(closer.src[1:]) for closer in survey.reductions)
+    if not all(map(static_extent, reduced)) or size > _WINDOW or size * turns(grid) < _WORTH_UNROLLING:
+        return False
+    for axis in reversed(reduced):
+        draft.apply(OptOps.UNROLL, axis.arg.number, extent(axis).hi)
+    return True
 
 
 def _keep_large_operand_near(draft: Draft, loads: list[UOp]) -> None:
@@ -140,8 +158,8 @@ def _prefetch_streams(draft: Draft) -> None:
     grid = survey.of_type(AxisType.GLOBAL)
     if grid and survey.of_type(AxisType.UNROLL) and row <= _CACHED:
         draft.apply(OptOps.PREFETCH, grid[-1].arg.number, max(1, _AHEAD // row))
-    else:
-        draft.apply(OptOps.PREFETCH, inner[-1].arg.number, max(1, _AHEAD // (tile * load.dtype.itemsize)))
+    elif (ahead := max(1, _AHEAD // (tile * load.dtype.itemsize))) < extent(inner[-1]).hi:
+        draft.apply(OptOps.PREFETCH, inner[-1].arg.number, ahead)
 
 
 def _coarsen(draft: Draft) -> None:

@@ -22,6 +22,7 @@ CASES = {  # the function, its inputs, and whether it packs a panel
     "few rows": (lambda a, b: a @ b, [(60, 200), (200, 192)], False),
     "short rows": (lambda v, a, b: (v @ a.T).relu() * (v @ b.T), [(1, 203), (101, 203), (101, 203)], False),
     "convolution": (lambda x, w: conv(x, w, padding=1, stride=2), [(2, 16, 30, 29), (48, 16, 3, 3)], True),
+    "depthwise": (lambda x, w: conv(x, w, padding=1, groups=20), [(1, 20, 30, 29), (20, 1, 3, 3)], False),
     "transposition": (lambda x: x.T + 1, [(300, 77)], False),
 }
 
