@@ -25,6 +25,7 @@ class Dialect(NamedTuple):
     bitcast: str
     widen: str  # the bodies of helpers from the bits `x` of float16 to float32, and back
     narrow: str
+    widen_scalar: str  # a faster body for one number, if there is one
     computes_on_vectors: bool  # or else they are only loaded and stored, at multiples of their size
 
 
@@ -59,6 +60,14 @@ OPENCL = Dialect(
     # Without an extension, the only way to and from float16 is through memory.
     widen="return vload_half{n}(0, (half *)&x);",
     narrow="ushort{n} y; vstore_half{n}_rte(x, 0, (half *)&y); return y;",
+    # PoCL has the CPU's instruction for vectors alone, and takes one number apart bit by bit.
+    widen_scalar="""
+#if defined(__clang__) && defined(__F16C__)
+  return __builtin_load_halff((half *)&x);
+#else
+  return vload_half(0, (half *)&x);
+#endif
+""",
     computes_on_vectors=True,
 )
 
@@ -89,5 +98,6 @@ template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x ==
     bitcast="as<{type}>({value})",
     widen='float y; __asm__("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;',
     narrow='ushort y; __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;',
+    widen_scalar="",
     computes_on_vectors=False,
 )

@@ -143,7 +143,8 @@ class Speller:
     def _cast(self, text: str, source: DType, target: DType, lanes: int) -> str:
         if dtypes.float16 in (source, target):
             n, dialect = lanes if lanes > 1 else "", self.dialect
-            name, body = (f"widen{n}", dialect.widen) if source is dtypes.float16 else (f"narrow{n}", dialect.narrow)
+            widen = dialect.widen if n else dialect.widen_scalar or dialect.widen
+            name, body = (f"widen{n}", widen) if source is dtypes.float16 else (f"narrow{n}", dialect.narrow)
             signature = f"{self.type(target, lanes)} {name}({self.type(source, lanes)} x)"
             self.helpers.add(f"{dialect.function}{signature} {{ {body.format(n=n)} }}")
             return f"{name}({text})"
