@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -22,6 +24,7 @@ class Reusable(Protocol):
 B = TypeVar("B", bound=Reusable)
 
 
+@functools.lru_cache(4096)
 def block_size(size: int) -> int:
     """Rounds up to one of 16 sizes per power of two, so that a block serves similar requests and wastes little."""
     step = max(256, 1 << max(0, size.bit_length() - 5))
@@ -35,6 +38,20 @@ class Allowance(NamedTuple):
     ceiling: int  # the most that it could have now
 
 
+class _Spares(Generic[B]):
+    """Blocks of one size. Idle ones go out in a fixed order, so a loop gets the same ones, and kernels keep them."""
+
+    def __init__(self) -> None:
+        self.returned: deque[B] = deque()  # the oldest first. They may be busy
+        self._idle: list[tuple[int, B]] = []
+
+    def take_idle(self) -> B | None:
+        while self.returned and not self.returned[0].busy:
+            block = self.returned.popleft()
+            heapq.heappush(self._idle, (id(block), block))
+        return heapq.heappop(self._idle)[1] if self._idle else None
+
+
 class Pool(Generic[B]):
     """A block can be given back while work still uses it. Whoever takes a busy one must wait for that work."""
 
@@ -46,16 +63,17 @@ class Pool(Generic[B]):
         self._claim = claim
         self._allowance = Allowance(0, info.memory_total)
         self._taken = self._kept = 0  # as rounded
-        self._spare: defaultdict[int, deque[B]] = defaultdict(deque)
+        self._spare: defaultdict[int, _Spares[B]] = defaultdict(_Spares)
 
     def take(self, size: int, origin: str = "") -> B:
         if size > self._info.max_allocation:
             limit = format_bytes(self._info.max_allocation)
             raise OutOfMemory(f"cannot hold {_describe(size, origin)} in one buffer; its limit is {limit}")
         capacity = self._capacity(size)
-        spare = self._spare[capacity]
-        if spare and (not spare[0].busy or len(spare) * capacity >= _BUSY_BYTES or not self._has_room(capacity)):
-            block = spare.popleft()
+        block, busy = self._spare[capacity].take_idle(), self._spare[capacity].returned
+        if block is None and busy and (len(busy) * capacity >= _BUSY_BYTES or not self._has_room(capacity)):
+            block = busy.popleft()
+        if block is not None:
             self._kept -= capacity
         else:
             # Spare blocks have just failed to serve, so this is when to stop keeping too many.
@@ -74,7 +92,7 @@ class Pool(Generic[B]):
         self.used -= size
         self._taken -= capacity
         self._kept += capacity
-        self._spare[capacity].append(block)
+        self._spare[capacity].returned.append(block)
 
     def trim(self) -> None:
         """Returns all spare blocks to the driver, and to the accounts."""

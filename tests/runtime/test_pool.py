@@ -37,6 +37,16 @@ def test_an_idle_block_is_reused_and_a_busy_one_is_passed_over(pool):
     assert pool.used == 1000
 
 
+def test_a_loop_gets_the_same_blocks_in_whatever_order_it_gave_them_back(pool):
+    blocks, rounds = [pool.take(1000) for _ in range(3)], []
+    for order in ((0, 1, 2), (2, 0, 1), (1, 0, 2)):
+        for at in order:
+            pool.give(blocks[at], 1000)
+        blocks = [pool.take(1000) for _ in range(3)]
+        rounds.append(list(map(id, blocks)))
+    assert rounds[0] == rounds[1] == rounds[2]
+
+
 def test_spare_blocks_never_cause_running_out(pool):
     blocks = [pool.take(16 * MIB) for _ in range(4)]
     with pytest.raises(OutOfMemory, match=r"0 bytes of 64\.0 MiB is free"):
