@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import zmq
 
-from tgd.runtime.wire.channel import Channel, decoder_for
+from tgd.runtime.wire.channel import Channel, Route, decoder_for
 from tgd.runtime.wire.commands import Hearing, Meet
 from tgd.runtime.wire.peers import Chunk, Grant
+from tgd.runtime.wire.sockets import Socket
 
 _decode = decoder_for(Chunk | Grant)
 
@@ -34,6 +35,16 @@ class Peers:
 
     def __iter__(self) -> Iterator[tuple[int, Channel[Chunk | Grant]]]:
         return ((number, peer.channel) for number, peer in self._peers.items())
+
+    def on(self, route: Route) -> tuple[int, Channel[Chunk | Grant]] | None:
+        """The one whose stream runs over this connection."""
+        for number, peer in self._peers.items():
+            if peer.channel.route == route:
+                return number, peer.channel
+        return None
+
+    def dialling(self, socket: Socket) -> tuple[int, Channel[Chunk | Grant]]:
+        return next((number, peer.channel) for number, peer in self._peers.items() if socket in peer.channel.dialled)
 
     def meet(self, meet: Meet) -> None:
         channel = Channel(meet.key, _decode, meet.door, meet.timeout, self._poller.register)

@@ -36,7 +36,7 @@ class Request(Struct):
 
 
 class Link:
-    def __init__(self, number: int, lease: Lease, timeout: float, traffic: Traffic) -> None:
+    def __init__(self, number: int, lease: Lease, timeout: float, traffic: Traffic, waiter: Waiter) -> None:
         welcome, host, reached = lease.welcome, lease.contact.host, lease.contact.reached
         assert welcome and reached
         self.number = number
@@ -55,12 +55,12 @@ class Link:
         self.idleness = 0.0  # seconds since the last batch
         self._failure: Failure | None = None
         self._traffic = traffic
+        self._waiter = waiter
         self._pending: list[wire.Command] = []
         self._inline = 0
         self._spent = self._refunded = self._requests = 0
         self._origins: dict[str, int] = {}
         self._open: dict[int, Request] = {}
-        self._waiter = Waiter()
         self.channel.tend(0.0)
 
     @property

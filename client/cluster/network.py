@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from tgd.client.cluster import interrupts
 from tgd.client.cluster.contact import await_any
@@ -25,6 +26,7 @@ from tgd.runtime.tokens import new_secret
 from tgd.runtime.wire.base import MAX_PEERS, Failure
 from tgd.runtime.wire.channel import TICK
 from tgd.runtime.wire.commands import Answer, Command, Forget, Meet, Synced
+from tgd.runtime.wire.waiting import Waiter
 
 # A driver can hold up an engine's thread for as long as a build takes, so its silence is given longer than its host's.
 _ENGINE_PATIENCE = 120.0
@@ -51,7 +53,8 @@ class Network:
         try:
             self._leases.extend(Lease(host, timeout, lease) for host in hosts)
             self._await_admission()
-            self.links.extend(Link(number, lease, timeout, self.traffic) for number, lease in enumerate(self._leases))
+            link = partial(Link, timeout=timeout, traffic=self.traffic, waiter=Waiter())
+            self.links.extend(itertools.starmap(link, enumerate(self._leases)))
             self._keeper.start()
             self._await_engines()
         except BaseException:

@@ -32,7 +32,7 @@ class Peer:
         self._emit = emit
         self._wake = wake
         self._failure: Failure | None = None
-        self._inbox: defaultdict[TransferId, deque[tuple[Chunk | Grant, memoryview | None]]] = defaultdict(deque)
+        self._inbox: defaultdict[TransferId, deque[tuple[Chunk | Grant, memoryview | None, int]]] = defaultdict(deque)
         self._waiting = 0  # bytes in the inbox
 
     @property
@@ -42,10 +42,10 @@ class Peer:
     def deliver(self, body: Chunk | Grant, payload: memoryview | None) -> None:
         if self._failure:
             return
-        self._waiting += _weight(body, payload)
+        self._waiting += (weight := _weight(body, payload))
         if self._waiting > MAX_EARLY:
             raise ProtocolError(f"another host has sent more than {MAX_EARLY} bytes that nothing receives")
-        self._inbox[body.transfer].append((body, payload))
+        self._inbox[body.transfer].append((body, payload, weight))
         if task := self.listeners.pop(body.transfer, None):
             self._wake(task)
 
@@ -112,8 +112,9 @@ class Peer:
         waiting = self._inbox[transfer]
         if len(waiting) == 1:
             del self._inbox[transfer]
-        self._waiting -= _weight(*waiting[0])
-        return waiting.popleft()
+        body, payload, weight = waiting.popleft()
+        self._waiting -= weight
+        return body, payload
 
     def _post_data(self, transfer: TransferId, offset: int, data: bytes | memoryview | Failure) -> None:
         if isinstance(data, memoryview):

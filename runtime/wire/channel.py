@@ -103,37 +103,18 @@ class Channel(Generic[T]):
             with contextlib.suppress(ProtocolError):
                 self._greet(route, self._decode(frames[0].buffer))
             return None
-        message, stream = self._decode(frames[0].buffer), self.stream
-        payload = frames[1].buffer if len(frames) > 1 else None
-        if isinstance(message, (Knock, Answer, Switch)):
+        message, payload = self._decode(frames[0].buffer), frames[1].buffer if len(frames) > 1 else None
+        if not isinstance(message, (Packet, Ack, Part, Whole)):
             return None
         self.silence = self._waited = self._attempts = 0
-        if isinstance(message, Part):
-            self._parts += payload or b""
-            stream.owes_ack = True
-            if len(self._parts) > 2 * MAX_FRAME:
-                raise ProtocolError(f"a message is past the limit of {MAX_FRAME} bytes")
-            return None
+        if isinstance(message, (Packet, Ack)):
+            return self._take(message, payload)
         if isinstance(message, Whole):
-            parts, self._parts = memoryview(self._parts), bytearray()
-            if len(parts) != message.packet + message.payload:
-                self.route = None
-                return None
-            payload = parts[message.packet :] or None
-            message = self._decode(parts[: message.packet])
-        if not isinstance(message, (Packet, Ack)):
-            raise ProtocolError("parts make up something that is not a packet")
-        stream.acknowledge(message.received)
-        before = message.sent if isinstance(message, Ack) else message.sequence - 1
-        if before > stream.received:
-            self.route = None  # it has lost something. The other end will miss our acks, if this one cannot dial
-        elif isinstance(message, Ack):
-            if message.wants_ack:
-                self.send_ack(False)
-        elif before == stream.received:
-            stream.received += 1
-            stream.owes_ack = True
-            return message.body, payload
+            return self._assemble(message)
+        self._parts += payload or b""
+        self.stream.owes_ack = True
+        if len(self._parts) > 2 * MAX_FRAME:
+            raise ProtocolError(f"a message is past the limit of {MAX_FRAME} bytes")
         return None
 
     def tend(self, elapsed: float) -> None:
@@ -167,6 +148,30 @@ class Channel(Generic[T]):
         self.route = None
         for socket in list(self.dialled):
             self._hang_up(socket)
+
+    def _take(self, message: Packet[T] | Ack, payload: memoryview | None) -> tuple[T, memoryview | None] | None:
+        stream = self.stream
+        stream.acknowledge(message.received)
+        before = message.sequence - 1 if isinstance(message, Packet) else message.sent
+        if before > stream.received:
+            self.route = None  # it has lost something. The other end will miss our acks, if this one cannot dial
+        elif not isinstance(message, Packet):
+            if message.wants_ack:
+                self.send_ack(False)
+        elif before == stream.received:
+            stream.received += 1
+            stream.owes_ack = True
+            return message.body, payload
+        return None
+
+    def _assemble(self, whole: Whole) -> tuple[T, memoryview | None] | None:
+        parts, self._parts = memoryview(self._parts), bytearray()
+        if len(parts) != whole.packet + whole.payload:
+            self.route = None
+            return None
+        if not isinstance(message := self._decode(parts[: whole.packet]), (Packet, Ack)):
+            raise ProtocolError("parts make up something that is not a packet")
+        return self._take(message, parts[whole.packet :] or None)
 
     def _greet(self, route: Route, message: object) -> None:
         if isinstance(message, Knock) and self.has_key(message.key):

@@ -155,13 +155,14 @@ class Batch(Message, frozen=True):
         """In credit: about the bytes that an engine holds until the batch is done."""
         total = BATCH_COST + len(payload or b"")
         for command in self.commands:
-            if isinstance(command, Read | Recall):
+            # By exact type, since `isinstance` is slow to say no of a Struct.
+            if type(command) is Read or type(command) is Recall:
                 total += command.size
-            elif isinstance(command, Replay):
+            elif type(command) is Replay:
                 total += command.weight
-            elif isinstance(command, Write):
+            elif type(command) is Write:
                 total += len(command.data or b"")
-            elif isinstance(command, Build):
+            elif type(command) is Build:
                 total += len(command.source)
         return total
 

@@ -25,11 +25,12 @@ class Waiter:
         """The first thing that `look` finds, or else what `sleep` gives. It looks for `at_least` so many seconds."""
         start = time.perf_counter()
         deadline = start + (_SHORT if self._streak >= _STREAK else at_least)
-        while not (found := look()):
-            if time.perf_counter() > deadline:
-                found = sleep()
+        while time.perf_counter() < deadline:
+            if found := look():
                 break
             os.sched_yield()
+        else:
+            found = sleep()
         self._streak = self._streak + 1 if time.perf_counter() - start < _SHORT else 0
         return found
 
