@@ -6,9 +6,10 @@ import contextlib
 import errno
 import gc
 import os
+import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, assert_never
 
@@ -25,7 +26,7 @@ from tgd.daemon.session.actions import TellClient, TellPeer
 from tgd.daemon.session.state import Session
 from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
-from tgd.runtime.opencl.device import Binary, Memory, open_devices
+from tgd.runtime.opencl.device import Binary, open_devices
 from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.base import MAX_QUEUED, MAX_SMALL_FRAME, Message
@@ -34,6 +35,8 @@ from tgd.runtime.wire.codec import Decoder
 from tgd.runtime.wire.commands import Batch, Forget, Meet
 from tgd.runtime.wire.stream import Knock, Switch
 from tgd.runtime.wire.waiting import Waiter
+
+_Found = tuple[int | None, Channel[Any]]  # a peer's number, or None for the client
 
 _KERNEL_SECONDS = 150e-6  # a short kernel is over before a worker could be woken to wait for it
 _decode_greeting: Decoder[Knock | Switch] = Decoder(Knock | Switch, MAX_SMALL_FRAME)
@@ -44,7 +47,8 @@ class Engine:
         """Gets ready as a spare, and returns when it has been given a client."""
         self._parent = parent
         setup = parent.setup
-        devices = open_devices([(offer.platform, offer.index, offer.shares_memory) for offer in setup.offers])
+        with _in_background() if all(offer.info.kind == "cpu" for offer in setup.offers) else contextlib.nullcontext():
+            devices = open_devices([(offer.platform, offer.index, offer.shares_memory) for offer in setup.offers])
         self._gate = sockets.Gate(setup.secret) if setup.secret else None
         self._ticket_key = sockets.public_key(setup.ticket)
         self._socket, offset = _listen_near(Address.parse(setup.address), self._gate)
@@ -53,10 +57,10 @@ class Engine:
         parent.tell(Ready(offset))
         # A driver's first build is its slowest, also of what it has cached, as it has this one.
         assignment = parent.await_client(if_idle=lambda: Binary(devices[0], PROBE_SOURCE).new_kernel("probe"))
-        infos = [offer.info for offer in setup.offers]
-        self._session = Session(assignment.host, infos, lambda at, size: Memory(devices[at], size), parent.claim)
-        cache = WeightCache(Path(setup.cache), setup.cache_size, assignment.client)
-        self._executor = Executor(devices, cache, self._session.complete)
+        self._executor = Executor(devices, WeightCache(Path(setup.cache), setup.cache_size, assignment.client))
+        self._session = Session(
+            assignment.host, [offer.info for offer in setup.offers], self._executor.allocate, parent.claim
+        )
         self._client: Channel[Batch] = Channel(assignment.key, decode)
         self._poller = zmq.Poller()
         for source in (self._socket, self._executor.workers.wakeup, *([self._gate.socket] if self._gate else [])):
@@ -74,8 +78,7 @@ class Engine:
             ready = self._waiter.wait(self._look, self._sleep, _KERNEL_SECONDS if executor.is_draining else 0.0)
             for source, _ in ready:
                 if isinstance(source, int):
-                    for finished in executor.workers.collect():
-                        session.complete(*finished)
+                    executor.workers.collect(session.complete)
                 elif self._gate and source is self._gate.socket:
                     self._gate.answer(lambda key, caller: key == self._ticket_key)
                 elif source and not source.closed:
@@ -93,7 +96,7 @@ class Engine:
 
     def _look(self) -> Sequence[tuple[Any, int]]:
         """What is readable, or None for kernels that have ended."""
-        return [(None, 0)] if self._executor.settle() else zmq.zmq_poll(self._poller.sockets, 0)
+        return [(None, 0)] if self._executor.settle(self._session.complete) else zmq.zmq_poll(self._poller.sockets, 0)
 
     def _sleep(self) -> Sequence[tuple[Any, int]]:
         self._executor.hand_over()
@@ -115,11 +118,13 @@ class Engine:
     def _receive(self, socket: sockets.Socket) -> None:
         if not (frames := sockets.receive(socket)):
             return
+        found: _Found | None
         if socket is self._socket:
             route: Route = (socket, frames.pop(0).bytes)
-            found = (None, self._client) if route == self._client.route else self._channel_on(route, frames[0].buffer)
+            found = (None, self._client) if route == self._client.route else self._peers.on(route)
+            found = found or self._greeted(frames[0].buffer)
         else:
-            found = next((peer, channel) for peer, channel in self._peers if socket in channel.dialled)
+            found = self._peers.dialling(socket)
             route = found[1].dialled[socket].route
         if found is None:
             return
@@ -138,13 +143,11 @@ class Engine:
             self._session.abort(error)
         self._act()  # before any other message: this one may have had a peer met or forgotten
 
-    def _channel_on(self, route: Route, frame: memoryview) -> tuple[int | None, Channel[Any]] | None:
-        """The one that runs over this connection, or whose key it shows. Anyone else is ignored."""
-        if found := next(((peer, channel) for peer, channel in self._peers if channel.route == route), None):
-            return found
+    def _greeted(self, frame: memoryview) -> _Found | None:
+        """The one whose key a new connection shows. Anyone else is ignored."""
         with contextlib.suppress(ProtocolError):
             key = _decode_greeting(frame).key
-            channels: list[tuple[int | None, Channel[Any]]] = [(None, self._client), *self._peers]
+            channels: list[_Found] = [(None, self._client), *self._peers]
             return next(((peer, channel) for peer, channel in channels if channel.has_key(key)), None)
         return None
 
@@ -163,7 +166,7 @@ class Engine:
                 case Forget():
                     self._peers.forget(action.peer)
                 case (task, device_action):
-                    self._executor.start(task, device_action)
+                    self._executor.start(task, device_action, session.complete)
                 case _:
                     assert_never(action)
 
@@ -171,6 +174,20 @@ class Engine:
         channel.send(body, payload)
         if payload:
             self._waiter.expect_long()
+
+
+@contextlib.contextmanager
+def _in_background() -> Iterator[None]:
+    """Threads that start meanwhile get their share of the cores, but don't interrupt the thread that wakes them.
+
+    A CPU driver's would stop the engine at the first kernel that it enqueues, and then run out of work.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _listen_near(daemon: Address, gate: sockets.Gate | None) -> tuple[sockets.Socket, int]:

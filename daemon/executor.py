@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, assert_never
 
@@ -23,6 +23,7 @@ from tgd.daemon.session.actions import (
     Keep,
     Load,
     Move,
+    SetArguments,
     Store,
     Watch,
 )
@@ -30,7 +31,7 @@ from tgd.daemon.session.graphs import Burst, Run
 from tgd.daemon.session.memory import Region
 from tgd.daemon.session.ordering import Task
 from tgd.daemon.timing import Timings
-from tgd.daemon.workers import Job, Workers
+from tgd.daemon.workers import Complete, Job, Workers
 from tgd.runtime.errors import Error
 from tgd.runtime.opencl.device import Binary, Device, Memory, is_done, wait
 from tgd.runtime.opencl.replay import Frame, Prepared, enqueue_step
@@ -41,35 +42,32 @@ if TYPE_CHECKING:
 
 _LATER = object()
 
-Complete = Callable[[Task, object], None]
-
 
 class Executor:
-    def __init__(self, devices: Sequence[Device], cache: WeightCache, complete: Complete) -> None:
-        """`complete` is given each task with its action's result, or Error, unless `workers` has that."""
+    def __init__(self, devices: Sequence[Device], cache: WeightCache) -> None:
         self.workers = Workers()
         self._cache = cache
         self._devices = devices
-        self._complete = complete
         self._draining: list[deque[tuple[Task, cl.Event]]] = [deque() for _ in devices]  # that no worker waits for
         self._timings: Timings | None = None
-        self._frame: tuple[Run, Frame] | None = None
 
     @property
     def is_draining(self) -> bool:
         return any(self._draining)
 
-    def start(self, task: Task, action: DeviceAction) -> None:
+    def allocate(self, device: int, size: int) -> Memory:
+        return Memory(self._devices[device], size)
+
+    def start(self, task: Task, action: DeviceAction, complete: Complete) -> None:
         try:
             outcome = self._start(task, action)
         except Error as error:
             outcome = error
         if outcome is not _LATER:
-            self._complete(task, outcome)
+            complete(task, outcome)
 
-    def settle(self) -> bool:
+    def settle(self, complete: Complete) -> bool:
         """Completes the tasks whose kernels have ended, without waiting. Returns whether there were any."""
-        self._frame = None
         has_any = False
         for draining in self._draining:
             while draining and is_done(draining[0][1]):
@@ -77,9 +75,9 @@ class Executor:
                 try:
                     wait(event)
                 except Error as error:
-                    self._complete(task, error)
+                    complete(task, error)
                 else:
-                    self._complete(task, None)
+                    complete(task, None)
         return has_any
 
     def hand_over(self) -> None:
@@ -98,11 +96,11 @@ class Executor:
         match action:
             case EnqueueBurst(burst, run):
                 burst.prepared = burst.prepared or Prepared(self._devices[burst.device], burst.steps, _binaries(burst))
-                frame, before = self._frame_of(run), time.monotonic_ns()
+                frame, before = _frame_of(run), time.monotonic_ns()
                 self._note(burst, run, 0, before, burst.prepared.enqueue(frame))
             case EnqueueStep(burst, run, position):
                 device, before = self._devices[burst.device], time.monotonic_ns()
-                event = enqueue_step(device, burst.steps[position], _binaries(burst), self._frame_of(run))
+                event = enqueue_step(device, burst.steps[position], _binaries(burst), _frame_of(run))
                 self._note(burst, run, position, before, [event])
             case Drain(number):
                 if (event := self._devices[number].last_event) is not None:
@@ -116,6 +114,8 @@ class Executor:
             case Move(target, source):
                 job = partial(_memory(target).copy_from, target.offset, _memory(source), source.offset, source.size)
                 return self._copy(task, target, job)
+            case SetArguments(burst, run):
+                burst.prepared.bind(_frame_of(run))
             case Compile(number, source_text):
                 return self._submit("build", task, partial(Binary, self._devices[number], source_text))
             case Keep(data):
@@ -146,11 +146,13 @@ class Executor:
         self.workers.submit(worker, task, job)
         return _LATER
 
-    def _frame_of(self, run: Run) -> Frame:
-        if self._frame is None or self._frame[0] is not run:
-            memories = [allocation.block.memory for allocation in run.allocations]
-            self._frame = run, Frame(memories, run.offsets, run.sizes, run.replay.values)
-        return self._frame[1]
+
+def _frame_of(run: Run) -> Frame:
+    if run.frame is None:
+        memories = [allocation.block.memory for allocation in run.allocations]
+        run.frame = Frame(memories, run.offsets, run.sizes, run.replay.values)
+    frame: Frame = run.frame
+    return frame
 
 
 def _memory(region: Region) -> Memory:

@@ -7,12 +7,13 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 
 from tgd.daemon.session.ordering import Task
 from tgd.runtime.errors import Error
 
 Job = Callable[[], object]
+Complete = Callable[[Task, object], None]  # takes a result, or an Error
 
 
 class Workers:
@@ -29,14 +30,14 @@ class Workers:
             threading.Thread(target=self._work, args=[self._queues[worker]], name=str(worker), daemon=True).start()
         self._queues[worker].put((task, job))
 
-    def collect(self) -> Iterator[tuple[Task, object]]:
-        """The results of the jobs that have ended, or their Errors. Call it when `wakeup` is readable."""
+    def collect(self, complete: Complete) -> None:
+        """Passes on what the jobs that have ended gave. Call it when `wakeup` is readable."""
         os.read(self.wakeup, 4096)
         while self._finished:
             task, outcome = self._finished.popleft()
             if isinstance(outcome, Exception) and not isinstance(outcome, Error):
                 raise outcome
-            yield task, outcome
+            complete(task, outcome)
 
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):  # a full pipe wakes it too

@@ -30,6 +30,13 @@ class EnqueueBurst(NamedTuple):
     run: Run
 
 
+class SetArguments(NamedTuple):
+    """Do the first part of an EnqueueBurst ahead of it."""
+
+    burst: Burst
+    run: Run
+
+
 class Drain(NamedTuple):
     """Wait for all that is on a device's compute queue."""
 
@@ -78,7 +85,7 @@ class Harvest(NamedTuple):
 
 
 DeviceAction: TypeAlias = (
-    Compile | EnqueueStep | EnqueueBurst | Drain | Store | Load | Move | Keep | Fetch | Watch | Harvest
+    Compile | EnqueueStep | EnqueueBurst | SetArguments | Drain | Store | Load | Move | Keep | Fetch | Watch | Harvest
 )
 
 

@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Generator
 from typing import Any
 
-from tgd.daemon.session.actions import Compile, Drain, EnqueueBurst, EnqueueStep, Fetch, Keep, Load, Move, Store
+from tgd.daemon.session.actions import (
+    Compile,
+    Drain,
+    EnqueueBurst,
+    EnqueueStep,
+    Fetch,
+    Keep,
+    Load,
+    Move,
+    SetArguments,
+    Store,
+)
 from tgd.daemon.session.graphs import Burst, Run, reads, writes
 from tgd.daemon.session.ledger import Ledger
 from tgd.daemon.session.memory import Code, Region
@@ -25,9 +37,14 @@ def build(ledger: Ledger, code: Code, source: str, origin: str) -> Work:
         code.failure = ledger.fail(type(error)(f"cannot build {subject}:\n{str(error)[:_MAX_LOG]}"), code.device)
 
 
+def set_arguments(ledger: Ledger, burst: Burst, run: Run) -> Work:
+    if burst.prepared and _is_sound(ledger, burst, run):
+        with contextlib.suppress(Error):  # the burst will meet it again
+            yield SetArguments(burst, run)
+
+
 def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
-    allocations = run.allocations
-    if burst.is_proven and not any(allocations[slot].failure for slot in burst.slots):
+    if burst.is_proven and _is_sound(ledger, burst, run):
         try:
             yield EnqueueBurst(burst, run)
             ledger.kernels += burst.launches
@@ -42,6 +59,10 @@ def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
         burst.is_proven |= is_clean
     # An error here leaves the device in an unknown state, so it is left to end the session.
     yield Drain(burst.device)
+
+
+def _is_sound(ledger: Ledger, burst: Burst, run: Run) -> bool:
+    return not (ledger.has_failed and any(run.allocations[slot].failure for slot in burst.slots))
 
 
 def _run_step(ledger: Ledger, burst: Burst, run: Run, position: int) -> Generator[Any, Any, bool]:

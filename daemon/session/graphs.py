@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tgd.daemon.session.memory import Allocation, Code, Region
+from tgd.daemon.session.ordering import Resource
 from tgd.runtime import dtypes
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import ProtocolError
@@ -15,6 +17,7 @@ from tgd.runtime.items import Symbol, check_launch
 from tgd.runtime.wire.commands import Capture, Copy, Launch, Receive, Replay, Send, Step
 
 _MAX_SCALAR = 1024
+_LONG = 16  # steps, whose arguments take longer to set than a task does to run
 
 
 class Burst:
@@ -31,12 +34,13 @@ class Burst:
         self.launches = sum(isinstance(step, Launch) for step in steps)
         self.is_proven = False  # whether the driver has accepted every step once
         self.prepared: Any = None  # the driver's own form of it
+        self.arguments: Resource | None = None  # of its kernels, if a task of its own sets them ahead of time
 
 
 Part: TypeAlias = Burst | Copy | Send | Receive  # a Copy here is between devices
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Run:
     """One replay's buffers, by slot, and its variables."""
 
@@ -44,6 +48,7 @@ class Run:
     offsets: Sequence[int]
     sizes: Sequence[int]
     replay: Replay
+    frame: Any = None  # the driver's own form of it
 
     def covered(self, slot: int, size: Expr | None = None) -> Region:
         """What a write leaves valid. Past a length that varies there is nothing to be valid, so that is all of it."""
@@ -72,6 +77,9 @@ class Graph:
         for step in capture.steps:
             self._check(step, devices)
         self.parts = self._cut(capture.steps)
+        for _, part in itertools.dropwhile(lambda each: not isinstance(each[1], Receive), self.parts):
+            if isinstance(part, Burst) and len(part.steps) >= _LONG:
+                part.arguments = Resource()  # there is time for them while another host works
 
     def bind(self, replay: Replay, buffers: Mapping[int, Allocation]) -> Run:
         try:
@@ -82,7 +90,7 @@ class Graph:
                 if buffer.device != self._devices[slot] or offset + self._sizes[slot] > buffer.size:
                     raise ProtocolError(f"buffer {handle} does not fit slot {slot} of graph {replay.handle}")
                 self._handles[slot], self._offsets[slot] = handle, offset
-            return Run([buffers[handle] for handle in self._handles], self._offsets, self._sizes, replay)
+            return Run(list(map(buffers.__getitem__, self._handles)), self._offsets, self._sizes, replay)
         except LookupError:
             raise ProtocolError(f"graph {replay.handle} is replayed with an unknown slot or buffer") from None
 

@@ -16,6 +16,7 @@ class Ledger:
     kernels: int = 0
     peer_bytes: int = 0
     failures: list[Failure] = field(default_factory=list)
+    has_failed: bool = False  # ever. Until then no buffer can be spoiled
 
     def fail(self, error: Error, device: int | None = None) -> Failure:
         """Records an error whose text goes on from the name of the device, or of the host."""
@@ -24,6 +25,7 @@ class Ledger:
         return self.record(Failure(kind, f"{where} {error}", secrets.token_hex(8)))
 
     def record(self, failure: Failure) -> Failure:
+        self.has_failed = True
         if len(self.failures) < _MAX_FAILURES and failure not in self.failures:
             self.failures.append(failure)
         return failure

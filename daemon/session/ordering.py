@@ -47,8 +47,10 @@ class Scheduler:
     def __init__(self) -> None:
         self.unfinished: set[Task] = set()
         self.runnable: deque[tuple[Task, object]] = deque()  # with what to resume each
+        self._finished: list[Task] = []
 
     def add(self, task: Task, after: Iterable[Task] = ()) -> None:
+        self.tidy()
         earlier = set(after)
         for resource in task.reads:
             if resource.writer:
@@ -85,13 +87,19 @@ class Scheduler:
         self._release([other for other in task.followers if other.queue == task.queue])
         task.followers = [other for other in task.followers if other.queue != task.queue]
 
+    def tidy(self) -> None:
+        """Takes finished tasks off their resources. That is put off, so that what has waited for them goes first."""
+        while self._finished:
+            task = self._finished.pop()
+            for resource in task.reads:
+                resource.readers.discard(task)
+            for resource in task.writes:
+                if resource.writer is task:
+                    resource.writer = None
+
     def _finish(self, task: Task) -> None:
         self.unfinished.remove(task)
-        for resource in task.reads:
-            resource.readers.discard(task)
-        for resource in task.writes:
-            if resource.writer is task:
-                resource.writer = None
+        self._finished.append(task)
         self._release(task.followers)
         if task.on_done:
             task.on_done()

@@ -120,6 +120,7 @@ class Session:
             while outbox:
                 yield outbox.popleft()
             if self._fatal or not scheduler.runnable:
+                scheduler.tidy()
                 return
             try:
                 task, action = scheduler.step()
@@ -140,7 +141,7 @@ class Session:
             case wire.Replay():
                 graph = _find(self._graphs, command.handle, "graph")
                 run = graph.bind(command, self._buffers)
-                tasks = [self._task_for(position, part, run) for position, part in graph.parts]
+                tasks = [task for position, part in graph.parts for task in self._tasks_for(position, part, run)]
             case wire.Read():
                 source = self._region(command.handle, command.offset, command.size)
                 tasks = [self._task(self._read(command.request, source), Kind.DOWNLOAD, source=source)]
@@ -192,12 +193,19 @@ class Session:
             raise ProtocolError(f"more than {MAX_TASKS} tasks are unfinished")
         return tasks
 
-    def _task_for(self, position: int, part: Part, run: Run) -> Task:
-        if isinstance(part, Burst):
-            allocations = run.allocations
-            reads = [*[allocations[slot].block for slot in part.only_reads], *part.programs.values()]
-            writes = [allocations[slot].block for slot in part.writes]
-            return Task(compute.run_burst(self.ledger, part, run), reads, writes, part.device)
+    def _tasks_for(self, position: int, part: Part, run: Run) -> list[Task]:
+        if not isinstance(part, Burst):
+            return [self._transfer(position, part, run)]
+        allocations = run.allocations
+        reads = [*[allocations[slot].block for slot in part.only_reads], *part.programs.values()]
+        writes = [allocations[slot].block for slot in part.writes]
+        task = Task(compute.run_burst(self.ledger, part, run), reads, writes, part.device)
+        if not part.arguments:
+            return [task]
+        reads.append(part.arguments)
+        return [Task(compute.set_arguments(self.ledger, part, run), (), [part.arguments], part.device), task]
+
+    def _transfer(self, position: int, part: wire.Copy | wire.Send | wire.Receive, run: Run) -> Task:
         place = run.replay.handle, run.replay.number, position
         if isinstance(part, wire.Copy):
             target, source = run.region(part.dst, part.size), run.region(part.src, part.size)

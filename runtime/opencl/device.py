@@ -23,6 +23,8 @@ _serials = itertools.count()
 class Memory:
     """An allocation. On a CPU it is host memory, which copies reach without waiting behind the driver's kernels."""
 
+    __slots__ = ("_parts", "buffer", "device", "host", "serial")
+
     def __init__(self, device: Device, size: int) -> None:
         self.device = device
         self.serial = next(_serials)

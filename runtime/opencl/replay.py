@@ -30,7 +30,7 @@ class Frame(NamedTuple):
     memories: Sequence[Memory]
     offsets: Sequence[int]
     sizes: Sequence[int]
-    values: Values
+    values: Values  # an object of this frame's own
 
     def argument(self, slot: int) -> cl.Buffer | None:
         return self.memories[slot].argument(self.offsets[slot], self.sizes[slot])
@@ -72,6 +72,7 @@ class Prepared:
         self._buffers: defaultdict[int, list[tuple[cl.Kernel, int]]] = defaultdict(list)
         self._symbols: defaultdict[Symbol, list[tuple[cl.Kernel, int]]] = defaultdict(list)
         self._bound: dict[int, tuple[int, int]] = {}
+        self._values: Values | None = None  # stands for the frame that is bound, whose memory must not be kept
         self._grids: dict[tuple[Expr, ...], int] = {}  # launches share a few grids, and each is evaluated once
         self._calls: list[tuple[Launch | Copy, cl.Kernel | None, int, Grid]] = []
         # A CPU's threads end a tiny kernel before the next is enqueued, and have to be woken again for each.
@@ -94,8 +95,8 @@ class Prepared:
         """Returns what `enqueue_step` would for each."""
         events: list[cl.Event | None] = []
         device, queue, launch = self._device, self._device.compute, cl.enqueue_nd_range_kernel
+        self.bind(frame)
         try:
-            self._bind(frame)
             grids = [_grid(sizes, frame.values) for sizes in self._grids]
             with device.held_back() if self._is_held_back else _AT_ONCE:
                 for step, kernel, number, group in self._calls:
@@ -110,7 +111,17 @@ class Prepared:
             raise translate(error, "a replay") from None
         return events
 
-    def _bind(self, frame: Frame) -> None:
+    def bind(self, frame: Frame) -> None:
+        """Sets the kernels' arguments, unless they are this frame's already."""
+        if frame.values is not self._values:
+            self._values = None
+            try:
+                self._set_arguments(frame)
+            except (cl.Error, ValueError) as error:
+                raise translate(error, "a replay") from None
+            self._values = frame.values
+
+    def _set_arguments(self, frame: Frame) -> None:
         memories, offsets, bound = frame.memories, frame.offsets, self._bound
         for slot, uses in self._buffers.items():
             if bound.get(slot) != (place := (memories[slot].serial, offsets[slot])):

@@ -78,6 +78,17 @@ def test_a_long_run_of_tiny_kernels_keeps_its_order_in_every_replay(cluster, pro
         assert floats(b) == [second]
 
 
+def test_replays_that_queue_behind_another_host_each_keep_their_own_arguments(cluster, launch):
+    near, far = cluster.devices[0], cluster.devices[2]
+    source, arrived, total = holding(far, RAMP), near.alloc(RAMP.nbytes), near.placeholder(RAMP.nbytes)
+    steps = [launch("fill", total, tgd.Variable("start", 0, 99)), *[launch("add", total, arrived)] * 20]
+    graph = cluster.capture([ExecItem.copy(arrived, source), *steps])
+    totals = [near.alloc(RAMP.nbytes) for _ in range(30)]
+    for start, buffer in enumerate(totals):
+        graph.replay({total: buffer}, {"start": start})
+    assert list(map(floats, totals)) == [(start + 20 * RAMP).tolist() for start in range(30)]
+
+
 def test_views_share_memory(cluster, launch):
     buffer = holding(cluster.devices[0], RAMP)
     buffer.view(4, 8).write(np.float32([-1, -2]))

@@ -49,7 +49,7 @@ def test_a_lost_host_fails_every_waiter_and_nothing_else(daemon, tmp_path, blow)
         processes = [psutil.Process(victim.process.pid), *family(victim.process.pid)]
         flag, spin = spinning(b)
         cluster.run([spin])
-        totals = tgd.all_reduce(parts)  # which cannot end behind that kernel
+        totals = tgd.all_reduce([part + 1 for part in parts])  # which cannot end behind that kernel
         Tensor.realize(*totals)
         with ThreadPoolExecutor(4) as pool:
             waiters = [pool.submit(wait) for wait in (totals[0].numpy, totals[1].numpy, flag.read, cluster.synchronize)]

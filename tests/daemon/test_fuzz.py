@@ -166,8 +166,9 @@ def play(machine, seed):
             has_heard = work(0) | work(1) | work(0)
             if owners:
                 if not executor.settle(complete):
-                    assert select.select([executor.wakeup], [], [], 60)[0], "a device never answered"
-                    executor.collect(complete)
+                    executor.hand_over()
+                    assert select.select([executor.workers.wakeup], [], [], 60)[0], "a device never answered"
+                    executor.workers.collect(complete)
             elif not (has_heard or any(s._scheduler.runnable and not s._fatal for s in sessions)):
                 return
 

@@ -8,7 +8,17 @@ from msgspec.structs import replace
 from support.devices import SMALL
 
 from tgd.daemon.accounts import Accounts
-from tgd.daemon.session.actions import Compile, Drain, EnqueueStep, Load, Store, TellClient, TellPeer
+from tgd.daemon.session.actions import (
+    Compile,
+    Drain,
+    EnqueueBurst,
+    EnqueueStep,
+    Load,
+    SetArguments,
+    Store,
+    TellClient,
+    TellPeer,
+)
 from tgd.daemon.session.state import Session
 from tgd.runtime.devices import OPENCL_C
 from tgd.runtime.expr import MAX_DEPTH, Apply
@@ -122,6 +132,16 @@ def test_a_receiver_grants_more_well_within_the_window_and_at_the_end(rig):
 def test_small_data_may_arrive_before_its_receive(rig):
     rig.hear(Chunk((rig.handles + 1, 1, 0), 0, b"1234"))
     assert kinds(rig.run(wire.Receive(0, 4, 0, 0), kernel(1, [0]))) == [EnqueueStep]
+
+
+def test_a_long_burst_gets_its_arguments_while_it_waits_for_a_peer(rig):
+    rig.run(wire.Receive(0, 4, 0, 0), *[kernel(1, [0])] * 20)
+    rig.hear(Chunk((rig.handles, 1, 0), 0, b"1234"))[0].burst.prepared = object()
+    rig.end_kernels()
+    assert kinds(rig.send(*[wire.Replay(rig.handles, number, [], {}) for number in (2, 3)])) == [SetArguments]
+    enqueued, following = rig.hear(Chunk((rig.handles, 2, 0), 0, b"1234"))
+    assert kinds([enqueued, following]) == [EnqueueBurst, SetArguments]
+    assert (enqueued.run.replay.number, following.run.replay.number) == (2, 3)
 
 
 def test_a_lost_peer_spoils_what_waited_for_it_and_the_failure_travels_on(rig):
