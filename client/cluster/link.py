@@ -21,6 +21,7 @@ from tgd.runtime.wire.waiting import Waiter
 
 _decode = decoder_for(wire.Report)
 _MAX_PENDING = 4096
+_WAIT_MS = 25
 
 
 class Traffic(Struct):
@@ -130,7 +131,7 @@ class Link:
         """Takes in a message, if there is one or, with `wait`, if one comes in a moment."""
         dialled = self.channel.dialled
         look = partial(zmq.zmq_poll, [(socket, zmq.POLLIN) for socket in dialled])
-        if not (ready := self._waiter.wait(partial(look, 0), partial(look, sockets.WAIT_MS)) if wait else look(0)):
+        if not (ready := self._waiter.wait(partial(look, 0), partial(look, _WAIT_MS)) if wait else look(0)):
             return False
         socket = cast(sockets.Socket, ready[0][0])
         if not (frames := sockets.receive(socket)):

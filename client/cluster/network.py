@@ -11,7 +11,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 
 from tgd.client.cluster import interrupts
 from tgd.client.cluster.contact import await_any
@@ -53,8 +52,9 @@ class Network:
         try:
             self._leases.extend(Lease(host, timeout, lease) for host in hosts)
             self._await_admission()
-            link = partial(Link, timeout=timeout, traffic=self.traffic, waiter=Waiter())
-            self.links.extend(itertools.starmap(link, enumerate(self._leases)))
+            waiter = Waiter()
+            for number, admitted in enumerate(self._leases):
+                self.links.append(Link(number, admitted, timeout, self.traffic, waiter))
             self._keeper.start()
             self._await_engines()
         except BaseException:

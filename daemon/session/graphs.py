@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -77,9 +76,10 @@ class Graph:
         for step in capture.steps:
             self._check(step, devices)
         self.parts = self._cut(capture.steps)
-        for _, part in itertools.dropwhile(lambda each: not isinstance(each[1], Receive), self.parts):
-            if isinstance(part, Burst) and len(part.steps) >= _LONG:
-                part.arguments = Resource()  # there is time for them while another host works
+        if any(isinstance(step, Receive) for step in capture.steps):  # then there is time while another host works
+            for _, part in self.parts:
+                if isinstance(part, Burst) and len(part.steps) >= _LONG:
+                    part.arguments = Resource()
 
     def bind(self, replay: Replay, buffers: Mapping[int, Allocation]) -> Run:
         try:

@@ -16,7 +16,6 @@ from tgd.runtime.wire.base import MAX_FRAME
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
-WAIT_MS = 25
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
 _NOW = int(zmq.DONTWAIT)
 _MORE = int(zmq.SNDMORE) | _NOW
@@ -32,7 +31,6 @@ def dial(address: Address, token: Token | None = None, monitor: str | None = Non
     try:
         socket.reconnect_ivl = 20
         socket.reconnect_ivl_max = 200
-        socket.rcvtimeo = WAIT_MS
         if token:
             socket.curve_serverkey = token.host_key
             socket.curve_publickey, socket.curve_secretkey = public_key(token.secret), token.secret
@@ -141,10 +139,10 @@ def send(socket: Socket, prefix: bytes | None, header: bytes, payload: zmq.Frame
         pass
 
 
-def receive(socket: Socket, wait: bool = False) -> list[zmq.Frame]:
-    """The frames of the next message, or none if there is none. `wait` waits WAIT_MS for it."""
+def receive(socket: Socket) -> list[zmq.Frame]:
+    """The frames of the next message, or none if there is none."""
     try:
-        frames = [socket.recv(0 if wait else _NOW, copy=False)]
+        frames = [socket.recv(_NOW, copy=False)]
     except zmq.Again:
         return []
     while frames[-1].more:
