@@ -14,7 +14,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _SHORT = 1.5e-3  # seconds
-_STREAK = 2  # of short waits, after which the next is expected to be one too
+_STREAK = 3  # of short waits, after which the next is expected to be one too
 
 
 class Waiter:

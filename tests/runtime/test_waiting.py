@@ -32,8 +32,8 @@ def polled(monkeypatch):
 
 
 def test_a_thread_polls_only_while_its_waits_keep_being_short(polled):
-    waits = [SHORT, SHORT, SHORT, LONG, LONG, SHORT, LONG, SHORT, LONG]
-    assert list(map(polled, waits)) == [0, 0, SHORT, 1.5e-3, 0, 0, 0, 0, 0]
+    waits = [SHORT, SHORT, SHORT, SHORT, LONG, LONG, SHORT, SHORT, LONG]
+    assert list(map(polled, waits)) == [0, 0, 0, SHORT, 1.5e-3, 0, 0, 0, 0]
 
 
 def test_it_polls_for_as_long_as_it_is_asked_to(polled):
