@@ -1,6 +1,6 @@
-"""Runs the benchmarks that are named, or all. It prints a Markdown table, and fails if a target is missed.
+"""Runs the benchmarks that are named, or all those for a CPU.
 
-The table and a plot are also left in build/.
+It prints a Markdown table, leaves that and a plot in build/, and fails if a target is missed.
 """
 
 import importlib
@@ -26,9 +26,10 @@ NAMES = (
     "profiling",
     "viewer",
 )
+ON_REQUEST = ("gpu",)
 
-if unknown := set(sys.argv[1:]) - set(NAMES):
-    sys.exit(f"there is no benchmark {unknown.pop()!r}, only {', '.join(NAMES)}")
+if unknown := set(sys.argv[1:]) - {*NAMES, *ON_REQUEST}:
+    sys.exit(f"there is no benchmark {unknown.pop()!r}, only {', '.join(NAMES + ON_REQUEST)}")
 results, lines = defaultdict(list), ["| Work | tgd | Reference | Ratio | Target |\n|---|---|---|---|---|"]
 print(lines[0])
 for name in sys.argv[1:] or NAMES:

@@ -1,10 +1,9 @@
-"""This machine's first GPU, against PyTorch's eager mode on the same card. Without one, it measures nothing.
+"""This machine's first GPU, against PyTorch's eager mode on the same card.
 
 The models have random weights, which cost what trained ones do, so that nothing has to be downloaded.
 """
 
 import contextlib
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,6 +17,7 @@ import tgd
 from benchmarks import replay
 from benchmarks.harness import Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
 from benchmarks.kernels import STREAMS
+from benchmarks.language import LONG, TOKENS, reference_tokens
 from benchmarks.transport import copies, rate
 from examples import resnet
 from tgd import Tensor
@@ -29,7 +29,6 @@ LLAMAS = {  # width, inner width, layers, heads and key heads
     "SmolLM2-135M": (576, 1536, 30, 9, 3),
     "SmolLM2-1.7B": (2048, 8192, 24, 32, 32),
 }
-TOKENS, LONG = 32, 128
 
 
 def times(cluster: tgd.Cluster, ours: Callable[[], Tensor], theirs: Callable[[], torch.Tensor]) -> list[float]:
@@ -101,14 +100,6 @@ def llama(name: str) -> transformers.PreTrainedModel:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def reference_tokens(model: torch.nn.Module, fed: list[int]) -> Iterator[int]:
-    cache = None
-    while True:
-        output = model(torch.tensor([fed], device="cuda"), past_key_values=cache, use_cache=True, logits_to_keep=1)
-        cache, fed = output.past_key_values, [int(output.logits.argmax())]
-        yield fed[0]
-
-
 def language(cluster: tgd.Cluster, name: str) -> Iterator[Result]:
     reference, prompt = llama(name), list(range(LONG))
     with saved(reference) as folder:
@@ -133,8 +124,7 @@ PARTS = [latency, kernels, classifier, *(partial(language, name=name) for name i
 
 def measure() -> Iterator[Result]:
     if not torch.cuda.is_available():
-        print("gpu is left out: PyTorch finds no GPU here", file=sys.stderr)
-        return
+        raise SystemExit("PyTorch finds no GPU here")
     transformers.logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False
     with tcp_cluster(2, kind="gpu") as cluster, torch.inference_mode():

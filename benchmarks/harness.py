@@ -118,6 +118,9 @@ def daemons(
 def tcp_cluster(
     hosts: int, is_pinned: bool = False, is_encrypted: bool = False, kind: str = "cpu"
 ) -> Iterator[tgd.Cluster]:
-    with daemons(hosts, is_pinned, is_encrypted, kind) as addresses, tgd.connect(*addresses) as cluster:
+    with (
+        daemons(hosts, is_pinned, is_encrypted, kind) as addresses,
+        tgd.connect(*(f"{address}#0" for address in addresses)) as cluster,
+    ):
         time.sleep(3)  # each starts a spare engine now
         yield cluster

@@ -21,10 +21,10 @@ tgd.cli.main()
 
 
 @torch.inference_mode()
-def reference_tokens(model: torch.nn.Module, fed: list[int]) -> Iterator[int]:
+def reference_tokens(model: transformers.PreTrainedModel, fed: list[int]) -> Iterator[int]:
     cache = None
     while True:
-        output = model(torch.tensor([fed]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+        output = model(torch.tensor([fed]).to(model.device), past_key_values=cache, use_cache=True, logits_to_keep=1)
         cache, fed = output.past_key_values, [int(output.logits.argmax())]
         yield fed[0]
 

@@ -60,7 +60,7 @@ def all_reduces(plain: tgd.Cluster, encrypted: tgd.Cluster, ring: Elsewhere) -> 
             assert all(work.is_right() for work in ours)
             time, curve, slow, *floors = (seconds / count for seconds in times)
             title = f"all-reduce, {format_bytes(size)}, {f'each of {count} in a row' if count > 1 else 'one alone'}"
-            figures, target = f"{duration(time)}; CURVE {duration(curve)}", 1.5 if count > 1 else None
+            figures, target = f"{duration(time)}; CURVE {duration(curve)}", 1.5 if size < SIZE else None
             yield at_least(f"{title}, speed", figures, f"Gloo: {duration(slow)}", slow / time, target)
             for floor in floors:
                 yield at_most(title, duration(time), f"bare ring: {duration(floor)}", time / floor, 1.25)

@@ -182,6 +182,8 @@ def all_devices() -> Iterator[tuple[int, int, DeviceInfo]]:
     except cl.Error:
         return
     for number, platform in enumerate(platforms):
+        if platform in platforms[:number]:
+            continue  # the loader was told of this driver twice
         try:
             handles = platform.get_devices()
         except cl.Error:

@@ -1,12 +1,16 @@
 import os
+import shutil
 import stat
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 from support.daemons import assert_refused, family, have_ended, run_tgd, secure, serving
 
 import tgd
+
+VENDORS = sorted(Path("/etc/OpenCL/vendors").glob("pocl*.icd"))
 
 
 @pytest.fixture
@@ -56,6 +60,16 @@ def test_with_no_driver_it_says_what_to_install(home, tmp_path):
     # PoCL's wheel cannot be hidden, so it is told to offer nothing.
     result = run_tgd("serve", TGD_HOME=str(home), OCL_ICD_VENDORS=str(tmp_path), POCL_DEVICES="none")
     assert_refused(result, "no working OpenCL device", "pocl-opencl-icd")
+
+
+@pytest.mark.skipif(not VENDORS, reason="PoCL is not installed for the ICD loader")
+def test_a_driver_that_is_registered_twice_is_listed_once(home, tmp_path):
+    lists = []
+    for name in ("first.icd", "second.icd"):
+        shutil.copy(VENDORS[0], tmp_path / name)
+        lists.append(run_tgd("serve", "--devices", "abacus", TGD_HOME=str(home), OCL_ICD_VENDORS=str(tmp_path)).stderr)
+    assert "listed here: 0: " in lists[0]
+    assert lists[1] == lists[0]
 
 
 def test_a_taken_port_is_refused_and_its_neighbour_is_left_free():

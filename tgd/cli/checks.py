@@ -38,11 +38,13 @@ class Finding(NamedTuple):
 
 def this_machine(is_host: bool) -> Iterator[Finding]:
     bad: Verdict = "FAIL" if is_host else "note"
+    drivers: list[str] = []
     try:
         found = discover([], 0)
     except tgd.Error as error:
         yield Finding(bad, f"this machine {error}")
     else:
+        drivers = [*(offer.info.driver for offer in found.offers), *found.problems]
         for offer in found.offers:
             info = offer.info
             text = f"device here: {info.name}, {format_bytes(info.memory_total)} ({info.driver})"
@@ -52,7 +54,8 @@ def this_machine(is_host: bool) -> Iterator[Finding]:
         yield Finding("ok", f"linker: {linker}")
     else:
         yield Finding("note", "no `ld` is on the PATH, and PoCL may need it for the CPU: install binutils")
-    yield from _nvidia()
+    if not any("NVIDIA" in driver for driver in drivers):  # the loader has other ways than its folder to find it
+        yield from _nvidia()
     yield _port()
     yield from _keys()
 
