@@ -34,7 +34,7 @@ CHOICES = Choices()
 def opt_in(*, tensor_cores: bool = False, images: bool = False) -> Iterator[None]:
     """Within the block, kernels use these features on the devices that have them. It holds for all threads.
 
-    `tensor_cores` multiplies float32 as TF32, which has 10 bits of mantissa. It has not yet been run on hardware.
+    `tensor_cores` multiplies float32 as TF32, which has 10 bits of mantissa. TF32 has not been checked on hardware.
     """
 
     def switch(*features: bool) -> None:
