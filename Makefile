@@ -51,8 +51,9 @@ peers: .peers/tinygrad/installed .peers/pocl/installed .peers/llama/installed
 	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build --log-level ERROR -DGGML_RPC=ON \
 		-DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 	cmake --build $(@D)/build --parallel $$(nproc) --target llama ggml-rpc-server
-	PYTHONPATH=$(@D) $(BIN)/python $(@D)/vendor/llama.cpp/convert_hf_to_gguf.py --outtype bf16 --outfile $(@D)/model.gguf \
-		$$($(BIN)/hf download --quiet $(MODEL) --include '*.json' --include model.safetensors)
+	for file in config.json tokenizer.json tokenizer_config.json model.safetensors; do \
+		$(BIN)/hf download --quiet --local-dir $(@D)/model $(MODEL) $$file || exit; done
+	PYTHONPATH=$(@D) $(BIN)/python $(@D)/vendor/llama.cpp/convert_hf_to_gguf.py --outtype bf16 --outfile $(@D)/model.gguf $(@D)/model
 	@touch $@
 
 # Fails, and says which package to install, if no OpenCL driver here can run a kernel on the CPU.
