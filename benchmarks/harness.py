@@ -57,7 +57,8 @@ class Elsewhere(NamedTuple):
 
     def times(self, repeats: int) -> list[float]:
         assert self.process.stdin and self.process.stdout
-        print(self.name, repeats, file=self.process.stdin, flush=True)
+        if self.process.poll() is None:
+            print(self.name, repeats, file=self.process.stdin, flush=True)
         is_ready = select.select([self.process.stdout], [], [], 120)[0]
         if not (is_ready and (answer := self.process.stdout.readline())):
             self.process.kill()
