@@ -12,33 +12,35 @@ from tgd.compiler.kernel.survey import SIDE_BY_SIDE, WIDTHS, Survey, condition, 
 from tgd.compiler.rewrite import PatternMatcher, UPat, graph_rewrite, rule
 from tgd.compiler.simplify import simplify
 
+_NO_LANES = (0, 0, 0)
+
 
 def expand(ast: UOp) -> UOp:
     while True:
         survey = Survey(ast)
         scores = {axis: _lane_score(survey, axis) for axis in survey.of_type(*SIDE_BY_SIDE)}
-        if not scores or scores[best := max(scores, key=scores.__getitem__)] <= (0, 0):
+        if not scores or scores[best := max(scores, key=scores.__getitem__)] <= _NO_LANES:
             return simplify(graph_rewrite(ast, UNROLL))
         ast = _vectorise(survey, best)
 
 
-def _lane_score(survey: Survey, axis: UOp) -> tuple[int, int]:
-    """How well a range would do as lanes. The accesses in the innermost loops count first."""
+def _lane_score(survey: Survey, axis: UOp) -> tuple[int, int, int]:
+    """How well a range would do as lanes. The accesses in the innermost loops count first, and then its width."""
     varying = [node for node in survey.nodes if axis in node.ranges and node is not axis]
     if extent(axis).arg not in WIDTHS or any(node.shape or node.op in (Op.RANGE, Op.SCRATCH) for node in varying):
-        return 0, 0
+        return _NO_LANES
     accesses = [node for node in varying if node.op in (Op.LOAD, Op.STORE)]
     if any(access.arg > 1 for access in accesses):
-        return 0, 0
+        return _NO_LANES
     # Each lane's index is computed apart, which would repeat any stores that it comes after.
     addressing = toposort([part for access in accesses for part in (access.src[1], condition(access))])
     if any(node.op is Op.STORE and axis in node.ranges for node in addressing):
-        return 0, 0
+        return _NO_LANES
     # In filling or reading a tile, one side that is contiguous is enough.
     against = 0 if any(pointer(access).op is Op.SCRATCH for access in accesses) else -1
     votes = {access: 1 if step_along(access, axis) == 1 else against for access in accesses}
     inner = [vote for access, vote in votes.items() if any(r.arg.type is AxisType.REDUCE for r in access.ranges)]
-    return sum(inner), sum(votes.values()) + (not accesses)
+    return sum(inner), extent(axis).arg * (sum(inner) > 0), sum(votes.values()) + (not accesses)
 
 
 def _vectorise(survey: Survey, axis: UOp) -> UOp:
