@@ -13,6 +13,7 @@ from tgd.compiler.kernel.survey import Survey, extent, pointer, size_in_bytes, s
 
 _WORK_PER_ITEM = 4096  # elements; below this, a CPU driver spends more on starting a work-item than in it
 _SQUARE = 16
+_STRIP = 64  # elements of each row, for a work-item that sums down columns
 _WINDOW = 64  # elements
 _WORTH_UNROLLING = 1 << 17  # turns; for fewer, it takes longer to compile than it will ever save
 _CACHED = 64 << 10  # bytes; a smaller buffer is probably in a cache already
@@ -78,7 +79,8 @@ def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
     if merit(best)[0] > 0 and best in outputs:
         width = draft.widen(best.arg.number, lanes, as_lanes=True)
         others = [axis for axis in shared if axis is not best]
-        accumulators //= draft.widen(best.arg.number, 4 if accumulators > 8 or not others else 2) if width > 1 else 1
+        vectors = accumulators // 4 if others else min(_STRIP // lanes, accumulators)
+        accumulators //= draft.widen(best.arg.number, vectors) if width > 1 else 1
         shared = others
     elif merit(best)[0] > 0:
         for closer in survey.closers:

@@ -18,6 +18,7 @@ from tgd.compiler.kernel.survey import condition, extent, static_extent, step_al
 _LEAST_WORK = 1 << 21  # multiplications. Below this, a large tile takes longer to compile than it will ever save
 _LEAST_ROWS = 16  # that pay for a panel, where there would be no vectors without it
 _MANY_ROWS = 256  # that pay for one anyway, if the operand does not fit the cache
+_SOME_ROWS = 64  # that pay for one where few registers would make any other tile small
 _LEAST_DEPTH = 16
 _PAGE = 1024  # elements
 _AHEAD = 16  # turns
@@ -26,6 +27,7 @@ _AHEAD = 16  # turns
 class _Layout(NamedTuple):
     columns: UOp
     rows: list[UOp]  # the axes of the grid that the panel is the same along
+    is_packed: bool = False  # its buffer is in panels already
 
 
 def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
@@ -35,9 +37,11 @@ def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
     if not all(map(static_extent, reduced)) or any(not closer.ranges.issubset(grid) for closer in survey.reductions):
         return False
     depth = sum(turns(closer.src[1:]) for closer in survey.reductions)
-    if depth < _LEAST_DEPTH or depth * turns(grid) < _LEAST_WORK or (layout := _find_layout(draft, lanes)) is None:
+    if depth < _LEAST_DEPTH or depth * turns(grid) < _LEAST_WORK:
         return False
-    columns, rows = layout
+    if (layout := _find_layout(draft, lanes, registers)) is None:
+        return False
+    columns, rows, is_packed = layout
     # The panel shares the cache with the rows that pass through it.
     itemsize = max(closer.dtype.itemsize for closer in survey.reductions)
     room = draft.info.local_memory * 5 // 8 // (depth * lanes * max(itemsize, 4))
@@ -45,45 +49,52 @@ def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
         return False
     # Where each step of the sum is on another page of the rows, no CPU foresees it. A tall tile uses more of a line.
     steps = [step_along(load, reduced[-1]) or 0 for load in inner_loads(survey) if rows[-1] in load.ranges]
-    is_tall = max(steps, default=0) >= _PAGE
+    is_tall = registers > 16 and max(steps, default=0) >= _PAGE
     vectors = draft.widen(columns.arg.number, min(2 if is_tall else registers // 8, room))
     height = min((registers - 4) // max(vectors, 2), 16 if is_tall else 8)
     for axis in reversed(rows):
         height //= draft.widen(axis.arg.number, height)
     if is_tall:
         draft.apply(OptOps.PREFETCH, reduced[-1].arg.number, _AHEAD)
-    for closer in survey.reductions:
+    for closer in () if is_packed else survey.reductions:
         draft.apply(OptOps.STAGE, closer.src[1].arg.number, extent(closer.src[1]).hi)
     _loop_over_rows(draft, [axis.arg.number for axis in rows], turns(rows))
     return True
 
 
-def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
+def _find_layout(draft: Draft, lanes: int, registers: int) -> _Layout | None:
     survey = draft.survey
     loads, grid, reduced = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
 
     def filled(axis: UOp) -> float:
         return extent(axis).hi / (extent(axis).hi + -extent(axis).hi % lanes)
 
+    def usual(axis: UOp) -> int:
+        """Of an extent that varies. With many registers the other tiles are nearly as good, so it takes no risk."""
+        return max((extent(axis).lo + extent(axis).hi) // 2 if registers <= 16 else extent(axis).lo, 1)
+
     def loads_along(axis: UOp) -> list[UOp]:
         return [load for load in loads if axis in load.ranges]
 
     has_vectors = any(contiguity(loads_along(axis), axis) > 0 and filled(axis) > 0.7 for axis in (*grid, *reduced))
+    # A window's own loops are too short for vectors, and it walks the image in strides. A panel mends both.
+    is_window = any(len(c.src) > 2 and extent(c.src[-1]).hi < _LEAST_DEPTH for c in survey.reductions)
     found = []
     for axis in grid:
         panel = loads_along(axis)
         rows = [other for other in grid if all(other not in load.ranges for load in panel)]
         if not panel or len(panel) == len(loads) or not static_extent(axis) or filled(axis) < 0.85:
             continue
-        if (reuse := math.prod(max(extent(other).lo, 1) for other in rows)) < _LEAST_ROWS:
+        if (reuse := math.prod(map(usual, rows))) < _LEAST_ROWS:
             continue
         if any(axis in condition(load).ranges for load in panel) and turns(reduced) > reuse:
             continue  # masked elements are copied one by one, which takes longer than to store a result out of order
         steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
         if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
-            return None  # its buffer is in panels already
+            return None if contiguity(survey.stores, axis) > 0 else _Layout(axis, rows, is_packed=True)
         is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= draft.info.local_memory
-        if not has_vectors or (is_large and contiguity(survey.stores, axis) > 0):
+        pays = is_large or (registers <= 16 and reuse >= _SOME_ROWS)
+        if is_window or not has_vectors or (pays and contiguity(survey.stores, axis) > 0):
             found.append(_Layout(axis, rows))
     return max(found, key=lambda layout: contiguity(survey.stores, layout.columns), default=None)
 

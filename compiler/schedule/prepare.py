@@ -10,6 +10,7 @@ from tgd.compiler.schedule.blocks import find_chains, in_blocks
 from tgd.compiler.schedule.repeats import Repeats
 from tgd.compiler.schedule.stages import in_stages
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.schedule.transposes import along_sum
 from tgd.compiler.shard.distribute import distribute
 from tgd.compiler.shard.pieces import Spread, home
 
@@ -20,7 +21,7 @@ def prepare(order: list[UOp], wanted: Collection[UOp]) -> tuple[dict[UOp, Spread
     if chains := find_chains(_parts(spreads), {storage_of(part) for node in wanted for part in spreads[node].parts}):
         spreads = _rewritten(spreads, lambda node, done: in_blocks(chains[node], done) if node in chains else None)
     repeats = Repeats()
-    spreads = _rewritten(spreads, lambda node, done: in_stages(repeats.folded(_as_call(_on(node, done)))))
+    spreads = _rewritten(spreads, lambda node, done: in_stages(along_sum(repeats.folded(_as_call(_on(node, done))))))
     order = _parts(spreads)
     spreads = {node: spread._replace(parts=tuple(map(storage_of, spread.parts))) for node, spread in spreads.items()}
     needed = toposort(part for node in wanted for part in spreads[node].parts)

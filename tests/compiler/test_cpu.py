@@ -8,6 +8,7 @@ import torch
 from support.devices import compiling_with, source_of
 from support.reference import assert_same, floats
 
+import tgd
 from tgd import Tensor
 from tgd.compiler.kernel.pipeline import compile_kernel
 
@@ -16,19 +17,26 @@ def conv(x, w, **options):
     return x.conv2d(w, **options) if isinstance(x, Tensor) else torch.conv2d(x, w, **options)
 
 
+def set_width(device, lanes, monkeypatch):
+    monkeypatch.setattr(device, "info", msgspec.structs.replace(device.info, vector_width=lanes))
+
+
 CASES = {  # the function, its inputs, and whether it packs a panel
     "odd sizes": (lambda a, b: a @ b, [(259, 101), (101, 187)], True),
     "transposed": (lambda a, b: (a.T @ b.T).relu(), [(70, 1024), (250, 70)], True),
     "few rows": (lambda a, b: a @ b, [(60, 200), (200, 192)], False),
     "short rows": (lambda v, a, b: (v @ a.T).relu() * (v @ b.T), [(1, 203), (101, 203), (101, 203)], False),
     "convolution": (lambda x, w: conv(x, w, padding=1, stride=2), [(2, 16, 30, 29), (48, 16, 3, 3)], True),
+    "unpadded": (lambda x, w: conv(x, w), [(1, 16, 34, 34), (19, 16, 3, 3)], True),
     "depthwise": (lambda x, w: conv(x, w, padding=1, groups=20), [(1, 20, 30, 29), (20, 1, 3, 3)], False),
     "transposition": (lambda x: x.T + 1, [(300, 77)], False),
 }
 
 
 @pytest.mark.parametrize("lanes", [4, 8])
-def test_panels_and_blocks(cluster, lanes):
+def test_panels_and_blocks(cluster, lanes, monkeypatch):
+    set_width(cluster.devices[0], 16, monkeypatch)  # so that each case is one kernel, and padding is masked
+
     def policy(ast, info):
         return compile_kernel(ast, msgspec.structs.replace(info, vector_width=lanes, local_memory=32 << 10))
 
@@ -40,6 +48,58 @@ def test_panels_and_blocks(cluster, lanes):
     cluster.run(items)
     for name, case in CASES.items():
         assert_same(results[name], case[0](*map(torch.tensor, arrays[name])), atol=1e-4, label=name)
+
+
+@pytest.fixture
+def narrow(cluster, monkeypatch):
+    """A device with AVX2's vectors, whatever this machine has."""
+    set_width(cluster.devices[0], 8, monkeypatch)
+    return cluster.devices[0]
+
+
+def gradient(x, w, scale):
+    w.requires_grad = True
+    ((x @ w) * scale).sum().backward()
+    return w.grad
+
+
+COPIED = {  # the function, its inputs, and how many kernels it takes
+    "both operands": (lambda a, b: a.T @ b, [(1030, 512), (1030, 512)], 3),
+    "a sliced operand": (lambda a, b: a[:, 3:300].T @ b.T, [(1024, 512), (257, 1024)], 2),
+    "a gradient": (gradient, [(1024, 512), (512, 512), (1024, 512)], 3),
+    "panels alone": (lambda a, b: a @ b, [(256, 1024), (1024, 512)], 1),
+    "padding": (lambda x, w: conv(x, w, padding=(2, 1)), [(1, 32, 15, 14), (40, 32, 3, 3)], 2),
+    "little padding": (lambda x, w: conv(x, w, padding=1), [(1, 4, 15, 14), (8, 4, 3, 3)], 1),
+}
+
+
+@pytest.mark.parametrize("name", COPIED)
+def test_a_cpu_with_few_registers_copies_awkward_operands(narrow, name):
+    function, shapes, kernels = COPIED[name]
+    arrays = [floats(*shape) for shape in shapes]
+    result = function(*(Tensor(array, narrow).realize() for array in arrays))
+    items = result.schedule()
+    tgd.Cluster.of(narrow).run(items)
+    assert len(items) == kernels
+    assert_same(result, function(*(torch.tensor(array).double() for array in arrays)).float(), atol=1e-3)
+
+
+def test_panels_serve_any_number_of_rows(narrow):
+    x, w = floats(128, 200), floats(100, 200)
+    product, rows = tgd.jit(lambda x, w, count: x[:count] @ w.T), tgd.Variable("rows", 1, 128)
+    inputs = Tensor(x, narrow), Tensor(w, narrow)
+    for count in (1, 5, 6, 7, 127, 128):
+        assert_same(product(*inputs, rows.bind(count)), x[:count] @ w.T, atol=1e-4)
+
+
+def test_packed_weights_keep_the_lanes_when_a_tile_is_four_pixels_wide(narrow):
+    x, w = floats(1, 64, 9, 10), floats(8, 64, 3, 3, 16)
+    weights = Tensor(w, narrow).realize().permute(0, 4, 1, 2, 3).reshape(128, 64, 3, 3)
+    result = Tensor(x, narrow).realize().conv2d(weights)
+    [item] = result.schedule()
+    tgd.Cluster.of(narrow).run([item])
+    assert "float8 acc" in source_of(item) and "__local" not in source_of(item)
+    assert_same(result, conv(torch.tensor(x), torch.tensor(np.moveaxis(w, 4, 1).reshape(128, 64, 3, 3))), atol=1e-3)
 
 
 def test_erf_is_within_8_ulp(cluster):

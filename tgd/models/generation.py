@@ -14,7 +14,7 @@ from tgd.compiler import UOp, Variable
 from tgd.models.decoder import Decoder
 
 CHUNK = 128  # the most tokens of a prompt in one replay
-_LEAST_CHUNK = 32  # below this, reading the weights costs more than using them
+_LEAST_CHUNK = 64  # below this, reading and packing the weights costs more than using them
 _USUAL_CONTEXT = 2048
 
 
