@@ -112,6 +112,8 @@ def _packed(weight: UOp, other: UOp, summed: tuple[int, ...]) -> UOp:
     widths = [width for width in (2 * info.vector_width, info.vector_width) if own and shape[own[-1]] % width == 0]
     if info.kind != "cpu" or not widths or product(shape[axis] for axis in summed) == 1:
         return weight
+    if info.vector_width < 16 and len(summed) > 1 and shape[summed[-1]] > 1:
+        return weight  # such a CPU packs a convolution's padded input instead
     axis = own[-1]
     panels = Tensor(weight).reshape(shape).unflatten(axis, (-1, widths[0]))
     inner = [*(at + (at > axis) for at in summed), axis + 1]

@@ -87,8 +87,9 @@ def _find_layout(draft: Draft, lanes: int, registers: int) -> _Layout | None:
             continue
         if (reuse := math.prod(map(usual, rows))) < _LEAST_ROWS:
             continue
-        if any(axis in condition(load).ranges for load in panel) and turns(reduced) > reuse:
-            continue  # masked elements are copied one by one, which takes longer than to store a result out of order
+        # Masked elements are copied one by one. AVX-512 masks the rows' loads for less, but other CPUs would branch.
+        if registers > 16 and any(axis in condition(load).ranges for load in panel) and turns(reduced) > reuse:
+            continue
         steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
         if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
             return None if contiguity(survey.stores, axis) > 0 else _Layout(axis, rows, is_packed=True)

@@ -27,7 +27,6 @@ from tgd.compiler.sizes import capacity, upper
 _MAX_NODES = 256  # in one kernel: a driver's compile time grows faster than the source
 _MAX_REPEATS = 4  # of a light node within one kernel, as softmax repeats its exponential
 _SMALL = 1 << 16  # elements that one work-item gets through in about the time of a few launches
-_PADDED_READS = 32  # of each element, that pay for a copy with its padding
 _WITHOUT_KERNEL = frozenset({Op.BUFFER, Op.EMPTY, Op.COPY, Op.CALL, Op.OUTPUT})  # of fusion's making
 
 
@@ -113,7 +112,7 @@ class Fusion:
         if is_full and not traits.is_inflated:
             return True
         if traits.is_transparent:
-            return node.op is Op.PAD and not traits.is_generated and _is_worth_padding(node, uses)
+            return False
         kernel = uses[0][0]
         if any(other is not kernel for other, _ in uses) or len(uses) > (1 if traits.is_heavy else _MAX_REPEATS):
             return True
@@ -192,15 +191,6 @@ class Fusion:
             self._uses[node][kernel, use] = None
             kernel.width += 1
         return use
-
-
-def _is_worth_padding(node: UOp, uses: list[tuple[Kernel, Use]]) -> bool:
-    """A CPU with vectors under 16 wide cannot mask a load, and branches. That halves the speed of a convolution."""
-    info = home(node).info
-    if info.kind != "cpu" or info.vector_width >= 16:
-        return False
-    nests = (kernel.nests[axis] for kernel, use in uses for axis in _ranges(use.at) if axis in kernel.nests)
-    return max(map(_turns, nests), default=0) >= _PADDED_READS * max(capacity(node.shape), _SMALL)
 
 
 def _fits(kernel: Kernel, use: Use, is_heavy: bool) -> bool:

@@ -17,10 +17,6 @@ def conv(x, w, **options):
     return x.conv2d(w, **options) if isinstance(x, Tensor) else torch.conv2d(x, w, **options)
 
 
-def set_width(device, lanes, monkeypatch):
-    monkeypatch.setattr(device, "info", msgspec.structs.replace(device.info, vector_width=lanes))
-
-
 CASES = {  # the function, its inputs, and whether it packs a panel
     "odd sizes": (lambda a, b: a @ b, [(259, 101), (101, 187)], True),
     "transposed": (lambda a, b: (a.T @ b.T).relu(), [(70, 1024), (250, 70)], True),
@@ -33,12 +29,10 @@ CASES = {  # the function, its inputs, and whether it packs a panel
 }
 
 
-@pytest.mark.parametrize("lanes", [4, 8])
-def test_panels_and_blocks(cluster, lanes, monkeypatch):
-    set_width(cluster.devices[0], 16, monkeypatch)  # so that each case is one kernel, and padding is masked
-
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_panels_and_blocks(cluster, lanes):
     def policy(ast, info):
-        return compile_kernel(ast, msgspec.structs.replace(info, vector_width=lanes, local_memory=32 << 10))
+        return compile_kernel(ast, msgspec.structs.replace(info, vector_width=lanes, local_memory=lanes << 12))
 
     arrays = {name: [floats(*shape) for shape in case[1]] for name, case in CASES.items()}
     results = {name: case[0](*map(Tensor, arrays[name])) for name, case in CASES.items()}
@@ -53,8 +47,9 @@ def test_panels_and_blocks(cluster, lanes, monkeypatch):
 @pytest.fixture
 def narrow(cluster, monkeypatch):
     """A device with AVX2's vectors, whatever this machine has."""
-    set_width(cluster.devices[0], 8, monkeypatch)
-    return cluster.devices[0]
+    device = cluster.devices[0]
+    monkeypatch.setattr(device, "info", msgspec.structs.replace(device.info, vector_width=8))
+    return device
 
 
 def gradient(x, w, scale):
@@ -68,8 +63,6 @@ COPIED = {  # the function, its inputs, and how many kernels it takes
     "a sliced operand": (lambda a, b: a[:, 3:300].T @ b.T, [(1024, 512), (257, 1024)], 2),
     "a gradient": (gradient, [(1024, 512), (512, 512), (1024, 512)], 3),
     "panels alone": (lambda a, b: a @ b, [(256, 1024), (1024, 512)], 1),
-    "padding": (lambda x, w: conv(x, w, padding=(2, 1)), [(1, 32, 15, 14), (40, 32, 3, 3)], 2),
-    "little padding": (lambda x, w: conv(x, w, padding=1), [(1, 4, 15, 14), (8, 4, 3, 3)], 1),
 }
 
 
