@@ -76,7 +76,8 @@ def measure() -> Iterator[Result]:
             "10,000 live tensors, made and updated": [partial(crowd, count) for count in (10_000, 1000)],
         }
         for title, pair in works.items():
-            long, short = by_turns(*pair, rounds=5)
+            # A virtual machine hands idle pages back to its host, which a first call then pays for, in NumPy alone too.
+            long, short = by_turns(*pair, rounds=3, repeats=3)
             yield at_most(title, duration(long), f"a tenth: {duration(short)}", long / short, 15)
         for is_jitted in (False, True):
             yield training_growth(cluster, is_jitted)
