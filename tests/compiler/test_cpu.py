@@ -10,6 +10,7 @@ from support.reference import assert_same, floats
 
 import tgd
 from tgd import Tensor
+from tgd.client.lazy.plans import Planner
 from tgd.compiler.kernel.pipeline import compile_kernel
 
 
@@ -49,6 +50,7 @@ def narrow(cluster, monkeypatch):
     """A device with AVX2's vectors, whatever this machine has."""
     device = cluster.devices[0]
     monkeypatch.setattr(device, "info", msgspec.structs.replace(device.info, vector_width=8))
+    monkeypatch.setattr(Planner.of(device)._library, "_programs", {})  # they were built for the real width
     return device
 
 
