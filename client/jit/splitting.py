@@ -8,6 +8,7 @@ from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Draw
 from tgd.client.lazy.values import Cut, devices_of, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
+from tgd.compiler.heuristics.draft import is_narrow
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.fusion import must_store
@@ -112,7 +113,7 @@ def _packed(weight: UOp, other: UOp, summed: tuple[int, ...]) -> UOp:
     widths = [width for width in (2 * info.vector_width, info.vector_width) if own and shape[own[-1]] % width == 0]
     if info.kind != "cpu" or not widths or product(shape[axis] for axis in summed) == 1:
         return weight
-    if info.vector_width < 16 and len(summed) > 1 and shape[summed[-1]] > 1:
+    if is_narrow(info) and len(summed) > 1 and shape[summed[-1]] > 1:
         return weight  # such a CPU packs a convolution's padded input instead
     axis = own[-1]
     panels = Tensor(weight).reshape(shape).unflatten(axis, (-1, widths[0]))

@@ -52,6 +52,11 @@ class Draft:
         return 1
 
 
+def is_narrow(info: DeviceInfo) -> bool:
+    """Whether it is a CPU without AVX-512, which is taken to have 16 vector registers and no masked loads."""
+    return info.kind == "cpu" and info.vector_width < 16
+
+
 def contiguity(accesses: list[UOp], axis: UOp) -> int:
     """How many of the accesses would become vector accesses along this axis, less those that would be gathers."""
     steps = [step_along(access, axis) for access in accesses]

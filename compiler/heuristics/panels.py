@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, shared_bytes
+from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, is_narrow, shared_bytes
 from tgd.compiler.ir.ops import AxisType, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.groups import turns
@@ -37,9 +37,7 @@ def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
     if not all(map(static_extent, reduced)) or any(not closer.ranges.issubset(grid) for closer in survey.reductions):
         return False
     depth = sum(turns(closer.src[1:]) for closer in survey.reductions)
-    if depth < _LEAST_DEPTH or depth * turns(grid) < _LEAST_WORK:
-        return False
-    if (layout := _find_layout(draft, lanes, registers)) is None:
+    if depth < _LEAST_DEPTH or depth * turns(grid) < _LEAST_WORK or (layout := _find_layout(draft, lanes)) is None:
         return False
     columns, rows, is_packed = layout
     # The panel shares the cache with the rows that pass through it.
@@ -49,7 +47,7 @@ def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
         return False
     # Where each step of the sum is on another page of the rows, no CPU foresees it. A tall tile uses more of a line.
     steps = [step_along(load, reduced[-1]) or 0 for load in inner_loads(survey) if rows[-1] in load.ranges]
-    is_tall = registers > 16 and max(steps, default=0) >= _PAGE
+    is_tall = not is_narrow(draft.info) and max(steps, default=0) >= _PAGE
     vectors = draft.widen(columns.arg.number, min(2 if is_tall else registers // 8, room))
     height = min((registers - 4) // max(vectors, 2), 16 if is_tall else 8)
     for axis in reversed(rows):
@@ -62,8 +60,8 @@ def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
     return True
 
 
-def _find_layout(draft: Draft, lanes: int, registers: int) -> _Layout | None:
-    survey = draft.survey
+def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
+    survey, narrow = draft.survey, is_narrow(draft.info)
     loads, grid, reduced = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
 
     def filled(axis: UOp) -> float:
@@ -71,7 +69,7 @@ def _find_layout(draft: Draft, lanes: int, registers: int) -> _Layout | None:
 
     def usual(axis: UOp) -> int:
         """Of an extent that varies. With many registers the other tiles are nearly as good, so it takes no risk."""
-        return max((extent(axis).lo + extent(axis).hi) // 2 if registers <= 16 else extent(axis).lo, 1)
+        return max((extent(axis).lo + extent(axis).hi) // 2 if narrow else extent(axis).lo, 1)
 
     def loads_along(axis: UOp) -> list[UOp]:
         return [load for load in loads if axis in load.ranges]
@@ -88,13 +86,13 @@ def _find_layout(draft: Draft, lanes: int, registers: int) -> _Layout | None:
         if (reuse := math.prod(map(usual, rows))) < _LEAST_ROWS:
             continue
         # Masked elements are copied one by one. AVX-512 masks the rows' loads for less, but other CPUs would branch.
-        if registers > 16 and any(axis in condition(load).ranges for load in panel) and turns(reduced) > reuse:
+        if not narrow and any(axis in condition(load).ranges for load in panel) and turns(reduced) > reuse:
             continue
         steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
         if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
             return None if contiguity(survey.stores, axis) > 0 else _Layout(axis, rows, is_packed=True)
         is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= draft.info.local_memory
-        pays = is_large or (registers <= 16 and reuse >= _SOME_ROWS)
+        pays = is_large or (narrow and reuse >= _SOME_ROWS)
         if is_window or not has_vectors or (pays and contiguity(survey.stores, axis) > 0):
             found.append(_Layout(axis, rows))
     return max(found, key=lambda layout: contiguity(survey.stores, layout.columns), default=None)

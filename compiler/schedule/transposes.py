@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from tgd.compiler.heuristics.draft import is_narrow
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp, as_index
 from tgd.compiler.linear import stride
@@ -23,10 +24,10 @@ _VIEWS = (Op.RESHAPE, Op.EXPAND, Op.PERMUTE, Op.SLICE)
 
 
 def along_sum(node: UOp) -> UOp:
-    if node.op is not Op.FOLD or node.device is None or len(node.arg.axes) > 1 or node.src[0].op is not Op.MUL:
+    if node.op is not Op.FOLD or node.device is None or len(node.arg.axes) != 1 or node.src[0].op is not Op.MUL:
         return node
-    terms, [summed], info = node.src[0], node.arg.axes, home(node).info
-    if info.kind != "cpu" or info.vector_width >= 16 or not is_static(terms.shape):
+    terms, [summed] = node.src[0], node.arg.axes
+    if not is_narrow(home(node).info) or not is_static(terms.shape):
         return node
     shape = tuple(map(int, terms.shape))
     if shape[summed] < _LEAST_DEPTH or capacity(node.shape) < _LEAST_USES**2:

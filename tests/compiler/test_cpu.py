@@ -33,7 +33,7 @@ CASES = {  # the function, its inputs, and whether it packs a panel
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_panels_and_blocks(cluster, lanes):
     def policy(ast, info):
-        return compile_kernel(ast, msgspec.structs.replace(info, vector_width=lanes, local_memory=lanes << 12))
+        return compile_kernel(ast, msgspec.structs.replace(info, vector_width=lanes, local_memory=32 << 10))
 
     arrays = {name: [floats(*shape) for shape in case[1]] for name, case in CASES.items()}
     results = {name: case[0](*map(Tensor, arrays[name])) for name, case in CASES.items()}
