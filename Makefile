@@ -3,21 +3,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+THROUGH_OPENCL := client/tensor client/test_custom_kernels.py client/test_profile.py client/test_raw.py \
+	client/test_schedules.py compiler/test_cpu.py compiler/test_kernels.py daemon/test_faults.py daemon/test_fuzz.py \
+	models/test_families.py models/test_quantized.py
 # Tests and benchmarks start many processes, and each would compile all of tgd anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow soak lint bench peers device clean
+.PHONY: run test test-opencl test-slow soak lint bench peers clean
 
 run: .venv/installed
 	$(BIN)/tgd generate $(MODEL) "The capital of France is" --local 2
 
-test: .venv/installed-dev device
+test: .venv/installed-dev
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-test-slow: .venv/installed-dev device
+# The tests of what reaches a driver, with OpenCL in the place of the CPU back end.
+test-opencl: .venv/installed-dev
+	TGD_BACKEND=opencl $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(addprefix tests/,$(THROUGH_OPENCL))
+
+test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow
 
-soak: .venv/installed-dev device
+soak: .venv/installed-dev
 	cd tests && ../$(BIN)/python -m soak $(MINUTES)
 
 lint: .venv/installed-dev
@@ -26,14 +33,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev device
+bench: .venv/installed-dev
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ONLY)
 
 include benchmarks/peers.mk
-
-# Fails, and says which package to install, if no OpenCL driver here can run a kernel on the CPU.
-device: .venv/installed
-	@$(BIN)/python -c 'import sys, tgd; sys.excepthook = lambda _, error, __: print(error); tgd.local().close()'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,47 +1,56 @@
 """Runs the benchmarks that are named, or all those for a CPU.
 
-It prints a Markdown table, leaves that and a plot in build/, and fails if a target is missed.
+`core` stands for the benchmarks of the CPU back end's targets. One that compares formats of weights can be given one
+of them, as in `decode:q4_0`. It prints a Markdown table, leaves that and a plot in build/, and fails if a target is
+missed or a benchmark fails.
 """
 
-import importlib
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
+from benchmarks.harness import Result
+from benchmarks.isolation import Failure, results_of
+from benchmarks.machine import describe
 from benchmarks.plot import plot
 from benchmarks.rivals import left_out
+from benchmarks.workloads import FORMATS
 
-NAMES = (
-    "replay",
-    "transport",
-    "kernels",
-    "compiler",
-    "models",
-    "language",
-    "llama_cpp",
-    "quantized",
-    "scaling",
-    "starting",
-    "growth",
-    "profiling",
-    "viewer",
-)
+BY_FORMAT = ("decode", "prefill", "long_context", "two_hosts")
+CORE = (*BY_FORMAT, "billion", "perplexity", "replay", "starting", "kernels", "onnx_models", "footprint")
+NAMES = (*CORE, "transport", "compiler", "models", "language", "scaling", "growth", "profiling", "viewer")
 ON_REQUEST = ("gpu",)
+# Their references run in the benchmark's own process.
+WITH_HUGE_PAGES = ("kernels", "onnx_models", "compiler", "models", "language")
 
-if unknown := set(sys.argv[1:]) - {*NAMES, *ON_REQUEST}:
-    sys.exit(f"there is no benchmark {unknown.pop()!r}, only {', '.join(NAMES + ON_REQUEST)}")
-results, lines = defaultdict(list), ["| Work | tgd | Reference | Ratio | Target |\n|---|---|---|---|---|"]
-print(lines[0])
-for name in sys.argv[1:] or NAMES:
-    for result in importlib.import_module(f"benchmarks.{name}").measure():
-        results[name].append(result)
-        lines.append(f"| {' | '.join(result[:5])}{'' if result.is_met else ', **missed**'} |")
-        print(lines[-1], flush=True)
-for rival, reason in left_out().items():
-    lines.append(f"\n{rival} is left out: {reason}.")
-    print(lines[-1])
+asked = [name for word in sys.argv[1:] or NAMES for name in (CORE if word == "core" else [word])]
+if unknown := set(asked) - {*NAMES, *ON_REQUEST, *(f"{name}:{format}" for name in BY_FORMAT for format in FORMATS)}:
+    sys.exit(f"there is no benchmark {unknown.pop()!r}, only core, {', '.join(NAMES + ON_REQUEST)}")
+results: defaultdict[str, list[Result]] = defaultdict(list)
+lines, failures, durations = [], [], []
 (folder := Path("build")).mkdir(exist_ok=True)
-(folder / "bench.md").write_text("\n".join(lines) + "\n")
+
+
+def report(line: str) -> None:
+    print(line, flush=True)
+    lines.append(line)
+    (folder / "bench.md").write_text("\n".join(lines) + "\n")
+
+
+report(f"{describe()}\n\n| Work | tgd | Reference | Ratio | Target |\n|---|---|---|---|---|")
+for name in asked:
+    start, (module, *arguments) = time.monotonic(), name.split(":")
+    try:
+        for result in results_of(module, arguments, has_huge_pages=module in WITH_HUGE_PAGES):
+            results[module].append(result)
+            report(f"| {' | '.join(result[:5])}{'' if result.is_met else ', **missed**'} |")
+    except Failure as failure:
+        failures.append(f"`{name}` **failed**: {failure}")
+    durations.append(f"{name} {time.monotonic() - start:.0f}")
+for note in (*failures, *(f"{rival} is left out: {reason}." for rival, reason in left_out().items())):
+    report(f"\n{note}")
+report(f"\nSeconds taken: {', '.join(durations)}.")
 plot(results, folder / "bench.png")
 missed = sum(not result.is_met for rows in results.values() for result in rows)
-sys.exit(f"{missed} targets were missed" if missed else 0)
+sys.exit(f"targets missed: {missed}; benchmarks failed: {len(failures)}" if missed or failures else 0)

@@ -1,6 +1,7 @@
 """This machine's first GPU, against PyTorch's eager mode on the same card.
 
-The models have random weights, which cost what trained ones do, so that nothing has to be downloaded.
+The models have random weights, which cost what trained ones do, so that nothing has to be downloaded. The daemons
+and the bare ZeroMQ that they are set against are not encrypted.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+import pyopencl as cl
 import torch
 import transformers
 
@@ -31,6 +33,29 @@ LLAMAS = {  # width, inner width, layers, heads and key heads
 }
 
 
+class BareLaunches:
+    """The very kernel that tgd runs, on the same driver, with its arguments set beforehand."""
+
+    def __init__(self, item: tgd.ExecItem) -> None:
+        assert item.program
+        driver = item.program.device.info.driver
+        devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
+        context = cl.Context([next(device for device in devices if driver.endswith(device.driver_version))])
+        self.queue, self.item, self.result = cl.CommandQueue(context), item, np.zeros(replay.COUNT, np.float32)
+        self.buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self.result) for _ in range(2)]
+        program = cl.Program(context, item.program.source).build()
+        self.kernels = [cl.Kernel(program, item.name) for _ in range(2)]
+        self.kernels[0].set_args(*self.buffers[::-1])
+        self.kernels[1].set_args(*self.buffers)
+
+    def __call__(self, count: int) -> np.ndarray:
+        queue, grid, group = self.queue, self.item.global_size, self.item.local_size
+        for kernel in (self.kernels * count)[:count]:
+            cl.enqueue_nd_range_kernel(queue, kernel, grid, group)
+        cl.enqueue_copy(queue, self.result, self.buffers[count % 2])
+        return self.result
+
+
 def times(cluster: tgd.Cluster, ours: Callable[[], Tensor], theirs: Callable[[], torch.Tensor]) -> list[float]:
     expected = theirs().float().cpu().numpy()
     tolerance = 1e-2 if theirs().dtype == torch.bfloat16 else 1e-4
@@ -46,10 +71,10 @@ def times(cluster: tgd.Cluster, ours: Callable[[], Tensor], theirs: Callable[[],
 
 
 def latency(cluster: tgd.Cluster) -> Iterator[Result]:
-    launches = replay.BareLaunches((Tensor(np.zeros(replay.COUNT, np.float32)) + 1).schedule()[0])
+    launches = BareLaunches((Tensor(np.zeros(replay.COUNT, np.float32)) + 1).schedule()[0])
     with peer("bare_zeromq") as bare:
-        for name, (title, kernels, _) in replay.WORKS.items():
-            contenders = replay.ours(cluster, name, kernels), partial(launches, kernels), bare("trip")
+        for name, (title, kernels) in replay.WORKS.items():
+            contenders = replay.ours(cluster, name), partial(launches, kernels), bare("trip")
             time, launch, trip = by_turns(*contenders, rounds=2, repeats=200)
             floor = f"floor: {duration(launch)} + {duration(trip)}"
             yield at_most(title, duration(time), floor, time / (launch + trip), None)
@@ -127,7 +152,7 @@ def measure() -> Iterator[Result]:
         raise SystemExit("PyTorch finds no GPU here")
     transformers.logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False
-    with tcp_cluster(2, kind="gpu") as cluster, torch.inference_mode():
+    with tcp_cluster(2, is_encrypted=False, kind="gpu") as cluster, torch.inference_mode():
         for part in PARTS:
             for result in part(cluster):
                 yield result._replace(work=f"{cluster.devices[0].info.name}: {result.work}")

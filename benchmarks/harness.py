@@ -10,13 +10,16 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import tgd
+from benchmarks.machine import HUGE_PAGES
 from benchmarks.peers.turns import timed
+from tgd.runtime import settings
 from tgd.runtime.invitations import Invitations
 
 TGD = [sys.executable, "-m", "tgd"]
+SPARE_SECONDS = 3  # after a client connects, a daemon has its next spare engine ready within this time
 
 
 class Result(NamedTuple):
@@ -49,6 +52,10 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
+class SelfTimed(Protocol):
+    def times(self, repeats: int) -> list[float]: ...
+
+
 class Elsewhere(NamedTuple):
     """A piece of work that a peer's process times for itself."""
 
@@ -56,9 +63,12 @@ class Elsewhere(NamedTuple):
     name: str
 
     def times(self, repeats: int) -> list[float]:
+        return self.ask(f"{self.name} {repeats}")
+
+    def ask(self, request: str) -> list[float]:
         assert self.process.stdin and self.process.stdout
         if self.process.poll() is None:
-            print(self.name, repeats, file=self.process.stdin, flush=True)
+            print(request, file=self.process.stdin, flush=True)
         is_ready = select.select([self.process.stdout], [], [], 120)[0]
         if not (is_ready and (answer := self.process.stdout.readline())):
             self.process.kill()
@@ -66,35 +76,43 @@ class Elsewhere(NamedTuple):
         return list(map(float, answer.split()))
 
 
-def by_turns(*contenders: Callable[[], object] | Elsewhere, rounds: int, repeats: int = 1) -> list[float]:
-    """The median seconds for a call of each. They take turns, since a machine's speed drifts."""
+def by_turns(
+    *contenders: Callable[[], object] | SelfTimed, rounds: int, repeats: int = 1, lead_in: int = 0
+) -> list[float]:
+    """The median seconds for a call of each. They take turns, since a machine's speed drifts.
+
+    A turn has `lead_in` calls that do not count, and then `repeats` that do.
+    """
     times: list[list[float]] = [[] for _ in contenders]
+    calls = lead_in + repeats
     for number in range(rounds + 1):
         for contender, samples in zip(contenders, times):
             time.sleep(0.25)  # the last one's threads may still be spinning
-            taken = contender.times(repeats) if isinstance(contender, Elsewhere) else timed(contender, repeats)
-            samples += taken if number else []  # the first round compiles, and warms the caches
+            taken = timed(contender, calls) if callable(contender) else contender.times(calls)
+            samples += taken[lead_in:] if number else []  # the first round compiles, and warms the caches
     return list(map(statistics.median, times))
 
 
 @contextlib.contextmanager
 def peer(name: str, *args: str, prefix: Sequence[str] = (), **environment: str) -> Iterator[Callable[[str], Elsewhere]]:
-    """Starts a script of benchmarks/peers, and gives its pieces of work by name."""
+    """Starts a script of benchmarks/peers with huge pages, and gives its pieces of work by name."""
     command = [*prefix, sys.executable, str(Path(__file__).parent / "peers" / f"{name}.py"), *args]
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | HUGE_PAGES | environment
     ) as process:
         yield lambda work: Elsewhere(process, work)
 
 
 @contextlib.contextmanager
 def daemons(
-    hosts: int, is_pinned: bool = False, is_encrypted: bool = False, kind: str = "cpu"
+    hosts: int, is_pinned: bool = False, is_encrypted: bool = True, kind: str = "cpu"
 ) -> Iterator[dict[str, int]]:
-    """Their addresses and process ids."""
-    command = [*TGD, "serve", "--listen", "127.0.0.1:0", "--devices", kind, "--cache-size", "0", "--drain", "0"]
+    """Their addresses and process ids. They have keys of their own, and the user's caches."""
+    command = [*TGD, "serve", "--listen", "127.0.0.1:0", "--devices", kind, "--drain", "0"]
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
+        settings.cache().mkdir(parents=True, exist_ok=True)
+        Path(home, "cache").symlink_to(settings.cache())
         token = f"/{Invitations(Path(home)).invite('bench').reveal()}" if is_encrypted else ""
         started = {}
         for number in range(hosts):
@@ -117,11 +135,11 @@ def daemons(
 
 @contextlib.contextmanager
 def tcp_cluster(
-    hosts: int, is_pinned: bool = False, is_encrypted: bool = False, kind: str = "cpu"
+    hosts: int, is_pinned: bool = False, is_encrypted: bool = True, kind: str = "cpu"
 ) -> Iterator[tgd.Cluster]:
     with (
         daemons(hosts, is_pinned, is_encrypted, kind) as addresses,
         tgd.connect(*(f"{address}#0" for address in addresses)) as cluster,
     ):
-        time.sleep(3)  # each starts a spare engine now
+        time.sleep(SPARE_SECONDS)
         yield cluster

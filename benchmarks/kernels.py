@@ -1,4 +1,8 @@
-"""Kernels as the heuristics make them, with no search: matmul against NumPy, and the rest against PyTorch."""
+"""Kernels as the heuristics make them, with no search: matmul against NumPy, and the rest against PyTorch.
+
+All is float32. tgd's time is an eager call and a wait for its encrypted daemon, which holds the inputs and the result.
+NumPy and PyTorch are eager too, on all cores, and allocate their results with the settings of our engines.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,11 +10,9 @@ from functools import partial
 import numpy as np
 import threadpoolctl
 import torch
-import transformers
 
 import tgd
 from benchmarks.harness import Result, at_least, by_turns, duration, tcp_cluster
-from examples.resnet import MODEL, ResNet50
 from tgd import Tensor
 
 PRODUCTS = [((1024,) * 3, ""), ((1024,) * 3, "A"), ((1024,) * 3, "B"), ((2048,) * 3, ""), ((1000, 777, 1031), "")]
@@ -39,13 +41,13 @@ def product(cluster: tgd.Cluster, sizes: tuple[int, ...], transposed: str) -> Re
         tensors.append(Tensor(stored).T if name in transposed else Tensor(stored))
     ours, theirs = partial(Tensor.matmul, *tensors), partial(np.matmul, *arrays)
     np.testing.assert_allclose(ours().numpy(), theirs(), atol=1e-3 * inner / 1024, rtol=1e-5)
-    time, reference = by_turns(partial(finished, cluster, ours), theirs, rounds=5, repeats=5)
+    time, reference = by_turns(partial(finished, cluster, ours), theirs, rounds=5, repeats=3)
     kernels = {pool["architecture"] for pool in threadpoolctl.threadpool_info() if "architecture" in pool}
     title = f"fp32 matmul, {'×'.join(map(str, sizes))}" + f", {' and '.join(transposed)} transposed" * bool(transposed)
     ours_rate, their_rate = (
         f"{2 * rows * inner * columns / seconds / 1e9:.0f} GFLOP/s" for seconds in (time, reference)
     )
-    return at_least(title, ours_rate, f"NumPy ({', '.join(kernels)}): {their_rate}", reference / time, 0.6)
+    return at_least(title, ours_rate, f"NumPy ({', '.join(kernels)}): {their_rate}", reference / time, 0.9)
 
 
 def against_torch(
@@ -64,10 +66,3 @@ def measure() -> Iterator[Result]:
         for name, (ours, theirs) in STREAMS.items():
             works = partial(ours, Tensor(values)), partial(theirs, torch.from_numpy(values))
             yield against_torch(f"{name}, 64 MiB", cluster, *works, 1)
-        transformers.logging.disable_progress_bar()
-        reference, image = transformers.ResNetForImageClassification.from_pretrained(MODEL), values[:672, :224]
-        image = image.reshape(1, 3, 224, 224).copy()
-        classify = partial(tgd.jit(ResNet50(), precompute=True), Tensor(image))
-        yield against_torch(
-            "ResNet-50, one image", cluster, classify, lambda: reference(torch.from_numpy(image)).logits, 0.6
-        )

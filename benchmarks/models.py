@@ -1,6 +1,6 @@
 """ResNet-50 and BERT: the time to compile them, against tinygrad's, and their kernels by heuristic and by search.
 
-The tables of kernels go to build/kernels.md.
+ResNet-50 also runs against PyTorch's eager mode, both in float32. The tables of kernels go to build/kernels.md.
 """
 
 import json
@@ -12,17 +12,22 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import torch
+import transformers
 
 import tgd
 from benchmarks.harness import Result, at_least, at_most, by_turns, duration, tcp_cluster
+from benchmarks.kernels import against_torch
+from examples import resnet
 from tgd import Tensor
 
 ROOT = Path(__file__).parents[1]
-SEARCH_SECONDS, RUNS = 30, 9
+SEARCH_SECONDS, RUNS = 15, 9
 _random = np.random.default_rng(0)
 MODELS = {
     "ResNet-50": ("resnet", "ResNet50", [_random.standard_normal((1, 3, 224, 224), np.float32)]),
@@ -33,12 +38,21 @@ MODELS = {
 def compiling(title: str, example: str) -> Result:
     def run(library: str) -> list[float]:
         command = [sys.executable, str(ROOT / "benchmarks" / "peers" / "compiling.py"), library, example]
-        environment = os.environ | {"DEV": "CL", "CACHELEVEL": "0", "TGD_HOSTS": ""}
-        return list(map(float, subprocess.check_output(command, env=environment).split()))
+        with tempfile.TemporaryDirectory() as home:  # with no compiler's cache in it
+            environment = os.environ | {"DEV": "CL", "CACHELEVEL": "0", "TGD_HOSTS": "", "TGD_HOME": home}
+            return list(map(float, subprocess.check_output(command, env=environment).split()))
 
-    (ours, our_count), (theirs, their_count) = np.median([[run("tgd"), run("tinygrad")] for _ in range(3)], axis=0)
+    (ours, our_count), (theirs, their_count) = run("tgd"), run("tinygrad")
     figures = f"{duration(ours)}, {our_count:.0f} kernels", f"tinygrad: {duration(theirs)}, {their_count:.0f} kernels"
     return at_most(f"schedule and render {title}, cold", *figures, ours / theirs, 0.5)
+
+
+@torch.inference_mode()
+def classifying(cluster: tgd.Cluster) -> Result:
+    transformers.logging.disable_progress_bar()
+    reference, [image] = transformers.ResNetForImageClassification.from_pretrained(resnet.MODEL), MODELS["ResNet-50"][2]
+    ours = partial(tgd.jit(resnet.ResNet50(), precompute=True), Tensor(image))
+    return against_torch("ResNet-50, one image", cluster, ours, lambda: reference(torch.from_numpy(image)).logits, 0.6)
 
 
 def launches(graph: tgd.Graph, folder: str) -> list[tuple[str, float, int]]:
@@ -74,6 +88,7 @@ def measure() -> Iterator[Result]:
         for title, (example, *_) in MODELS.items():
             yield compiling(title, example)
         with tcp_cluster(1) as cluster:
+            yield classifying(cluster)
             for title, (example, name, arrays) in MODELS.items():
                 model = runpy.run_path(str(ROOT / "examples" / f"{example}.py"))[name]()
                 inputs = [Tensor(array) for array in arrays]

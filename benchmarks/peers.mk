@@ -1,5 +1,5 @@
 # What `make bench` compares with, if it is there. They need Linux, micromamba, CMake and a C++ compiler.
-peers: .peers/tinygrad/installed .peers/pocl/installed .peers/llama/installed
+peers: .peers/tinygrad/installed .peers/pocl/installed .peers/llama/billion-q4_0.gguf
 
 .peers/tinygrad/installed: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) tinygrad==0.11.0
@@ -24,3 +24,15 @@ peers: .peers/tinygrad/installed .peers/pocl/installed .peers/llama/installed
 		$(BIN)/hf download --quiet --local-dir $(@D)/model $(MODEL) $$file || exit; done
 	PYTHONPATH=$(@D) $(BIN)/python $(@D)/vendor/llama.cpp/convert_hf_to_gguf.py --outtype bf16 --outfile $(@D)/model.gguf $(@D)/model
 	@touch $@
+
+QUANTIZE := PYTHONPATH=.peers/llama LLAMA_CPP_LIB_PATH=.peers/llama/build/bin $(BIN)/python benchmarks/peers/llama_quantize.py
+
+.peers/llama/model-%.gguf: | .peers/llama/installed
+	$(QUANTIZE) $(@D)/model.gguf $* $@
+
+# It comes last, so the benchmarks take it to mean that all of llama.cpp's files are there.
+.peers/llama/billion-q4_0.gguf: | .peers/llama/model-q8_0.gguf .peers/llama/model-q4_0.gguf
+	$(BIN)/python -m benchmarks.workloads
+	PYTHONPATH=$(@D) $(BIN)/python $(@D)/vendor/llama.cpp/convert_hf_to_gguf.py --outtype bf16 --outfile $(@D)/billion.gguf .peers/billion
+	$(QUANTIZE) $(@D)/billion.gguf q4_0 $@
+	rm $(@D)/billion.gguf

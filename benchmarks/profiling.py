@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import tgd
 from benchmarks.harness import Result, tcp_cluster
-from benchmarks.language import MODEL
+from benchmarks.workloads import MODEL
 
-ROUNDS, TOKENS = 15, 32
+ROUNDS, TOKENS = 11, 32
 
 
 def measure() -> Iterator[Result]:

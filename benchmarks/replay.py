@@ -1,10 +1,13 @@
-"""Tiny kernels and a read of 1 KiB, against their floor: the bare launches, and one ZeroMQ round trip."""
+"""Tiny kernels and a read of 1 KiB: one against a bare ZeroMQ round trip, and 200 against one.
+
+The kernels are tgd's own, under `tgd.jit`. The daemon is on loopback TCP and encrypted, as by default, and so is the
+round trip, which is between two Python processes and brings back 1 KiB. One more row has neither encrypted. The other
+runtimes have no encryption.
+"""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
-import pyopencl as cl
 
 import tgd
 from benchmarks.harness import Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
@@ -12,8 +15,11 @@ from benchmarks.rivals import rivals
 from tgd import Tensor
 
 COUNT = 256
-WORKS = {"1": ("replay 1 kernel and read", 1, 2), "eager": ("eager op and read", 1, 4)}
-WORKS["200"] = ("replay 200 kernels and read", 200, 1.5)
+WORKS = {
+    "1": ("replay 1 kernel and read", 1),
+    "eager": ("eager op and read", 1),
+    "200": ("replay 200 kernels and read", 200),
+}
 
 
 @tgd.jit
@@ -23,53 +29,35 @@ def chain(x: Tensor, kernels: int) -> Tensor:
     return x
 
 
-class BareLaunches:
-    """The very kernel that tgd runs, on the same driver, with its arguments set beforehand."""
-
-    def __init__(self, item: tgd.ExecItem) -> None:
-        assert item.program
-        driver = item.program.device.info.driver
-        devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
-        context = cl.Context([next(device for device in devices if driver.endswith(device.driver_version))])
-        self.queue, self.item, self.result = cl.CommandQueue(context), item, np.zeros(COUNT, np.float32)
-        self.buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self.result) for _ in range(2)]
-        program = cl.Program(context, item.program.source).build()
-        self.kernels = [cl.Kernel(program, item.name) for _ in range(2)]
-        self.kernels[0].set_args(*self.buffers[::-1])
-        self.kernels[1].set_args(*self.buffers)
-
-    def __call__(self, count: int) -> np.ndarray:
-        queue, grid, group = self.queue, self.item.global_size, self.item.local_size
-        for kernel in (self.kernels * count)[:count]:
-            cl.enqueue_nd_range_kernel(queue, kernel, grid, group)
-        cl.enqueue_copy(queue, self.result, self.buffers[count % 2])
-        return self.result
-
-
-def ours(cluster: tgd.Cluster, name: str, kernels: int) -> Callable[[], np.ndarray]:
-    x = Tensor(np.zeros(COUNT, np.float32), cluster.devices[0])
+def ours(cluster: tgd.Cluster, name: str) -> Callable[[], np.ndarray]:
+    x, kernels = Tensor(np.zeros(COUNT, np.float32), cluster.devices[0]), WORKS[name][1]
     work = (lambda: (x + 1).numpy()) if name == "eager" else (lambda: chain(x, kernels).numpy())
-    before = cluster.stats()["kernels"]
-    assert (work() == kernels).all() and cluster.stats()["kernels"] - before == kernels
+    for _ in range(3):  # the first call captures, and the others replay
+        before = cluster.stats()["kernels"]
+        assert (work() == kernels).all() and cluster.stats()["kernels"] - before == kernels
     return work
 
 
 def measure() -> Iterator[Result]:
     with (
-        tcp_cluster(1) as plain,
-        tcp_cluster(1, is_encrypted=True) as encrypted,
-        peer("bare_zeromq") as bare,
-        rivals() as others,
+        tcp_cluster(1) as cluster,
+        tcp_cluster(1, is_encrypted=False) as insecure,
+        peer("bare_zeromq", "curve") as bare,
+        peer("bare_zeromq") as bare_insecure,
     ):
-        launches = BareLaunches((Tensor(np.zeros(COUNT, np.float32)) + 1).schedule()[0])
-        assert (launches(200) == 200).all()
-        for name, (title, kernels, limit) in WORKS.items():
-            theirs = others(name)
-            contenders = [ours(plain, name, kernels), ours(encrypted, name, kernels), partial(launches, kernels)]
-            time, curve, launch, trip, *rest = by_turns(
-                *contenders, bare("trip"), *theirs.values(), rounds=7, repeats=20 if kernels > 1 else 200
-            )
-            floor = f"floor: {duration(launch)} + {duration(trip)}"
-            yield at_most(title, f"{duration(time)}; CURVE {duration(curve)}", floor, time / (launch + trip), limit)
-            for rival, slow in zip(theirs, rest):
-                yield at_least(f"{title}, speed", duration(time), f"{rival}: {duration(slow)}", slow / time, 1)
+        works = {name: ours(cluster, name) for name in WORKS}
+        contenders = *works.values(), bare("trip"), ours(insecure, "1"), bare_insecure("trip")
+        one, eager, many, trip, plain, plain_trip = by_turns(*contenders, rounds=7, repeats=200)
+        for title, time, reference, floor, limit in (
+            (WORKS["1"][0], one, "bare ZeroMQ, encrypted", trip, 2),
+            (f"{WORKS['1'][0]}, `--insecure`", plain, "bare ZeroMQ", plain_trip, None),
+            (WORKS["eager"][0], eager, "bare ZeroMQ, encrypted", trip, 4),
+            (WORKS["200"][0], many, "replaying one", one, 1.5),
+        ):
+            yield at_most(title, duration(time), f"{reference}: {duration(floor)}", time / floor, limit)
+        with rivals() as others:
+            for name, (title, kernels) in WORKS.items():
+                if theirs := others(name):
+                    time, *rest = by_turns(works[name], *theirs.values(), rounds=3, repeats=5 if kernels > 1 else 100)
+                    for rival, slow in zip(theirs, rest):
+                        yield at_least(f"{title}, speed", duration(time), f"{rival}: {duration(slow)}", slow / time, 1)

@@ -2,17 +2,17 @@
 
 import contextlib
 import ctypes.util
-import json
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.harness import Elsewhere, peer
+from benchmarks.workloads import PEERS
 
-FOLDER = Path(__file__).parent.parent / ".peers"
 TINYGRAD, POCL, LLAMA = "tinygrad remote", "PoCL-Remote", "llama.cpp"
-_HOMES = {TINYGRAD: FOLDER / "tinygrad", POCL: FOLDER / "pocl", LLAMA: FOLDER / "llama"}
+_HOMES = {TINYGRAD: PEERS / "tinygrad", POCL: PEERS / "pocl", LLAMA: PEERS / "llama"}
+_LAST_MADE = {TINYGRAD: "installed", POCL: "installed", LLAMA: "billion-q4_0.gguf"}
 _WORKS = {TINYGRAD: ("1", "eager", "200", "upload", "download"), POCL: ("1", "200", "upload", "download")}
 # Their servers admit anyone, and `pocld` listens on every interface. So each gets a network with only a loopback.
 _NAMESPACES = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
@@ -25,7 +25,7 @@ def left_out() -> dict[str, str]:
     reasons = {} if can_isolate else dict.fromkeys((POCL, LLAMA), "`unshare` and `ip` cannot give it a private network")
     if not ctypes.util.find_library("OpenCL"):
         reasons[TINYGRAD] = "it needs the system's OpenCL loader, which Debian calls ocl-icd-libopencl1"
-    missing = (rival for rival, home in _HOMES.items() if not (home / "installed").exists())
+    missing = (rival for rival, home in _HOMES.items() if not (home / _LAST_MADE[rival]).exists())
     return reasons | dict.fromkeys(missing, "`make peers` has not installed it")
 
 
@@ -42,8 +42,10 @@ def rivals() -> Iterator[Callable[[str], dict[str, Elsewhere]]]:
         yield lambda work: {rival: works(work) for rival, works in started.items() if work in _WORKS[rival]}
 
 
-def llama_cpp(servers: int, **job: object) -> contextlib.AbstractContextManager[Callable[[str], Elsewhere]]:
+@contextlib.contextmanager
+def llama_cpp(file: Path, servers: int) -> Iterator[Elsewhere]:
     # By default an idle server's threads spin for long, on the cores that the other one needs.
     spinning = {"GOMP_SPINCOUNT": "10000"} if servers else {}
     home = str(_HOMES[LLAMA])
-    return peer("llama", home, str(servers), json.dumps(job), prefix=_ISOLATED, PYTHONPATH=home, **spinning)
+    with peer("llama", home, str(file), str(servers), prefix=_ISOLATED, PYTHONPATH=home, **spinning) as works:
+        yield works(f"{file.name} in {LLAMA}")

@@ -7,10 +7,11 @@ import numpy as np
 
 import tgd
 from benchmarks.harness import Result, by_turns, tcp_cluster
+from benchmarks.workloads import MODEL
 from tgd.bench.compute import training_step
 
 WIDTH, BATCH = 1024, 4096
-MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", list(range(100, 612))
+PROMPT = list(range(100, 612))
 
 
 def compare(cluster: tgd.Cluster, works: list[Callable[[], float]], rounds: int) -> tuple[list[str], float]:
@@ -30,8 +31,8 @@ def first_token(generator: tgd.models.Generator) -> int:
 def measure() -> Iterator[Result]:
     with tcp_cluster(2, is_pinned=True) as cluster:
         groups = cluster.devices[:1], cluster.devices
-        figures, ratio = compare(cluster, [training_step(devices, WIDTH, BATCH) for devices in groups], rounds=7)
+        figures, ratio = compare(cluster, [training_step(devices, WIDTH, BATCH) for devices in groups], rounds=5)
         yield Result("training step, 2 hosts of a core each", *figures, "≥ 1.7×", ratio >= 1.7)
         generators = [tgd.models.Generator(tgd.models.load(MODEL, devices)) for devices in groups]
-        figures, _ = compare(cluster, [partial(first_token, generator) for generator in generators], rounds=3)
+        figures, _ = compare(cluster, [partial(first_token, generator) for generator in generators], rounds=2)
         yield Result(f"SmolLM2-135M prefill of {len(PROMPT)}, 2 hosts of a core each", *figures, "", True)

@@ -1,11 +1,15 @@
-"""64 MiB up, down and between hosts, and all-reduce on two hosts: against bare ZeroMQ, Gloo and the rivals."""
+"""64 MiB up, down and between hosts, and all-reduce on two hosts: against bare ZeroMQ, Gloo and the rivals.
+
+Each work's first row is encrypted, as by default, and its second is with `--insecure`. Bare ZeroMQ is timed both ways.
+Gloo and the rivals have no encryption, so only the second row has a target against them. All ratios are of speeds.
+"""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 import tgd
-from benchmarks.harness import Elsewhere, Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
+from benchmarks.harness import Elsewhere, Result, at_least, by_turns, duration, peer, tcp_cluster
 from benchmarks.rivals import rivals
 from tgd import ExecItem, Tensor
 from tgd.runtime.devices import format_bytes
@@ -35,6 +39,14 @@ def copies(cluster: tgd.Cluster) -> dict[str, Callable[[], object]]:
     return works
 
 
+def against_plain(
+    title: str, show: Callable[[float], str], times: tuple[float, float], rival: str, theirs: float, limit: float | None
+) -> Iterator[Result]:
+    """tgd's times, encrypted and not, against a peer that has no encryption."""
+    for suffix, time, target in zip(("", ", `--insecure`"), times, (None, limit)):
+        yield at_least(title + suffix, show(time), f"{rival}, unencrypted: {show(theirs)}", theirs / time, target)
+
+
 class AllReduce:
     """Each of a row takes the results of the last, as Gloo's do in place. So the final ones show that all have run."""
 
@@ -56,20 +68,19 @@ def all_reduces(plain: tgd.Cluster, encrypted: tgd.Cluster, ring: Elsewhere) -> 
     with peer("gloo", *(f"{size}x{count}" for size, count in REDUCED)) as gloo:
         for (size, count), repeats in REDUCED.items():
             ours = [AllReduce(cluster, size, count) for cluster in (plain, encrypted)]
-            times = by_turns(*ours, gloo(f"{size}x{count}"), *[ring] * (size == SIZE), rounds=7, repeats=repeats)
+            times = by_turns(*ours, gloo(f"{size}x{count}"), *[ring] * (size == SIZE), rounds=5, repeats=repeats)
             assert all(work.is_right() for work in ours)
             time, curve, slow, *floors = (seconds / count for seconds in times)
             title = f"all-reduce, {format_bytes(size)}, {f'each of {count} in a row' if count > 1 else 'one alone'}"
-            figures, target = f"{duration(time)}; CURVE {duration(curve)}", 1.5 if size < SIZE else None
-            yield at_least(f"{title}, speed", figures, f"Gloo: {duration(slow)}", slow / time, target)
+            yield from against_plain(title, duration, (curve, time), "Gloo", slow, 1.5 if size < SIZE else None)
             for floor in floors:
-                yield at_most(title, duration(time), f"bare ring: {duration(floor)}", time / floor, 1.25)
+                yield from against_plain(title, duration, (curve, time), "bare ring", floor, 0.8)
 
 
 def measure() -> Iterator[Result]:
     with (
-        tcp_cluster(2) as plain,
-        tcp_cluster(2, is_encrypted=True) as encrypted,
+        tcp_cluster(2, is_encrypted=False) as plain,
+        tcp_cluster(2) as encrypted,
         peer("bare_zeromq") as bare,
         peer("bare_zeromq", "curve") as bare_curve,
     ):
@@ -77,10 +88,11 @@ def measure() -> Iterator[Result]:
             for (name, work), secret in zip(copies(plain).items(), copies(encrypted).values()):
                 theirs = others(name)
                 contenders = work, bare("bulk"), secret, bare_curve("bulk"), *theirs.values()
-                time, floor, curve, curve_floor, *rest = by_turns(*contenders, rounds=5, repeats=2)
+                time, floor, curve, curve_floor, *rest = by_turns(*contenders, rounds=3, repeats=2)
                 title = f"{name}, 64 MiB"
-                yield at_least(title, rate(time), f"bare ZeroMQ: {rate(floor)}", floor / time, 0.6)
-                yield at_least(f"{title}, CURVE", rate(curve), f"bare: {rate(curve_floor)}", curve_floor / curve, 0.75)
+                reference = f"bare ZeroMQ, encrypted: {rate(curve_floor)}"
+                yield at_least(title, rate(curve), reference, curve_floor / curve, 0.75)
+                yield at_least(f"{title}, `--insecure`", rate(time), f"bare ZeroMQ: {rate(floor)}", floor / time, 0.6)
                 for rival, slow in zip(theirs, rest):
-                    yield at_least(title, rate(time), f"{rival}: {rate(slow)}", slow / time, 1)
+                    yield from against_plain(title, rate, (curve, time), rival, slow, 1)
         yield from all_reduces(plain, encrypted, bare("ring"))

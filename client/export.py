@@ -1,4 +1,4 @@
-"""A computation's kernels as CUDA C, to read or to build elsewhere. tgd itself runs OpenCL."""
+"""A computation's kernels as CUDA C, to read or to build elsewhere."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from tgd.client.lazy.realize import schedules
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.kernel.pipeline import Compiled, compile_kernel
-from tgd.compiler.render.dialects import CUDA
 from tgd.compiler.render.printer import Function, program_source
-from tgd.runtime.devices import DeviceInfo
+from tgd.compiler.targets.cuda import CUDA_C
+from tgd.runtime.devices import DeviceInfo, Target
 from tgd.runtime.expr import Apply, Expr, Var
 
 # What every CUDA device allows.
@@ -29,6 +29,7 @@ _NVIDIA = DeviceInfo(
     local_memory=48 << 10,
     max_argument_bytes=4096,
     has_float64=True,
+    native=Target(CUDA_C, "", (), lanes=1, registers=255, cache=48 << 10),
 )
 
 
@@ -42,7 +43,7 @@ def export_cuda(*tensors: Tensor, compute_capability: int = 0) -> str:
     info = msgspec.structs.replace(_NVIDIA, compute_capability=compute_capability)
     found = schedules([tensor.uop for tensor in tensors])
     kernels = dict.fromkeys(ast for schedule in found for ast in schedule.kernels.values())
-    return program_source(_with_launch(compile_kernel(ast, info, dialect=CUDA)) for ast in kernels)
+    return program_source(_with_launch(compile_kernel(ast, info)) for ast in kernels)
 
 
 def _with_launch(kernel: Compiled) -> Function:

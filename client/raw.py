@@ -17,11 +17,12 @@ from tgd.runtime.items import ExecItem
 class RawKernel:
     """The kernel `name` of some source. It is built for a device at its first launch there."""
 
-    def __init__(self, source: str, name: str) -> None:
+    def __init__(self, source: str, name: str, language: str = "opencl") -> None:
         if not (isinstance(source, str) and isinstance(name, str)):
             raise TypeError("RawKernel takes OpenCL C source and a kernel's name, both as str")
         self.source = source
         self.name = name
+        self.language = language
         self._programs: dict[Device, Program] = {}
         self._tried: set[tuple[Device, tuple[int, ...]]] = set()
 
@@ -43,7 +44,8 @@ class RawKernel:
                     "pass a Tensor, or a NumPy scalar of the kernel's type, such as np.float32(2)"
                 )
         device = self._device_of([arg for arg in args if isinstance(arg, Tensor)])
-        program = self._programs.get(device) or self._programs.setdefault(device, device.compile(self.source))
+        if (program := self._programs.get(device)) is None:
+            program = self._programs[device] = device.compile(self.source, self.language)
         grid, group = _sizes(global_size), None if local_size is None else _sizes(local_size)
         self._try(device, program, args)
         values = [arg.buffer if isinstance(arg, Tensor) else arg for arg in args]

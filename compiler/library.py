@@ -37,15 +37,15 @@ class Library:
         """A driver takes several times as long over kernels one by one as over one program that holds them all."""
         if len(self._programs) > _MAX_KERNELS:
             self.clear()
-        missing: defaultdict[Owner, dict[UOp, Compiled]] = defaultdict(dict)
+        missing: defaultdict[tuple[Owner, str], dict[UOp, Compiled]] = defaultdict(dict)
         for ast, device in (wanted := list(wanted)):
             if (ast, device) not in self._programs:
                 if (key := (ast, device.info)) not in self._kernels:
                     self._kernels[key] = self._policy(*key)
                     self.rendered += 1
-                missing[device][ast] = self._kernels[key]
-        for device, kernels in missing.items():
-            program = Program(device, program_source(kernel.function for kernel in kernels.values()))
+                missing[device, self._kernels[key].function.format][ast] = self._kernels[key]
+        for (device, format), kernels in missing.items():
+            program = Program(device, program_source(kernel.function for kernel in kernels.values()), format)
             self._programs |= {(ast, device): program for ast in kernels}
         return [(self._kernels[ast, device.info], self._programs[ast, device]) for ast, device in wanted]
 

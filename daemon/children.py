@@ -7,12 +7,13 @@ import os
 import select
 import signal
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import msgspec
 
-from tgd.daemon.control import Assign, Claim, Granted, Ready, Setup, Trim, Usage, line, python_command
+from tgd.daemon.control import Assign, Claim, Granted, Ready, Setup, Trim, Usage
 from tgd.runtime.address import Address
+from tgd.runtime.processes import engine_environment, line, python_command
 from tgd.runtime.tokens import new_secret
 
 _decode = msgspec.json.Decoder(Ready | Claim | Usage).decode
@@ -21,7 +22,7 @@ _decode = msgspec.json.Decoder(Ready | Claim | Usage).decode
 class EngineProcess:
     """It starts importing at once, and opens its devices and its socket after `set_up`."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self) -> None:
         self.ticket = new_secret()
         self.offset: int | None = None  # once it listens
         self.usage = Usage([], 0, 0, 0, False)
@@ -33,7 +34,7 @@ class EngineProcess:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment,
+            env=engine_environment(),
             start_new_session=True,  # Ctrl-C is for the supervisor
         )
         assert self._process.stdin and self._process.stdout
@@ -74,7 +75,7 @@ class EngineProcess:
         return False
 
     def kill(self) -> None:
-        """Along with any linker that its driver has started. It is not waited for: a GPU can take long to let go."""
+        """With any compiler that its back end has started. It is not waited for: a GPU can take long to let go."""
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)

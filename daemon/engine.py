@@ -6,10 +6,9 @@ import contextlib
 import errno
 import gc
 import os
-import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, assert_never
 
@@ -21,12 +20,12 @@ from tgd.daemon.executor import Executor
 from tgd.daemon.options import ENGINE_OFFSETS
 from tgd.daemon.parent import Parent
 from tgd.daemon.peers import Peers
-from tgd.daemon.probe import PROBE_SOURCE
 from tgd.daemon.session.actions import TellClient, TellPeer
 from tgd.daemon.session.state import Session
+from tgd.runtime import backends
 from tgd.runtime.address import Address
+from tgd.runtime.backends.interface import Device, Offer
 from tgd.runtime.errors import ProtocolError
-from tgd.runtime.opencl.device import Binary, open_devices
 from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.base import MAX_QUEUED, MAX_SMALL_FRAME, Message
@@ -38,7 +37,6 @@ from tgd.runtime.wire.waiting import Waiter
 
 _Found = tuple[int | None, Channel[Any]]  # a peer's number, or None for the client
 
-_KERNEL_SECONDS = 150e-6  # a short kernel is over before a worker could be woken to wait for it
 _decode_greeting: Decoder[Knock | Switch] = Decoder(Knock | Switch, MAX_SMALL_FRAME)
 
 
@@ -47,16 +45,14 @@ class Engine:
         """Gets ready as a spare, and returns when it has been given a client."""
         self._parent = parent
         setup = parent.setup
-        with _in_background() if all(offer.info.kind == "cpu" for offer in setup.offers) else contextlib.nullcontext():
-            devices = open_devices([(offer.platform, offer.index, offer.shares_memory) for offer in setup.offers])
+        devices = _open(setup.offers)
         self._gate = sockets.Gate(setup.secret) if setup.secret else None
         self._ticket_key = sockets.public_key(setup.ticket)
         self._socket, offset = _listen_near(Address.parse(setup.address), self._gate)
         decode = decoder_for(Batch)
         gc.freeze()
         parent.tell(Ready(offset))
-        # A driver's first build is its slowest, also of what it has cached, as it has this one.
-        assignment = parent.await_client(if_idle=lambda: Binary(devices[0], PROBE_SOURCE).new_kernel("probe"))
+        assignment = parent.await_client(if_idle=devices[0].warm_up)
         self._executor = Executor(devices, WeightCache(Path(setup.cache), setup.cache_size, assignment.client))
         self._session = Session(
             assignment.host, [offer.info for offer in setup.offers], self._executor.allocate, parent.claim
@@ -75,10 +71,10 @@ class Engine:
         session, executor = self._session, self._executor
         stopwatch, due = Stopwatch(), 0.0
         while True:
-            ready = self._waiter.wait(self._look, self._sleep, _KERNEL_SECONDS if executor.is_draining else 0.0)
+            ready = self._waiter.wait(self._look, self._sleep, executor.poll_seconds)
             for source, _ in ready:
                 if isinstance(source, int):
-                    executor.workers.collect(session.complete)
+                    executor.collect(session.complete)
                 elif self._gate and source is self._gate.socket:
                     self._gate.answer(lambda key, caller: key == self._ticket_key)
                 elif source and not source.closed:
@@ -176,18 +172,12 @@ class Engine:
             self._waiter.expect_long()
 
 
-@contextlib.contextmanager
-def _in_background() -> Iterator[None]:
-    """Threads that start meanwhile get their share of the cores, but don't interrupt the thread that wakes them.
-
-    A CPU driver's would stop the engine at the first kernel that it enqueues, and then run out of work.
-    """
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
+def _open(offers: Sequence[Offer]) -> list[Device]:
+    opened = {
+        name: iter(backends.load(name).open_devices([offer for offer in offers if offer.info.backend == name]))
+        for name in {offer.info.backend for offer in offers}
+    }
+    return [next(opened[offer.info.backend]) for offer in offers]
 
 
 def _listen_near(daemon: Address, gate: sockets.Gate | None) -> tuple[sockets.Socket, int]:

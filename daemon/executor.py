@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, assert_never
+from typing import assert_never
 
 from tgd.daemon.cache import WeightCache
 from tgd.daemon.session.actions import (
@@ -32,13 +32,9 @@ from tgd.daemon.session.memory import Region
 from tgd.daemon.session.ordering import Task
 from tgd.daemon.timing import Timings
 from tgd.daemon.workers import Complete, Job, Workers
+from tgd.runtime.backends.interface import Device, Fence, Frame, Memory, Module
 from tgd.runtime.errors import Error
-from tgd.runtime.opencl.device import Binary, Device, Memory, is_done, wait
-from tgd.runtime.opencl.replay import Frame, Prepared, enqueue_step
 from tgd.runtime.wire.base import CHUNK, INLINE
-
-if TYPE_CHECKING:
-    import pyopencl as cl
 
 _LATER = object()
 
@@ -48,15 +44,16 @@ class Executor:
         self.workers = Workers()
         self._cache = cache
         self._devices = devices
-        self._draining: list[deque[tuple[Task, cl.Event]]] = [deque() for _ in devices]  # that no worker waits for
+        self._draining: list[deque[tuple[Task, Fence]]] = [deque() for _ in devices]
+        self._unwatched: list[tuple[Device, Fence]] = []  # those of them that will not yet wake the engine
         self._timings: Timings | None = None
 
     @property
-    def is_draining(self) -> bool:
-        return any(self._draining)
+    def poll_seconds(self) -> float:
+        return max([device.poll_seconds for device, _ in self._unwatched], default=0.0)
 
     def allocate(self, device: int, size: int) -> Memory:
-        return Memory(self._devices[device], size)
+        return self._devices[device].allocate(size)
 
     def start(self, task: Task, action: DeviceAction, complete: Complete) -> None:
         try:
@@ -70,22 +67,28 @@ class Executor:
         """Completes the tasks whose kernels have ended, without waiting. Returns whether there were any."""
         has_any = False
         for draining in self._draining:
-            while draining and is_done(draining[0][1]):
-                (task, event), has_any = draining.popleft(), True
+            while draining and draining[0][1].is_done():
+                (task, fence), has_any = draining.popleft(), True
                 try:
-                    wait(event)
+                    fence.wait()
                 except Error as error:
                     complete(task, error)
                 else:
                     complete(task, None)
+        if not any(self._draining):
+            self._unwatched.clear()
         return has_any
 
     def hand_over(self) -> None:
-        """Leaves the kernels that are still running to workers, so that the engine can sleep."""
-        for device, draining in enumerate(self._draining):
-            while draining:
-                task, event = draining.popleft()
-                self.workers.submit(("wait", device), task, partial(wait, event))
+        """Has the kernels that are still running wake the engine when they end, so that it can sleep."""
+        for _, fence in self._unwatched:
+            fence.signal(self.workers.signal)
+        self._unwatched.clear()
+
+    def collect(self, complete: Complete) -> None:
+        """Completes whatever has woken the engine."""
+        self.workers.collect(complete)
+        self.settle(complete)
 
     def harvest(self) -> None:
         if self._timings:
@@ -95,17 +98,17 @@ class Executor:
         """The action's result, or _LATER."""
         match action:
             case EnqueueBurst(burst, run):
-                burst.prepared = burst.prepared or Prepared(self._devices[burst.device], burst.steps, _binaries(burst))
+                burst.prepared = burst.prepared or self._devices[burst.device].prepare(burst.steps, _modules(burst))
                 frame, before = _frame_of(run), time.monotonic_ns()
-                self._note(burst, run, 0, before, burst.prepared.enqueue(frame))
+                self._note(burst, run, 0, len(burst.steps), before, burst.prepared.launch(frame))
             case EnqueueStep(burst, run, position):
                 device, before = self._devices[burst.device], time.monotonic_ns()
-                event = enqueue_step(device, burst.steps[position], _binaries(burst), _frame_of(run))
-                self._note(burst, run, position, before, [event])
+                fence = device.launch(burst.steps[position], _modules(burst), _frame_of(run))
+                self._note(burst, run, position, 1, before, fence)
             case Drain(number):
-                if (event := self._devices[number].last_event) is not None:
-                    self._devices[number].flush()
-                    self._draining[number].append((task, event))
+                if end := self._devices[number].flush():
+                    self._draining[number].append((task, end))
+                    self._unwatched.append((self._devices[number], end))
                     return _LATER
             case Load(source):
                 return self._copy(task, source, partial(_memory(source).load, source.offset, source.size))
@@ -116,14 +119,14 @@ class Executor:
                 return self._copy(task, target, job)
             case SetArguments(burst, run):
                 burst.prepared.bind(_frame_of(run))
-            case Compile(number, source_text):
-                return self._submit("build", task, partial(Binary, self._devices[number], source_text))
+            case Compile(number, source_text, format):
+                return self._submit("build", task, partial(self._devices[number].build, source_text, format))
             case Keep(data):
                 return self._submit("disk", task, partial(self._cache.keep, data))
             case Fetch(digest, size):
                 return self._submit("disk", task, partial(self._cache.fetch, digest, size))
             case Watch(log):
-                self._timings = Timings(log) if log else None
+                self._timings = Timings(log, self._devices) if log else None
                 for device in self._devices:
                     device.set_profiling(log is not None)
             case Harvest():
@@ -132,14 +135,14 @@ class Executor:
                 assert_never(action)
         return None
 
-    def _note(self, burst: Burst, run: Run, position: int, before: int, events: Sequence[cl.Event | None]) -> None:
+    def _note(self, burst: Burst, run: Run, position: int, count: int, before: int, fence: Fence) -> None:
         if self._timings:
             place = run.replay.handle, run.replay.number, burst.first + position
-            self._timings.note(burst.device, place, before, events)
+            self._timings.note(burst.device, place, count, before, fence)
 
     def _copy(self, task: Task, region: Region, job: Job) -> object:
         device = region.allocation.device
-        is_quick = region.size <= (CHUNK if self._devices[device].shares_memory else INLINE)
+        is_quick = region.size <= (INLINE if _memory(region).host is None else CHUNK)
         return job() if is_quick else self._submit(("copy", device), task, job)
 
     def _submit(self, worker: Hashable, task: Task, job: Job) -> object:
@@ -160,5 +163,5 @@ def _memory(region: Region) -> Memory:
     return memory
 
 
-def _binaries(burst: Burst) -> dict[int, Binary]:
-    return {handle: code.binary for handle, code in burst.programs.items()}
+def _modules(burst: Burst) -> dict[int, Module]:
+    return {handle: code.module for handle, code in burst.programs.items()}

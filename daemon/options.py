@@ -12,6 +12,7 @@ class Options:
     listen: str | None
     advertise: str | None
     insecure: bool
+    backend: str
     devices: tuple[str, ...]
     cpu_devices: int
     memory_limit: int | None

@@ -13,8 +13,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from tgd.daemon.control import Assign, Claim, Granted, Ready, Setup, Trim, Usage, claim_stdout, line
+from tgd.daemon.control import Assign, Claim, Granted, Ready, Setup, Trim, Usage
 from tgd.runtime.pool import Allowance
+from tgd.runtime.processes import claim_stdout, line
 
 _decode = msgspec.json.Decoder(Setup | Assign | Granted | Trim).decode
 _PR_SET_PDEATHSIG = 1

@@ -18,14 +18,15 @@ from tgd.daemon import running
 from tgd.daemon.accounts import Accounts
 from tgd.daemon.cache import WeightCache
 from tgd.daemon.children import EngineProcess
-from tgd.daemon.control import Offer, Setup
-from tgd.daemon.discovery import NARROWED, discover, driver_environment
+from tgd.daemon.control import Setup
 from tgd.daemon.engines import Engines
 from tgd.daemon.loop import Loop
 from tgd.daemon.options import Options
 from tgd.daemon.supervisor import Host, Supervisor
 from tgd.runtime import settings
 from tgd.runtime.address import Address
+from tgd.runtime.backends.discovery import discover
+from tgd.runtime.backends.interface import Offer
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.invitations import Invitations
 from tgd.runtime.wire import sockets
@@ -40,12 +41,11 @@ def serve(options: Options) -> None:
         raise ValueError("--advertise takes HOST or HOST:PORT, and goes with a --listen of HOST:PORT")
     invitations = Invitations(settings.home())
     gate = None if address.port is None or options.insecure else sockets.Gate(invitations.host_secret())
-    environment = driver_environment(options.cpu_devices)
     signals = _Signals()
     _raise_descriptor_limit()
     with contextlib.ExitStack() as stack:
         socket, address = stack.enter_context(_listening(address, gate, is_private=options.owner is not None))
-        first_engine = EngineProcess(environment)  # it imports while the probe runs
+        first_engine = EngineProcess()  # it imports while the probe runs
         stack.callback(first_engine.reap)
         offers = _offers(options)
         shares = [offer.limited_to(options.client_memory or offer.info.memory_total) for offer in offers]
@@ -57,7 +57,7 @@ def serve(options: Options) -> None:
             loop,
             Accounts([info.memory_total for info in devices], options.client_memory),
             first_engine.set_up(setup),
-            lambda: EngineProcess(environment).set_up(setup),
+            lambda: EngineProcess().set_up(setup),
             keeps_spare=options.owner is None,
         )
         stack.callback(engines.close)
@@ -111,15 +111,15 @@ class _Signals:
 
 
 def _offers(options: Options) -> list[Offer]:
-    found = discover(options.devices, options.cpu_devices)
+    found = discover(options.backend, options.devices, options.cpu_devices)
     for problem in found.problems:
         log.warning("not offered: %s", problem)
     offers = [offer.limited_to(options.memory_limit or offer.info.memory_total) for offer in found.offers]
     for number, offer in enumerate(offers):
         info = offer.info
         log.info("device %d: %s, %s (%s)", number, info.name, format_bytes(info.memory_total), info.driver)
-        if offer.is_narrowed:
-            log.warning("device %d: %s", number, NARROWED)
+        if offer.caveat:
+            log.warning("device %d: %s", number, offer.caveat)
     return offers
 
 

@@ -92,7 +92,9 @@ class Supervisor:
             is_encrypted=host.gate is not None,
             is_draining=self._drained_at is not None,
             devices=[
-                wire.DeviceStatus(info.name, info.kind, info.memory_total, sum(used[number] for used in usages))
+                wire.DeviceStatus(
+                    info.name, info.kind, info.memory_total, sum(used[number] for used in usages), info.backend
+                )
                 for number, info in enumerate(host.devices)
             ],
             clients=[client.status() for client in clients],

@@ -18,8 +18,8 @@ Complete = Callable[[Task, object], None]  # takes a result, or an Error
 
 class Workers:
     def __init__(self) -> None:
-        self.wakeup, self._signal = os.pipe()
-        os.set_blocking(self._signal, False)
+        self.wakeup, self.signal = os.pipe()
+        os.set_blocking(self.signal, False)
         self._queues: dict[Hashable, queue.SimpleQueue[tuple[Task, Job]]] = {}
         self._finished: deque[tuple[Task, object]] = deque()
 
@@ -41,7 +41,7 @@ class Workers:
 
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):  # a full pipe wakes it too
-            os.write(self._signal, b"!")
+            os.write(self.signal, b"!")
 
     def _work(self, jobs: queue.SimpleQueue[tuple[Task, Job]]) -> None:
         while True:

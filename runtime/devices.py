@@ -6,12 +6,27 @@ from typing import Literal
 from msgspec import Struct
 
 OPENCL_C = "opencl-c-1.2"
+NATIVE_C = "tgd-c-1"  # C with clang's vectors, and kernels as docs/backends.md describes them
+LANGUAGES = {"opencl": OPENCL_C}  # the formats that users write, by the names that they use
 # A kernel that takes a buffer as an image2d_t gets rows of this many pixels, each of four float32.
 IMAGE_WIDTH = 1024
 PIXEL = 16
 
 
+class Target(Struct, frozen=True):
+    """What the compiler makes code for. It picks the renderer and the heuristics, and is in the key of each cache."""
+
+    format: str
+    architecture: str  # such as "x86_64" or "aarch64", or "" if the driver hides it
+    features: tuple[str, ...]  # of the instruction set, as far as the compiler has a use for them
+    lanes: int  # float32 in a vector register
+    registers: int  # vector registers
+    cache: int  # bytes of fast memory that a work-group has to itself
+
+
 class DeviceInfo(Struct, frozen=True):
+    """The limits hold for OpenCL C, which every device takes. They are all that an older client knows."""
+
     name: str
     kind: Literal["cpu", "gpu"]
     driver: str
@@ -28,6 +43,13 @@ class DeviceInfo(Struct, frozen=True):
     has_float64: bool
     max_image_rows: int = 0  # 0 if it has no images
     compute_capability: int = 0  # of an NVIDIA GPU: 86 for 8.6
+    backend: str = "opencl"
+    native: Target | None = None  # if it runs another format better than OpenCL C
+
+    @property
+    def target(self) -> Target:
+        registers = 32 if self.vector_width >= 16 else 16
+        return self.native or Target(OPENCL_C, "", (), self.vector_width, registers, self.local_memory)
 
 
 def format_bytes(count: int) -> str:

@@ -25,6 +25,10 @@ class CompileError(Error):
     """A driver refused a program's source."""
 
 
+class CacheError(CompileError):
+    """The folder for built code cannot be written."""
+
+
 class KernelOptError(Error):
     """An option does not apply to a kernel."""
 

@@ -28,6 +28,11 @@ def cache() -> Path:
     return home() / "cache" if os.environ.get("TGD_HOME") else platformdirs.user_cache_path("tgd")
 
 
+def backend() -> str:
+    """TGD_BACKEND: the back end of daemons that are not told one."""
+    return os.environ.get("TGD_BACKEND", "").strip() or "auto"
+
+
 def debug() -> int:
     """TGD_DEBUG: 1 prints a line for each kernel and copy as it runs, and 2 each kernel's source too."""
     if not (level := os.environ.get("TGD_DEBUG", "").strip() or "0").isdecimal():

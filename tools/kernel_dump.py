@@ -71,7 +71,7 @@ def kernels_of(model: str) -> Iterator[tuple[str, str]]:
     launches, namesakes = Counter(item.name for item in items), Counter[str]()
     for item in {item.name: item for item in items}.values():
         namesakes[shape := item.name.rpartition("_")[0]] += 1
-        [source] = re.findall(rf"__kernel void {item.name}\(.*?\n}}", item.program.source, re.DOTALL)
+        [source] = re.findall(rf"\w+ void {item.name}\(.*?\n}}", item.program.source, re.DOTALL)
         heading = f"// {launches[item.name]} launches of {item.global_size} in groups of {item.local_size}"
         yield f"{model}/{shape}#{namesakes[shape]}", f"{heading}\n{source}"
 
@@ -81,5 +81,8 @@ if __name__ == "__main__":
     with tgd.local() as cluster:
         [device] = cluster.devices
         limits = {"max_work_items": (1024, 1024, 64), "max_argument_bytes": 1024, "alignment": 128}
+        if native := getattr(device.info, "native", None):
+            avx512 = {"features": ("avx2", "avx512", "f16c"), "lanes": 16, "registers": 32, "cache": 1 << 20}
+            limits["native"] = msgspec.structs.replace(native, **avx512) if kind == "cpu" else None
         device.info = msgspec.structs.replace(device.info, kind=kind, **limits, **DEVICES[kind])
         json.dump({name: text for model in models for name, text in kernels_of(model)}, sys.stdout)

@@ -1,54 +1,72 @@
-"""`llama.py FOLDER SERVERS JOB`: llama.cpp as built in that folder, over so many RPC servers, or none for local.
+"""`llama.py FOLDER FILE SERVERS`: a GGUF file in llama.cpp as built there, over so many RPC servers or with none.
 
-The job is JSON. It has the `tokens` that tgd made after a `prompt`, to be decoded `turn` at a time, and a `long` prompt
-with its `answer`. llama.cpp is fed tgd's tokens, and has to find each the likeliest, but for its 16-bit rounding.
+Each request is a line of JSON: whether to use `flash` attention, whether to `clear` the cache first, and `steps`, each
+the tokens to feed and the token that tgd made of them. The answer has two numbers for each step: the seconds that
+`llama_decode` and an argmax took, and how far tgd's token is below the best, in standard deviations of the logits.
 """
 
 import ctypes
+import functools
 import json
 import os
 import sys
+import time
 
 import numpy as np
 from servers import start_server
-from turns import take_turns
 
-FIRST_PORT, LOGIT_ERROR = 50052, 0.25
+FIRST_PORT, POSITIONS = 50052, 2048
 
-folder, servers, job = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
+folder, file, servers = sys.argv[1], sys.argv[2], int(sys.argv[3])
 programs, threads = f"{folder}/build/bin", len(os.sched_getaffinity(0))
 os.environ["LLAMA_CPP_LIB_PATH"] = programs
 import llama_cpp as llama  # noqa: E402 (it loads the libraries)
 
 llama.set_verbose(False)
 ggml = ctypes.CDLL(f"{programs}/libggml.so")
-ggml.ggml_backend_rpc_add_server.restype = ctypes.c_void_p
+ggml.ggml_backend_rpc_add_server.restype = ggml.ggml_threadpool_new.restype = ctypes.c_void_p
 for port in range(FIRST_PORT, FIRST_PORT + servers):
     start_server([f"{programs}/ggml-rpc-server", "--port", str(port), "--threads", str(threads)], port)
     ggml.ggml_backend_register(ctypes.c_void_p(ggml.ggml_backend_rpc_add_server(f"127.0.0.1:{port}".encode())))
-model = llama.llama_model_load_from_file(f"{folder}/model.gguf".encode(), llama.llama_model_default_params())
+loading = llama.llama_model_default_params()
+loading.load_mode = llama.LLAMA_LOAD_MODE_NONE  # a mapped file gets no huge pages
+if not (model := llama.llama_model_load_from_file(file.encode(), loading)):
+    sys.exit(f"llama.cpp cannot load {file}")
 vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-options = llama.llama_context_default_params()
-options.n_threads = options.n_threads_batch = threads
-decoding, prefilling = (llama.llama_init_from_model(model, options) for _ in range(2))
 
 
-def feed(context: int, tokens: list[int], expected: int) -> None:
+@functools.cache
+def context_with(flash: bool) -> int:
+    options = llama.llama_context_default_params()
+    options.n_threads = options.n_threads_batch = threads
+    options.n_ctx = min(POSITIONS, llama.llama_model_n_ctx_train(model))
+    options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    context = llama.llama_init_from_model(model, options)
+    # Without a pool of threads to keep, it would make one for each token.
+    pool_options = ctypes.create_string_buffer(4096)  # room for a ggml_threadpool_params
+    ggml.ggml_threadpool_params_init(pool_options, threads)
+    pool = ctypes.c_void_p(ggml.ggml_threadpool_new(pool_options))
+    ctypes.CDLL(f"{programs}/libllama.so").llama_attach_threadpool(ctypes.c_void_p(context), pool, None)
+    return context
+
+
+def step(context: int, tokens: list[int], expected: int) -> tuple[float, float]:
     array = (llama.llama_token * len(tokens))(*tokens)
-    status = llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens)))
-    logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocabulary,))
-    assert status == 0 and logits[expected] >= logits.max() - LOGIT_ERROR
+    batch = llama.llama_batch_get_one(array, len(tokens))
+    start = time.perf_counter()
+    if status := llama.llama_decode(context, batch):
+        sys.exit(f"llama_decode gave {status}")
+    address = llama.llama_get_logits_ith(context, -1)
+    computed = time.perf_counter()
+    logits = np.ctypeslib.as_array(address, (vocabulary,))
+    wrapped = time.perf_counter()
+    best = logits.argmax()
+    seconds = computed - start + time.perf_counter() - wrapped
+    return seconds, 0.0 if best == expected else float((logits[best] - logits[expected]) / logits.std())
 
 
-def decode() -> None:
-    for _ in range(job["turn"]):
-        feed(decoding, [job["tokens"].pop(0)], job["tokens"][0])
-
-
-def prefill() -> None:
-    llama.llama_memory_clear(llama.llama_get_memory(prefilling), False)
-    feed(prefilling, job["long"], job["answer"])
-
-
-feed(decoding, job["prompt"], job["tokens"][0])
-take_turns({"decode": decode, "prefill": prefill})
+for request in map(json.loads, sys.stdin):
+    context = context_with(request["flash"])
+    if request["clear"]:
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+    print(*[number for each in request["steps"] for number in step(context, *each)], flush=True)

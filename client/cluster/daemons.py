@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tgd.runtime import backends, settings
 from tgd.runtime.address import Address
 from tgd.runtime.errors import DeviceError
 
@@ -59,13 +60,14 @@ class Daemon:
 
 
 class PrivateDaemons:
-    def __init__(self, count: int, cpu_devices: int) -> None:
+    def __init__(self, count: int, cpu_devices: int, backend: str | None = None) -> None:
         """With no `cpu_devices`, each offers what `tgd serve` does by default."""
+        backend = backends.check_name(settings.backend() if backend is None else backend)
         short = None if len(tempfile.gettempdir()) < 60 else "/tmp"  # a socket's path has little room
         self._folder = tempfile.mkdtemp(prefix="tgd-", dir=short)
         self._daemons: list[Daemon] = []
         # A weight cache would only copy files that this machine has.
-        options = ["--lease", str(LEASE), "--cpu-devices", str(cpu_devices), "--cache-size", "0"]
+        options = ["--lease", str(LEASE), "--cpu-devices", str(cpu_devices), "--cache-size", "0", "--backend", backend]
         try:
             for number in range(count):
                 self._daemons.append(Daemon(["--listen", f"ipc://{self._folder}/host{number}", *options]))

@@ -50,7 +50,7 @@ class Printer:
 
 def kernel_source(program: str, name: str) -> str:
     """The kernel's own function. A program that is not laid out as the compiler's are is given whole."""
-    match = re.search(rf"^__kernel [^\n{{]*\b{name}\([^\n]*{{\n(?: [^\n]*\n)*}}$", program, re.MULTILINE)
+    match = re.search(rf"^\w+ void {name}\([^\n]*{{\n(?: [^\n]*\n)*}}$", program, re.MULTILINE)
     return match[0] if match else program
 
 

@@ -8,14 +8,14 @@ from tgd.client.cluster import bulk
 from tgd.client.cluster.link import Link
 from tgd.client.cluster.network import Network
 from tgd.runtime.buffer import Buffer, Program
-from tgd.runtime.devices import OPENCL_C
+from tgd.runtime.devices import LANGUAGES
 from tgd.runtime.origins import user_line
 from tgd.runtime.wire.base import MAX_LABEL
 from tgd.runtime.wire.commands import Alloc, Build
 
 
 class Device:
-    """`host`, `name` and `kind` say what it is, and `info` holds its limits."""
+    """`host`, `name`, `kind` and `backend` say what it is, and `info` holds its limits."""
 
     def __init__(self, network: Network, link: Link, index: int) -> None:
         self.host = link.name
@@ -23,6 +23,7 @@ class Device:
         self.info = link.devices[index]
         self.name = self.info.name
         self.kind = self.info.kind
+        self.backend = self.info.backend
         self.memory_total = self.info.memory_total
         self._network = network
         self._link = link
@@ -47,9 +48,13 @@ class Device:
         """A buffer with no memory, for a graph that is given a real one at each replay."""
         return Buffer(self, _checked_size(size))
 
-    def compile(self, source: str, format: str = OPENCL_C) -> Program:
-        """Starts to build a program. A CompileError shows at the next read of its results, or `synchronize()`."""
-        program = Program(self, source, format)
+    def compile(self, source: str, language: str = "opencl", *, format: str | None = None) -> Program:
+        """Starts to build a program. A CompileError shows at the next read of its results, or `synchronize()`.
+
+        The language may also be one of `info.formats`. `format` is another name for it.
+        """
+        language = language if format is None else format
+        program = Program(self, source, LANGUAGES.get(language, language))
         with self._network.lock_with_room(self._link):
             self._build(program, user_line())
             self._link.flush()

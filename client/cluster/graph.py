@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tgd.client.cluster.device import Device
 from tgd.client.cluster.link import Link
 from tgd.client.cluster.network import Network
+from tgd.client.cluster.parts import Part, Resolved, Standing
 from tgd.client.cluster.replays import Note, Notes
 from tgd.client.cluster.spans import spanned
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.expr import Expr, Symbolic, Values, Var, as_expr, evaluate, length
-from tgd.runtime.items import Argument, ExecItem, Symbol, rebound
+from tgd.runtime.items import ExecItem
 from tgd.runtime.wire import commands as wire
-from tgd.runtime.wire.base import CHUNK, INLINE, MAX_FRAME, MAX_STEPS, WINDOW
+from tgd.runtime.wire.base import CHUNK, INLINE, MAX_FRAME, MAX_STEPS
 from tgd.runtime.wire.codec import encode
 
 _MAX_CAPTURE = MAX_FRAME - 4 * CHUNK  # its first replay goes in the same batch
@@ -25,65 +25,11 @@ _MAX_PREFETCHES = 512
 _TASK_BYTES = 1024
 
 
-class _Part:
-    """One host's share of a graph."""
-
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self.slots: dict[Buffer, int] = {}
-        self.steps: list[wire.Step] = []
-        self.items: list[int] = []  # the position in the graph of each step's item
-        self.weight = 0  # what the engine may have to hold for a replay that waits
-        self.written: set[int] = set()
-        self.passed: set[int] = set()  # slots that are kernel arguments
-        self.names: set[str] = set()  # of its variables
-        # Each slot's handle and offset, as the host has them.
-        self.places: defaultdict[int, tuple[int, ...]] = defaultdict(tuple)
-
-    def slot(self, buffer: Buffer, is_written: bool = False) -> int:
-        number = self.slots.setdefault(buffer, len(self.slots))
-        if is_written:
-            self.written.add(number)
-        return number
-
-    def argument(self, arg: Argument) -> int | bytes | Symbol:
-        if isinstance(arg, Buffer):
-            self.passed.add(number := self.slot(arg))
-            return number
-        return arg if isinstance(arg, Symbol) else arg.tobytes()
-
-    def resolve(self, bindings: Mapping[Buffer, Buffer]) -> tuple[list[Buffer], list[tuple[int, int, int]]]:
-        """The buffer for each slot, and the slot, handle and offset of those that the host has otherwise."""
-        bound = [bindings.get(buffer) or rebound(buffer, bindings) for buffer in self.slots]
-        changes = []
-        for slot, buffer in enumerate(bound):
-            if buffer.base is None and self.places[slot] == (buffer._handle, 0):
-                continue
-            if slot in self.passed and buffer.offset % (alignment := buffer.device.info.alignment):
-                raise ValueError(
-                    f"on {buffer.device}, a kernel takes a view only at a multiple of {alignment}, not {buffer.offset}"
-                )
-            if self.places[slot] != (buffer.handle, buffer.offset):
-                changes.append((slot, buffer.handle, buffer.offset))
-        return bound, changes
-
-    def replay(
-        self, handle: int, number: int, bound: list[Buffer], changes: list[tuple[int, int, int]], values: Values
-    ) -> None:
-        for slot, *place in changes:
-            self.places[slot] = tuple(place)
-        for slot in self.written:
-            (bound[slot].base or bound[slot])._version += 1
-        self.link.add(
-            wire.Replay(handle, number, changes, {name: values[name] for name in self.names}, min(self.weight, WINDOW))
-        )
-
-
 class Graph:
     """Made by `Cluster.capture`. It keeps the buffers that it was captured with alive."""
 
     def __init__(self, network: Network, items: Iterable[ExecItem]) -> None:
-        self._parts: dict[Link, _Part] = {}
+        self._parts: dict[Link, Part] = {}
         self._network = network
         self._handle = next(network.handles)
         self._replays = 0
@@ -125,28 +71,61 @@ class Graph:
         message.
         """
         bindings = buffers or {}
+        self._check_bindings(bindings)
+        self._replay(bindings, variables or {}, prefetch)
+
+    def _replay(
+        self,
+        bindings: Mapping[Buffer, Buffer],
+        variables: Mapping[Any, int | float],
+        prefetch: Iterable[Buffer],
+        standing: Standing | None = None,
+    ) -> None:
+        """For bindings that are known to fit. Any that the graph does not use are passed over."""
+        values, network, parts = self._check_values(variables), self._network, self._parts
+        wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE][:_MAX_PREFETCHES]
+        with network.lock_with_room(*parts):
+            for link in parts:
+                network.make_room(link)
+            resolved = self._resolve(bindings, standing)
+            network.introduce(self._pairs)  # anew, if they were cut off from each other
+            self._replays += 1
+            if replays := network.replays:
+                replays.add(self._handle, self._replays, self._notes, values)
+            for part, (_, changes) in zip(parts.values(), resolved):
+                part.replay(self._handle, self._replays, changes, values)
+            for written, _ in resolved:
+                for buffer in written:
+                    buffer._version += 1
+            if standing:
+                standing.latest = self._handle, self._replays
+            for buffer, handle in wanted:
+                if (link := self._device(buffer.device)._link) in parts:
+                    buffer._prefetched = (buffer.base or buffer)._version, link.read(handle, buffer.offset, buffer.size)
+            for link in parts:
+                link.flush()
+
+    def _resolve(self, bindings: Mapping[Buffer, Buffer], standing: Standing | None) -> list[Resolved]:
+        """For each part, and perhaps once more for buffers that are only written."""
+        parts = self._parts.values()
+        if standing is None:
+            return [part.resolve(part.slots, bindings) for part in parts]
+        if standing.follows((self._handle, self._replays)):
+            resolved = [part.resolve(slots, bindings) for part, slots in zip(parts, standing.other_slots)]
+            return [*resolved, (standing.written, [])]
+        shared = standing.buffers
+        standing.latest = None
+        standing.other_slots = [{b: slot for b, slot in p.slots.items() if (b.base or b) not in shared} for p in parts]
+        written = (b.base or b for part in parts for b, slot in part.slots.items() if slot in part.written)
+        standing.written = [shared[buffer].base or shared[buffer] for buffer in written if buffer in shared]
+        return [part.resolve(part.slots, shared | dict(bindings)) for part in parts]
+
+    def _check_bindings(self, bindings: Mapping[Buffer, Buffer]) -> None:
         for old, new in bindings.items():
             if old not in self.buffers:
                 raise ValueError(f"cannot replace {old}: the graph does not use it")
             if new.device is not old.device or new.size != old.size:
                 raise ValueError(f"cannot put {new} in the place of {old}")
-        values = self._check_values(variables or {})
-        wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE][:_MAX_PREFETCHES]
-        with self._network.lock_with_room(*self._parts):
-            for link in self._parts:
-                self._network.make_room(link)
-            resolved = [part.resolve(bindings) for part in self._parts.values()]
-            self._network.introduce(self._pairs)  # anew, if they were cut off from each other
-            self._replays += 1
-            if replays := self._network.replays:
-                replays.add(self._handle, self._replays, self._notes, values)
-            for part, (bound, changes) in zip(self._parts.values(), resolved):
-                part.replay(self._handle, self._replays, bound, changes, values)
-            for buffer, handle in wanted:
-                if (link := self._device(buffer.device)._link) in self._parts:
-                    buffer._prefetched = (buffer.base or buffer)._version, link.read(handle, buffer.offset, buffer.size)
-            for link in self._parts:
-                link.flush()
 
     @functools.cached_property
     def _notes(self) -> Notes:
@@ -155,7 +134,7 @@ class Graph:
             for link, part in self._parts.items()
         }
 
-    def _capture(self, part: _Part) -> tuple[wire.Capture, int]:
+    def _capture(self, part: Part) -> tuple[wire.Capture, int]:
         """And its size, which is at least near enough to keep a batch within a frame."""
         slots = [(self._device(buffer.device).index, buffer.size) for buffer in part.slots]
         capture = wire.Capture(self._handle, slots, part.steps)
@@ -215,9 +194,9 @@ class Graph:
             raise ValueError(f"{device} belongs to another cluster")
         return device
 
-    def _part(self, device: Device) -> _Part:
+    def _part(self, device: Device) -> Part:
         if device._link not in self._parts:
-            self._parts[device._link] = _Part(device._link)
+            self._parts[device._link] = Part(device._link)
         return self._parts[device._link]
 
     def __del__(self) -> None:

@@ -35,12 +35,15 @@ def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Clus
     return Cluster(list(wanted.values()), timeout, lease)
 
 
-def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT) -> Cluster:
-    """Starts `hosts` daemons on this machine, with `devices` CPU devices each. They end with the cluster."""
+def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT, backend: str | None = None) -> Cluster:
+    """Starts `hosts` daemons on this machine, with `devices` CPU devices each. They end with the cluster.
+
+    `backend` is "auto", "cpu" or "opencl". By default it is $TGD_BACKEND, or else "auto".
+    """
     if hosts < 1 or devices < 1:
         raise ValueError(f"a local cluster needs at least one host and one device, not {hosts} and {devices}")
     check_seconds(timeout=timeout)
-    return _private(hosts, devices, timeout)
+    return _private(hosts, devices, timeout, backend)
 
 
 def default_device() -> Device:
@@ -52,8 +55,8 @@ def default_device() -> Device:
     return OPEN[-1].devices[0]
 
 
-def _private(count: int, cpu_devices: int, timeout: float) -> Cluster:
-    daemons = PrivateDaemons(count, cpu_devices)
+def _private(count: int, cpu_devices: int, timeout: float, backend: str | None = None) -> Cluster:
+    daemons = PrivateDaemons(count, cpu_devices, backend)
     try:
         return Cluster(
             [Host(str(address), address) for address in daemons.addresses], timeout, PRIVATE_LEASE, daemons.stop

@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from operator import call
-from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tgd.client.cluster.interrupts import uninterrupted
+from tgd.client.cluster.parts import Standing
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.jit.snapshot import Snapshot
@@ -30,6 +29,20 @@ from tgd.runtime.expr import Expr, evaluate
 
 _MAX_PREFETCHED = 16
 _ACROSS = Cut(Lineage.CAPTURED)
+
+
+Tensors: TypeAlias = dict[int, Tensor]  # a call's, by the numbers of their Refs
+
+
+class _Found(Tensors):
+    """A steady input is looked up only if it is needed."""
+
+    def __init__(self, references: dict[int, Any]) -> None:
+        self._references = references
+
+    def __missing__(self, number: int) -> Tensor:
+        tensor: Tensor = self._references[number]()
+        return tensor
 
 
 class Input(NamedTuple):
@@ -86,35 +99,34 @@ class Captured:
     def __post_init__(self) -> None:
         outputs = {effect.value.slot for effect in self.effects if effect.value}
         # An input is steady if it is only closed over, and the call leaves its node as it is.
-        self._is_steady = [
+        is_steady = [
             len(routes) == 1 and isinstance(routes[0], weakref.ref) and not had_no_grad and slot not in outputs
             for routes, _, had_no_grad, slot, _ in self.inputs
         ]
-        self._steady = list(compress(enumerate(self.inputs), self._is_steady))
-        self._others = [each for each, is_steady in zip(enumerate(self.inputs), self._is_steady) if not is_steady]
-        self._references: list[Any] = [source.routes[0] for _, source in self._steady]
-        self._overwritten = [source.is_overwritten for source in self.inputs]
-        self._snapshot = Snapshot([], {})
+        self._steady = list(compress(enumerate(self.inputs), is_steady))
+        self._others = [(at, source) for at, source in enumerate(self.inputs) if not is_steady[at]]
+        self._references: dict[int, Any] = {at: source.routes[0] for at, source in self._steady}
+        self._overwritten = [at for at, source in enumerate(self.inputs) if source.is_overwritten]
+        self._snapshot: Snapshot | None = None
 
-    def find(self, leaves: Sequence[Leaf]) -> list[Tensor] | None:
+    def find(self, leaves: Sequence[Leaf]) -> Tensors | None:
         """The call's input tensors, or None if the graph was captured under conditions that no longer hold."""
-        tensors: list[Tensor] = list(map(call, self._references))
-        if NoneType in map(type, tensors):
-            return None
-        doubtful = self._others if self._snapshot.shows(tensors) else self._others + self._steady
-        for at, source in self._others:
-            if (tensor := _follow(source.routes[0], leaves, tensors)) is None:
+        snapshot, tensors = self._snapshot, _Found(self._references)
+        known = snapshot.ids if snapshot and snapshot.standing else None
+        doubtful = self._steady + self._others if known is None else self._others
+        for at, source in doubtful:
+            if (tensor := _follow(source.routes[0], leaves, tensors)) is None or id(tensor) in (known or ()):
                 return None
-            tensors.insert(at, tensor)
+            tensors[at] = tensor
         for at, (routes, kind, had_no_grad, _, _) in doubtful:
             tensor = tensors[at]
             if (had_no_grad and tensor._grad is not None) or (kind is not None and kind_of(tensor) != kind):
                 return None
             if len(routes) > 1 and any(_follow(route, leaves, tensors) is not tensor for route in routes):
                 return None
-        return tensors if len(set(map(id, tensors))) == len(tensors) else None
+        return tensors if len(set(map(id, tensors.values()))) == len(tensors) else None
 
-    def replay(self, tensors: list[Tensor], bound: dict[UOp, UOp], survivors: dict[int, Tensor] | None = None) -> Any:
+    def replay(self, tensors: Tensors, bound: dict[UOp, UOp], survivors: dict[int, Tensor] | None = None) -> Any:
         """`bound` maps the stand-ins of variables to the call's own. `survivors` serve as tensors that it makes."""
         given = {stand_in.arg.name: value_of(variable) for stand_in, variable in bound.items()}
         for size, complaint in self.guards:
@@ -128,31 +140,37 @@ class Captured:
         if self.plan is None:
             return self._finish(tensors, {}, {}, bound, survivors or {})
         with self.plan.planner.lock:
+            standing = self._stand(tensors)
             bindings, nodes = self._bind(tensors)
+            prefetch = [bindings.get(slot) or standing.buffers[slot] for slot in self.prefetched[:_MAX_PREFETCHED]]
             with uninterrupted:  # a call has all of its effects, or none
-                self.plan.replay(bindings, values, [bindings[slot] for slot in self.prefetched[:_MAX_PREFETCHED]])
+                self.plan.replay(bindings, values, prefetch, standing if standing.buffers else None)
                 return self._finish(tensors, bindings, nodes, bound, survivors or {})
 
-    def _bind(self, tensors: list[Tensor]) -> tuple[dict[Buffer, Buffer], dict[Slot, UOp]]:
-        steady = list(compress(tensors, self._is_steady))
-        doubtful = self._others if self._snapshot.shows(steady) else self._others + self._steady
+    def _stand(self, tensors: Tensors) -> Standing:
+        """Makes all inputs ready, and returns the buffers of the steady ones."""
+        doubtful = self._others if self._snapshot and self._snapshot.standing else self._others + self._steady
         if lazy := [tensors[at] for at, source in doubtful if source.slot and not is_computed(tensors[at]._uop)]:
             Tensor.realize(*lazy)
-        for tensor in compress(tensors, self._overwritten):
-            tensor._make_private()
-        if not self._snapshot.shows(steady):
+        for at in self._overwritten:
+            tensors[at]._make_private()
+        while not (standing := self._snapshot and self._snapshot.standing):
+            steady = [tensors[at] for at, _ in self._steady]
             self._snapshot = Snapshot(steady, _bindings(_nodes(self._steady, tensors)))
+        return standing
+
+    def _bind(self, tensors: Tensors) -> tuple[dict[Buffer, Buffer], dict[Slot, UOp]]:
         nodes = _nodes(self._others, tensors) | self.constants
         if self.precomputed:
             bring_up_to_date(self.precomputed.values())
             nodes |= {slot: value.node for slot, value in self.precomputed.items()}
-        bindings = self._snapshot.bindings | _bindings(nodes)
+        bindings = _bindings(nodes)
         bound_to(self.fresh, bindings)
         return bindings, nodes
 
     def _finish(
         self,
-        tensors: list[Tensor],
+        tensors: Tensors,
         bindings: dict[Buffer, Buffer],
         nodes: dict[Slot, UOp],
         bound: dict[UOp, UOp],
@@ -176,8 +194,9 @@ class Captured:
             node = reshaped(nodes[slot], shape)
             return mark(node, _ACROSS) if value.had_gradient else node
 
-        known = len(tensors)
-        tensors = tensors + [survivors.get(known + at, object.__new__(Tensor)) for at in range(self.made)]
+        known = len(self.inputs)
+        for number in range(known, known + self.made):
+            tensors[number] = survivors.get(number, object.__new__(Tensor))
         for number, value, requires_grad, sets_grad, grad in self.effects:
             tensor = tensors[number]
             if number >= known:
@@ -197,7 +216,7 @@ class Captured:
         return fill(self.result) if isinstance(self.result, Ref) else rebuild(self.result, fill)
 
 
-def _nodes(inputs: list[tuple[int, Input]], tensors: list[Tensor]) -> dict[Slot, UOp]:
+def _nodes(inputs: list[tuple[int, Input]], tensors: Tensors) -> dict[Slot, UOp]:
     return {source.slot: storage_of(tensors[at]._uop) for at, source in inputs if source.slot}
 
 
@@ -205,7 +224,7 @@ def _bindings(nodes: dict[Slot, UOp]) -> dict[Buffer, Buffer]:
     return {old: new for slot, node in nodes.items() for old, new in zip(slot.buffers, buffers_of(node))}
 
 
-def _follow(route: Route, leaves: Sequence[Leaf], tensors: list[Tensor]) -> Any:
+def _follow(route: Route, leaves: Sequence[Leaf], tensors: Tensors) -> Any:
     if isinstance(route, Argument):
         return leaves[route.leaf]
     return tensors[route.source]._grad if isinstance(route, GradientOf) else route()

@@ -93,7 +93,7 @@ class _Jitted:
             # The call may have been the one to start the default cluster.
             key = *key[:-1], Identity(OPEN[-1]) if OPEN else None
             self._remember(_Entry(key, list(map(Identity, others)), captured))
-        return captured.replay(tensors, bound, survivors)
+        return captured.replay(dict(enumerate(tensors)), bound, survivors)
 
     def _kind(self, leaf: Leaf, sizes: Variables) -> object:
         if not isinstance(leaf, UOp):

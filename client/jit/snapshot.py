@@ -1,29 +1,37 @@
-"""Most tensors that a graph closes over are as they were at its last replay, and need not be looked at one by one."""
+"""Most tensors that a graph closes over are as they were at its last replay, and need not be looked at one by one.
+
+After a model's kernels have run, no tensor is in a cache of the CPU. So each tells its snapshots when it changes.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from operator import attrgetter, call
 
+from tgd.client.cluster.parts import Standing
 from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Lineage
 from tgd.runtime.buffer import Buffer
-
-_NODE = attrgetter("_uop")
-_FLAGS = attrgetter("_requires_grad", "_uop.lineage")  # all of a computed tensor's kind that can change under one node
 
 
 class Snapshot:
     """Computed tensors as they are now, and their buffers. It keeps no memory from being freed, or overwritten."""
 
     def __init__(self, tensors: Sequence[Tensor], bindings: dict[Buffer, Buffer]) -> None:
-        def let_go(_: object) -> None:
-            bindings.clear()
+        self.ids = frozenset(map(id, tensors))
+        self._standing: Standing | None = Standing(bindings)
+        expire = weakref.WeakMethod(self._expire)
+        self._tensors = [weakref.ref(tensor, lambda _: (method := expire()) and method()) for tensor in tensors]
+        # A backward pass changes this under a tensor, which is not told.
+        self._lineages = [(weakref.ref(t._uop), t._uop.lineage) for t in tensors if t._uop.lineage > Lineage.NONE]
+        for tensor in tensors:
+            tensor._listeners = (*(listener for listener in tensor._listeners if listener()), expire)
 
-        self.bindings = bindings
-        self._nodes = [weakref.ref(tensor._uop, let_go) for tensor in tensors]
-        self._flags = list(map(_FLAGS, tensors))
+    @property
+    def standing(self) -> Standing | None:
+        """The tensors' buffers, unless a tensor has changed or is gone."""
+        is_changed = any((node := ref()) is None or node.lineage is not lineage for ref, lineage in self._lineages)
+        return None if is_changed else self._standing
 
-    def shows(self, tensors: Sequence[Tensor]) -> bool:
-        is_same = list(map(_NODE, tensors)) == list(map(call, self._nodes))
-        return is_same and list(map(_FLAGS, tensors)) == self._flags
+    def _expire(self) -> None:
+        self._standing = None

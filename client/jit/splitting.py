@@ -110,7 +110,7 @@ def _packed(weight: UOp, other: UOp, summed: tuple[int, ...]) -> UOp:
     rank, info = max(len(weight.shape), len(other.shape)), devices_of(weight)[0].info
     shape, theirs = ((1,) * (rank - len(node.shape)) + node.shape for node in (weight, other))
     own = [axis for axis in range(rank) if axis not in summed and theirs[axis] == 1 and shape[axis] != 1]
-    widths = [width for width in (2 * info.vector_width, info.vector_width) if own and shape[own[-1]] % width == 0]
+    widths = [width for width in (2 * info.target.lanes, info.target.lanes) if own and shape[own[-1]] % width == 0]
     if info.kind != "cpu" or not widths or product(shape[axis] for axis in summed) == 1:
         return weight
     if is_narrow(info) and len(summed) > 1 and shape[summed[-1]] > 1:

@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from tgd.client.kernels import winners
+from tgd.client.kernels.compiled import compile_or_recall
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.kernel.pipeline import Compiled, compile_kernel
+from tgd.compiler.kernel.pipeline import Compiled
 from tgd.compiler.schedule.compile import Schedule
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.dtypes import Number
@@ -61,5 +62,5 @@ def compile_as_chosen(ast: UOp, info: DeviceInfo) -> Compiled:
     info = allowed(ast, info)
     if (winner := winners.find(ast, info)) and (opts := winner.options()) is not None:
         with contextlib.suppress(KernelOptError):  # another version of tgd may have found them
-            return compile_kernel(ast, info, opts)
-    return compile_kernel(ast, info)
+            return compile_or_recall(ast, info, opts)
+    return compile_or_recall(ast, info)

@@ -80,10 +80,11 @@ class Trial:
         return arrays
 
     def _build(self, kernels: Sequence[Compiled]) -> None:
-        if new := [kernel.function for kernel in kernels if kernel.function.name not in self._programs]:
-            self._programs |= dict.fromkeys(
-                (function.name for function in new), self._device.compile(program_source(new))
-            )
+        new = [kernel.function for kernel in kernels if kernel.function.name not in self._programs]
+        for format in {function.format for function in new}:
+            together = [function for function in new if function.format == format]
+            program = self._device.compile(program_source(together), format)
+            self._programs |= dict.fromkeys((function.name for function in together), program)
 
     def _launch(self, kernel: Compiled, turn: int) -> ExecItem:
         own = {at: buffers[turn % len(buffers)] for at, buffers in self._buffers.items()}

@@ -16,8 +16,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from tgd.client.kernels.compiled import listing
 from tgd.compiler.ir.ops import Opt, OptOps
-from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.ir.uop import UOp
 from tgd.runtime import settings
 from tgd.runtime.devices import DeviceInfo
 
@@ -74,15 +75,12 @@ def _read(path: Path) -> dict[str, Winner]:
 
 
 def _path(info: DeviceInfo) -> Path:
-    return settings.cache() / "tuning" / f"{_digest(repr((info.name, info.driver)))}.json"
+    return settings.cache() / "tuning" / f"{_digest(repr((info.name, info.driver, *filter(None, [info.native]))))}.json"
 
 
 def _key(ast: UOp, info: DeviceInfo) -> str:
-    positions = {node: at for at, node in enumerate(toposort([ast]))}
-    nodes = [(node.op, node.dtype, node.arg, [positions[source] for source in node.src]) for node in positions]
-    return _digest(
-        repr((nodes, info.kind, info.compute_units, bool(info.compute_capability), bool(info.max_image_rows)))
-    )
+    features = info.kind, info.compute_units, bool(info.compute_capability), bool(info.max_image_rows)
+    return _digest(repr((listing(ast), *features)))
 
 
 def _digest(text: str) -> str:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tgd.client.cluster import Cluster, Device, Graph
+from tgd.client.cluster.parts import Standing
 from tgd.client.cluster.spans import spanned
 from tgd.client.kernels.choices import CHOICES, compile_as_chosen
 from tgd.compiler.ir.ops import Op, Split
@@ -39,14 +40,17 @@ class Plan:
         return self._schedule
 
     def replay(
-        self, bindings: Mapping[Buffer, Buffer], values: Mapping[str, Number], prefetch: Iterable[Buffer]
+        self,
+        bindings: Mapping[Buffer, Buffer],
+        values: Mapping[str, Number],
+        prefetch: Iterable[Buffer],
+        standing: Standing | None = None,
     ) -> None:
         schedule = self.schedule
         for watch in CHOICES.watchers:
             watch(schedule, values)
         graph = self._graph = self._graph or self.planner.cluster.capture(schedule.items)
-        used = {old: new for old, new in bindings.items() if old in graph.buffers}
-        graph.replay(used, {name: values[name] for name in graph.variables}, prefetch)
+        graph._replay(bindings, {name: values[name] for name in graph.variables}, prefetch, standing)
 
 
 class Planner:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any, ClassVar, Self, TypeAlias
@@ -35,7 +35,7 @@ def live_values() -> Iterator[UOp]:
 
 
 class TensorBase:
-    __slots__ = ("__weakref__", "_assigned_at", "_grad", "_recorder", "_requires_grad", "_uop")
+    __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_recorder", "_requires_grad", "_uop")
     __array_ufunc__ = None  # so that `array + tensor` is the tensor's to work out
 
     training: ClassVar[bool] = False
@@ -45,6 +45,7 @@ class TensorBase:
     _requires_grad: bool | None
     _recorder: object  # of the capture that it was made in
     _assigned_at: int | None
+    _listeners: tuple[weakref.WeakMethod[Callable[[], None]], ...]  # each is called at its next change
 
     def __init_subclass__(cls) -> None:
         """Gives methods that were made by a function the names that they have here, for `user_line` to report."""
@@ -82,7 +83,7 @@ class TensorBase:
             self.requires_grad = requires_grad
 
     def _start(self, node: UOp) -> None:
-        self._uop = node
+        self._uop, self._listeners = node, ()
         self._grad = self._requires_grad = self._assigned_at = None
         self._recorder = recorder = RECORDER.get()
         if recorder:
@@ -110,6 +111,10 @@ class TensorBase:
     def _become(self, node: UOp) -> None:
         own = self._own()
         own._uop = mark(node, Watch(weakref.ref(own))) if own._requires_grad else node
+        if own._listeners:
+            listeners, own._listeners = own._listeners, ()
+            for listener in filter(None, [listener() for listener in listeners]):
+                listener()
 
     @property
     def uop(self) -> UOp:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, is_narrow, shared_bytes
+from tgd.compiler.heuristics.dots import tile_dots
+from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, shared_bytes
 from tgd.compiler.heuristics.panels import tile_in_panels
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
@@ -22,10 +23,10 @@ _AHEAD = 6 << 10  # bytes of a stream to ask for before they are needed
 
 
 def shape(draft: Draft) -> None:
-    lanes = min(max(draft.info.vector_width, 4), 16)
+    lanes = min(max(draft.info.target.lanes, 4), 16)
     if draft.survey.of_type(AxisType.REDUCE) and not draft.survey.of_type(AxisType.LOOP):
-        registers = 16 if is_narrow(draft.info) else 32
-        if tile_in_panels(draft, lanes, registers):
+        registers = draft.info.target.registers
+        if tile_dots(draft, lanes, registers) or tile_in_panels(draft, lanes, registers):
             return
         if not _stream_short_rows(draft, lanes):
             _tile_reduction(draft, lanes, accumulators=registers // 2)

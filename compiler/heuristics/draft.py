@@ -53,8 +53,8 @@ class Draft:
 
 
 def is_narrow(info: DeviceInfo) -> bool:
-    """Whether it is a CPU without AVX-512, which is taken to have 16 vector registers and no masked loads."""
-    return info.kind == "cpu" and info.vector_width < 16
+    """Whether it is a CPU without AVX-512, whose registers hold less, and which has no masked loads."""
+    return info.kind == "cpu" and info.target.lanes < 16
 
 
 def contiguity(accesses: list[UOp], axis: UOp) -> int:

@@ -14,11 +14,12 @@ from tgd.compiler.ir.ops import AxisType, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.groups import turns
 from tgd.compiler.kernel.survey import condition, extent, static_extent, step_along
+from tgd.runtime.devices import NATIVE_C
 
 _LEAST_WORK = 1 << 21  # multiplications. Below this, a large tile takes longer to compile than it will ever save
 _LEAST_ROWS = 16  # that pay for a panel, where there would be no vectors without it
 _MANY_ROWS = 256  # that pay for one anyway, if the operand does not fit the cache
-_SOME_ROWS = 64  # that pay for one where few registers would make any other tile small
+_SOME_ROWS = 64  # that pay for one where it is cheap to fill, or other tiles are small
 _LEAST_DEPTH = 16
 _PAGE = 1024  # elements
 _AHEAD = 16  # turns
@@ -42,14 +43,16 @@ def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
     columns, rows, is_packed = layout
     # The panel shares the cache with the rows that pass through it.
     itemsize = max(closer.dtype.itemsize for closer in survey.reductions)
-    room = draft.info.local_memory * 5 // 8 // (depth * lanes * max(itemsize, 4))
+    room = draft.info.target.cache * 5 // 8 // (depth * lanes * max(itemsize, 4))
     if not room or draft.widen(columns.arg.number, lanes, as_lanes=True) == 1:
         return False
     # Where each step of the sum is on another page of the rows, no CPU foresees it. A tall tile uses more of a line.
     steps = [step_along(load, reduced[-1]) or 0 for load in inner_loads(survey) if rows[-1] in load.ranges]
     is_tall = not is_narrow(draft.info) and max(steps, default=0) >= _PAGE
     vectors = draft.widen(columns.arg.number, min(2 if is_tall else registers // 8, room))
-    height = min((registers - 4) // max(vectors, 2), 16 if is_tall else 8)
+    # With more than three quarters of the registers for sums, clang may keep some on the stack.
+    sums = registers * 3 // 4 if draft.info.target.format == NATIVE_C else registers - 4
+    height = min(sums // max(vectors, 2), 16 if is_tall else 8)
     for axis in reversed(rows):
         height //= draft.widen(axis.arg.number, height)
     if is_tall:
@@ -64,12 +67,15 @@ def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
     survey, narrow = draft.survey, is_narrow(draft.info)
     loads, grid, reduced = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
 
+    # With few registers any other tile is small, and in C a panel is filled with vectors whichever way it lies.
+    is_eager = narrow or draft.info.target.format == NATIVE_C
+
     def filled(axis: UOp) -> float:
         return extent(axis).hi / (extent(axis).hi + -extent(axis).hi % lanes)
 
     def usual(axis: UOp) -> int:
-        """Of an extent that varies. With many registers the other tiles are nearly as good, so it takes no risk."""
-        return max((extent(axis).lo + extent(axis).hi) // 2 if narrow else extent(axis).lo, 1)
+        """Of an extent that varies. Where other tiles are nearly as good as a panel, it takes no risk."""
+        return max((extent(axis).lo + extent(axis).hi) // 2 if is_eager else extent(axis).lo, 1)
 
     def loads_along(axis: UOp) -> list[UOp]:
         return [load for load in loads if axis in load.ranges]
@@ -91,8 +97,8 @@ def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
         steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
         if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
             return None if contiguity(survey.stores, axis) > 0 else _Layout(axis, rows, is_packed=True)
-        is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= draft.info.local_memory
-        pays = is_large or (narrow and reuse >= _SOME_ROWS)
+        is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= draft.info.target.cache
+        pays = is_large or (is_eager and reuse >= _SOME_ROWS)
         if is_window or not has_vectors or (pays and contiguity(survey.stores, axis) > 0):
             found.append(_Layout(axis, rows))
     return max(found, key=lambda layout: contiguity(survey.stores, layout.columns), default=None)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tgd.compiler.ir.node import Node
 
 _PLACED = frozenset({Op.BUFFER, Op.EMPTY, Op.IOTA, Op.FILL})
-_LIKE_FIRST = OVERWRITES | IDENTITIES | {Op.COPY, Op.SHARD, Op.REDUCE, Op.AFTER}
+_LIKE_FIRST = OVERWRITES | IDENTITIES | {Op.COPY, Op.SHARD, Op.REDUCE, Op.AFTER, Op.INTERLEAVE}
 
 
 def broadcast(a: Shape, b: Shape) -> Shape:

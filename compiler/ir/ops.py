@@ -50,6 +50,7 @@ class Op(IntEnum):
     CAST = auto()
     BITCAST = auto()
     MATH = auto()  # one or two floats; the name of a function of C's math library
+    DOT = auto()  # pairs of int32, each of four bytes; Bytes: the sum of the products of their bytes
     THREEFRY = auto()  # key, counter: 64 random bits
 
     # Tensors.
@@ -95,6 +96,7 @@ class Op(IntEnum):
     SINK = auto()  # effect; KernelInfo
     VECTOR = auto()  # scalars
     LANES = auto()  # vector; Lanes
+    INTERLEAVE = auto()  # two vectors; 0 or 1: their lanes by turns, from the low halves or the high
     MMA = auto()  # this work-item's registers of two tiles; TensorCore: its lanes of their product
     QUOTIENT = auto()  # C's integer division
     REMAINDER = auto()
@@ -125,6 +127,16 @@ class Lineage(IntEnum):
     SPENT = auto()  # it does, but a backward pass has been through it, and its past need not outlive its computing
     CAPTURED = auto()  # it does, across the edge of a captured graph, where no gradient can follow
     LIVE = auto()
+
+
+class Bytes(Enum):
+    """What the first of each pair in a DOT holds. The second holds -127 to 127."""
+
+    NIBBLES = auto()  # 0 to 15
+    SIGNED = auto()
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class Bounded(NamedTuple):

@@ -26,6 +26,11 @@ _TIDY = SIMPLIFY + ALGEBRA
 def adopt(ast: UOp) -> UOp:
     if not isinstance(ast, UOp) or ast.op is not Op.SINK or not isinstance(ast.arg, KernelInfo):
         raise TypeError(f"a kernel's function returns its stores, ended and then .sink(), not {ast!r}")
+    return _adopt(_plain(ast))
+
+
+@functools.lru_cache(maxsize=256)
+def _plain(ast: UOp) -> UOp:
     numbers = itertools.count()
 
     def plain(_: UOp, node: UOp) -> UOp:
@@ -38,7 +43,7 @@ def adopt(ast: UOp) -> UOp:
             return node.with_src((extent(node).maximum(0),))
         return node.src[0] if node.op is Op.RESHAPE else node
 
-    return _adopt(rebuild(list(toposort([ast])), plain))
+    return rebuild(list(toposort([ast])), plain)
 
 
 @functools.lru_cache(maxsize=256)

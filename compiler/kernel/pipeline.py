@@ -15,13 +15,13 @@ from tgd.compiler.kernel.images import use_images
 from tgd.compiler.kernel.launch import check_limits, fit_grid, grid_of
 from tgd.compiler.kernel.options import apply_opt
 from tgd.compiler.kernel.ranges import tidy_ranges
+from tgd.compiler.kernel.scalars import SCALARS
 from tgd.compiler.kernel.staging import stage_operands
 from tgd.compiler.kernel.survey import SCRATCH_ALIGNMENT, Survey, extent, static_extent
 from tgd.compiler.kernel.types import LOWER_TYPES
-from tgd.compiler.render.dialects import OPENCL, Dialect
 from tgd.compiler.render.printer import Function, Parameter, parameters_of, program_source, render
-from tgd.compiler.render.scalars import SCALARS
 from tgd.compiler.rewrite import graph_rewrite
+from tgd.compiler.targets import DIALECTS, OPENCL
 from tgd.compiler.tracking import note_kernel, track_rewrites
 from tgd.runtime import dtypes
 from tgd.runtime.devices import DeviceInfo
@@ -44,19 +44,17 @@ def passes(loops: UOp, info: DeviceInfo, opts: Sequence[Opt]) -> Iterator[tuple[
     ast = loops
     for opt in opts:
         ast = apply_opt(ast, opt, info)
-    yield "tiled", (ast := fit_grid(stage_operands(ast), info))
+    yield "tiled", (ast := fit_grid(stage_operands(ast, info.target), info))
     ast = lower_groups(expand(ast))
     yield "expanded", (ast := use_images(ast, info) if info.max_image_rows else ast)
     yield "lowered", graph_rewrite(ast, LOWER_TYPES)
 
 
 @track_rewrites
-def compile_kernel(
-    ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None, dialect: Dialect = OPENCL
-) -> Compiled:
+def compile_kernel(ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None) -> Compiled:
     """With the options that the kernel comes with, or else with `opts`, or else with those of the heuristics.
 
-    It uses all that `info` offers, tensor cores and images too.
+    It uses all that `info` offers, tensor cores and images too. What its Target's language lacks goes to OpenCL C.
     """
     loops = tidy_ranges(ast)
     parameters = parameters_of(loops)
@@ -67,12 +65,14 @@ def compile_kernel(
     opts = ast.arg.opts if ast.arg.opts is not None else choose_opts(loops, info) if opts is None else opts
     forms = dict(passes(loops, info, opts))
     check_limits(forms["expanded"], info)
-    lowered = forms["lowered"] if dialect.computes_on_vectors else graph_rewrite(forms["lowered"], SCALARS)
+    grid, dialect = grid_of(forms["expanded"]), DIALECTS.get(info.target.format, OPENCL)
+    dialect = OPENCL if grid.items and not dialect.barrier else dialect
+    lowered = graph_rewrite(forms["lowered"], dialect.rules, info.target)
+    lowered = lowered if dialect.computes_on_vectors else graph_rewrite(lowered, SCALARS)
     # A CPU's loads are as fast at any address.
     alignment = min(info.alignment, SCRATCH_ALIGNMENT) if info.kind == "gpu" else 0
-    function = render(lowered, ast.arg.name or _name(loops), parameters, dialect, alignment)
+    function = render(lowered, ast.arg.name or _name(loops), parameters, dialect, info.target, alignment)
     note_kernel(function.name, program_source([function]), {"loops": loops, **forms}, opts)
-    grid = grid_of(forms["expanded"])
     global_size = tuple(size.to_expr() for size in grid.global_size)
     return Compiled(function, parameters, global_size, grid.local_size, estimate(loops), tuple(opts))
 

@@ -14,13 +14,15 @@ from tgd.compiler.ir.ops import ARITHMETIC, INDEX, AxisType, Op, Scratch
 from tgd.compiler.ir.uop import UOp, substitute, toposort
 from tgd.compiler.kernel.groups import position, share_out, turns, work_items
 from tgd.compiler.kernel.ranges import rebuild
+from tgd.compiler.kernel.squares import fill_by_squares
 from tgd.compiler.kernel.survey import SIDE_BY_SIDE, Survey, extent, pointer, static_extent
 from tgd.compiler.linear import stride
 from tgd.compiler.simplify import simplify
+from tgd.runtime.devices import NATIVE_C, Target
 from tgd.runtime.errors import KernelOptError
 
 
-def stage_operands(ast: UOp) -> UOp:
+def stage_operands(ast: UOp, target: Target) -> UOp:
     survey = Survey(ast)
     if not survey.of_type(AxisType.STAGE):
         return ast
@@ -38,7 +40,8 @@ def stage_operands(ast: UOp) -> UOp:
         items = [*own, *work_items(survey)]
         for operand in _shared_operands(node, tiled, survey.written):
             if operand not in staged:
-                staged[operand] = _through_tile(operand, tiled, items, survey.next_scratch + len(staged), numbers)
+                number = survey.next_scratch + len(staged)
+                staged[operand] = _through_tile(operand, tiled, items, number, numbers, target)
         return substitute(node, staged)
 
     def relabel(_: UOp, node: UOp) -> UOp:
@@ -65,7 +68,9 @@ def _shared_operands(reduction: UOp, tiled: list[UOp], written: set[UOp]) -> lis
     return list(filter(is_shared, toposort(reduction.src[:1], is_open)))
 
 
-def _through_tile(operand: UOp, tiled: list[UOp], items: list[UOp], number: int, numbers: Iterator[int]) -> UOp:
+def _through_tile(
+    operand: UOp, tiled: list[UOp], items: list[UOp], number: int, numbers: Iterator[int], target: Target
+) -> UOp:
     # The tile is laid out for its readers. The axis that was split off first, which is the one for lanes, is last.
     lanes = [axis for axis in operand.ranges if axis.arg.type in SIDE_BY_SIDE]
     parts = sorted([*items, *lanes], key=lambda axis: -axis.arg.number)
@@ -73,6 +78,12 @@ def _through_tile(operand: UOp, tiled: list[UOp], items: list[UOp], number: int,
     if not all(map(static_extent, axes)):
         raise KernelOptError("STAGE needs ranges of fixed extents for its tile")
     tile = UOp(Op.SCRATCH, operand.dtype, (), Scratch(number, turns(axes), is_local=True))
+    if (
+        target.format == NATIVE_C
+        and not items
+        and (turned := fill_by_squares(tile, operand, axes, numbers)) is not None
+    ):
+        return tile.after(turned).load(position(axes))
     fill = tile.load(position(axes)).store(operand)
     # It is filled in the order of the memory that it comes from.
     source = max((node for node in toposort([operand]) if node.op is Op.LOAD), key=lambda load: len(load.ranges))

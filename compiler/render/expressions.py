@@ -7,15 +7,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tgd.compiler.ir.ops import COMPARISONS, INDEX, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.tensor_cores import TensorCore
-from tgd.compiler.render.dialects import Dialect
+from tgd.compiler.render.linearize import Block
 from tgd.runtime import dtypes
+from tgd.runtime.devices import Target
 from tgd.runtime.dtypes import DType, Number
+
+if TYPE_CHECKING:
+    from tgd.compiler.render.dialects import Dialect
+    from tgd.compiler.render.printer import Parameter
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _INFIX = {
@@ -33,10 +39,19 @@ def lanes_of(node: UOp) -> int:
 class Speller:
     """Spells the expressions of one kernel, and collects the helper functions that they call."""
 
-    def __init__(self, dialect: Dialect, index_type: DType) -> None:
+    def __init__(self, dialect: Dialect, target: Target, index_type: DType) -> None:
         self.dialect = dialect
+        self.target = target
         self.index_type = index_type
-        self.helpers: set[str] = set()
+        self.helpers: dict[str, None] = {}  # each after those that it calls
+
+    def coordinates(self) -> list[str]:
+        """The parameters that tell a kernel its group, if it has no other way to know."""
+        return []
+
+    def entry(self, name: str, parameters: Sequence[Parameter], body: Block) -> str:
+        """What has to follow a kernel for a driver to launch it."""
+        return ""
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
         dtype = self.index_type if dtype is INDEX else dtype
@@ -71,7 +86,9 @@ class Speller:
     def vector(self, dtype: DType, lanes: int, texts: Sequence[str]) -> str:
         """From a scalar for each lane, or one for all."""
         parts = [f"-(int){text}" if dtype is dtypes.bool else text for text in texts]
-        parts *= 1 if self.dialect.computes_on_vectors else lanes // len(parts)
+        if len(parts) == 1 and self.dialect.computes_on_vectors:
+            return self.dialect.spread.format(type=self.type(dtype, lanes), value=parts[0])
+        parts *= lanes // len(parts)
         return self.dialect.literal.format(type=self.type(dtype, lanes), values=", ".join(parts))
 
     def zero(self, node: UOp) -> str:
@@ -92,14 +109,27 @@ class Speller:
         operands = ", ".join(f"{{{', '.join(part)}}}" for part in (slots[:4], slots[4:cut], slots[cut:], slots[:4]))
         starts = (f"d{n} = {self.dialect.lanes.format(vector='total', digits=n)}" for n in range(4))
         constraints = (", ".join(f'"{mark}"({n})' for n in names) for mark, names in (("+f", sums), ("r", inputs)))
-        self.helpers.add(
+        helper = (
             f"{self.dialect.function}{kind} {name}({', '.join(f'uint {n}' for n in inputs)}, {kind} total) {{\n"
             f"  float {', '.join(starts)};\n"
             f'  __asm__ __volatile__("mma.sync.aligned.{core.name}.row.col.f32.{core.operands}.{core.operands}.f32 '
             f'{operands};"\n    : {" : ".join(constraints)});\n'
             f"  return {self.vector(dtypes.float32, 4, sums)};\n}}"
         )
+        self.helpers[helper] = None
         return f"{name}({', '.join(registers)}, {total})"
+
+    def function(self, name: str, dtype: DType, lanes: int, operands: Sequence[str]) -> str:
+        """One of C's math library."""
+        return f"{name}({', '.join(operands)})"
+
+    def dot(self, node: UOp, operands: Sequence[str]) -> str:
+        raise NotImplementedError("the dialect's rules have to rewrite a DOT")
+
+    def interleave(self, node: UOp, operands: Sequence[str]) -> str:
+        lanes = lanes_of(node)
+        picks = [self.lanes(operands[n % 2], node, node.arg * lanes // 2 + n // 2, 1) for n in range(lanes)]
+        return self.vector(node.dtype, lanes, picks)
 
     def arithmetic(self, node: UOp, texts: Sequence[str]) -> str:
         lanes, source = lanes_of(node), node.src[-1].dtype
@@ -108,13 +138,18 @@ class Speller:
         operands = [self.spread(text, operand, lanes) for text, operand in zip(texts, node.src)]
         match node.op:
             case Op.WHERE:
-                return f"select({operands[2]}, {operands[1]}, {self._mask(operands[0], 4, self._bytes(source), lanes)})"
+                mask = self._mask(operands[0], 4, self._bytes(source), lanes)
+                return self.dialect.select.format(mask=mask, then=operands[1], otherwise=operands[2])
             case Op.CAST:
                 return self._cast(operands[0], source, node.dtype, lanes)
             case Op.BITCAST:
                 return self._bitcast(operands[0], node.dtype, lanes)
             case Op.MATH:
-                return f"{node.arg}({', '.join(operands)})"
+                return self.function(node.arg, node.dtype, lanes, operands)
+            case Op.DOT:
+                return self.dot(node, operands)
+            case Op.INTERLEAVE:
+                return self.interleave(node, operands)
         text = self.operation(node.op, source, lanes, *operands)
         return self._mask(text, self._bytes(source), 4, lanes) if node.op in COMPARISONS and lanes > 1 else text
 
@@ -138,17 +173,21 @@ class Speller:
         return self.index_type.itemsize if dtype is INDEX else 4 if dtype is dtypes.bool else dtype.itemsize
 
     def _mask(self, text: str, has: int, wanted: int, lanes: int) -> str:
-        return text if has == wanted else f"convert_{_INTEGERS[wanted]}{lanes}({text})"
+        return text if has == wanted else self._cast(text, dtypes.SIGNED[has], dtypes.SIGNED[wanted], lanes)
 
     def _cast(self, text: str, source: DType, target: DType, lanes: int) -> str:
         if dtypes.float16 in (source, target):
-            n, dialect = lanes if lanes > 1 else "", self.dialect
-            widen = dialect.widen if n else dialect.widen_scalar or dialect.widen
-            name, body = (f"widen{n}", widen) if source is dtypes.float16 else (f"narrow{n}", dialect.narrow)
-            signature = f"{self.type(target, lanes)} {name}({self.type(source, lanes)} x)"
-            self.helpers.add(f"{dialect.function}{signature} {{ {body.format(n=n)} }}")
-            return f"{name}({text})"
-        return f"convert_{self.type(target, lanes)}({text})" if lanes > 1 else f"({self.type(target)}){text}"
+            return self._convert_half(text, source, target, lanes)
+        kind = self.type(target, lanes)
+        return self.dialect.convert.format(type=kind, value=text) if lanes > 1 else f"({kind}){text}"
+
+    def _convert_half(self, text: str, source: DType, target: DType, lanes: int) -> str:
+        n, dialect = lanes if lanes > 1 else "", self.dialect
+        widen = dialect.widen if n else dialect.widen_scalar or dialect.widen
+        name, body = (f"widen{n}", widen) if source is dtypes.float16 else (f"narrow{n}", dialect.narrow)
+        signature = f"{self.type(target, lanes)} {name}({self.type(source, lanes)} x)"
+        self.helpers[f"{dialect.function}{signature} {{ {body.format(n=n)} }}"] = None
+        return f"{name}({text})"
 
 
 def _half_bits(value: Number, dtype: DType) -> int:

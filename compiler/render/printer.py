@@ -16,11 +16,11 @@ from tgd.compiler.kernel.launch import grid_of
 from tgd.compiler.kernel.survey import SCRATCH_ALIGNMENT, Survey, condition, is_aligned, pointer
 from tgd.compiler.render.barriers import place_barriers
 from tgd.compiler.render.dialects import Dialect
-from tgd.compiler.render.expressions import Speller, lanes_of
+from tgd.compiler.render.expressions import lanes_of
 from tgd.compiler.render.linearize import Accumulate, Barrier, Block, Declare, linearize
 from tgd.compiler.simplify import TRUE
 from tgd.runtime import dtypes
-from tgd.runtime.devices import IMAGE_WIDTH
+from tgd.runtime.devices import IMAGE_WIDTH, Target
 from tgd.runtime.dtypes import DType
 
 
@@ -33,6 +33,7 @@ class Function(NamedTuple):
     name: str
     source: str
     prelude: tuple[str, ...]
+    format: str
 
 
 def parameters_of(ast: UOp) -> list[Parameter]:
@@ -51,29 +52,34 @@ def parameters_of(ast: UOp) -> list[Parameter]:
 
 
 def program_source(functions: Iterable[Function]) -> str:
+    """Of functions of one format."""
     unique = {function.name: function for function in functions}.values()
     prelude = dict.fromkeys(part for function in unique for part in function.prelude)
     return "\n\n".join([*prelude, *(function.source for function in unique)]) + "\n"
 
 
-def render(ast: UOp, name: str, parameters: Sequence[Parameter], dialect: Dialect, alignment: int) -> Function:
+def render(
+    ast: UOp, name: str, parameters: Sequence[Parameter], dialect: Dialect, target: Target, alignment: int
+) -> Function:
     """Vectors of up to `alignment` bytes are accessed as aligned, where they are.
 
     The name gets a hash of the code added, so it is stable, and unique within a program.
     """
     survey = Survey(ast)
-    printer = _Printer(survey, dialect, alignment)
+    printer = _Printer(survey, dialect, target, alignment)
     code = printer.function(parameters)
     name = f"{re.sub(r'[^A-Za-z0-9_]|^[0-9]', '_', name)[:48]}_{hashlib.sha256(code.encode()).hexdigest()[:8]}"
     has_float64 = any(node.dtype is dtypes.float64 for node in (*survey.nodes, *(node for node, _ in parameters)))
-    prelude = (*dialect.prelude, *(dialect.float64 if has_float64 else ()), *sorted(printer.speller.helpers))
-    return Function(name, f"{dialect.kernel}{name}{code}", prelude)
+    prelude = (*dialect.prelude, *(dialect.float64 if has_float64 else ()), *printer.speller.helpers)
+    entry = printer.speller.entry(name, parameters, printer.body)
+    return Function(name, f"{dialect.kernel}{name}{code}{entry}", prelude, dialect.format)
 
 
 class _Printer:
-    def __init__(self, survey: Survey, dialect: Dialect, alignment: int) -> None:
+    def __init__(self, survey: Survey, dialect: Dialect, target: Target, alignment: int) -> None:
         is_large = any(node.dtype is INDEX and is_wide(node) for node in survey.nodes)
-        self.speller = Speller(dialect, dtypes.int64 if is_large else dtypes.int32)
+        self.speller = dialect.speller(dialect, target, dtypes.int64 if is_large else dtypes.int32)
+        self.body = linearize(survey)
         self._survey, self._dialect, self._alignment = survey, dialect, alignment
         self._grid = grid_of(survey.ast)
         self._users = Counter(source for node in survey.nodes for source in node.src)
@@ -86,16 +92,16 @@ class _Printer:
 
     def function(self, parameters: Sequence[Parameter]) -> str:
         declarations = [self._parameter(at, *parameter) for at, parameter in enumerate(parameters)]
+        declarations += self.speller.coordinates()
         for number, scratch in enumerate(self._survey.scratches):
             name = self._texts[scratch] = f"{_space(scratch)}{number}"
             start = f"{self._dialect.local if scratch.arg.is_local else ''}{self._element(scratch)}"
             self._lines.append(f"  {start} {name}[{scratch.arg.size}] __attribute__((aligned({SCRATCH_ALIGNMENT})));")
         if self._dialect.touch and any(node.op in (Op.WHERE, Op.MAX, Op.MIN) for node in self._survey.nodes):
-            self.speller.helpers.add(self._dialect.touch)
+            self.speller.helpers[self._dialect.touch] = None
             self._lines.append("  TOUCH_CONSTANTS();")
-        root = linearize(self._survey)
-        place_barriers(root, self._survey)
-        self._block(root, 1)
+        place_barriers(self.body, self._survey)
+        self._block(self.body, 1)
         return f"({', '.join(declarations)}) {{\n" + "\n".join(self._lines) + "\n}"
 
     def _element(self, memory: UOp) -> str:
@@ -157,7 +163,7 @@ class _Printer:
         if node.op is Op.STORE:
             return ("" if condition(node) is TRUE else f"if ({texts[condition(node)]}) ") + self._store(node)
         if node.op is Op.PREFETCH:
-            spell.helpers.add(self._dialect.prefetch)
+            spell.helpers[self._dialect.prefetch] = None
             return f"PREFETCH({texts[node.src[0]]} + {texts[node.src[1]]});"
         if node.op is Op.AFTER:
             texts[node] = texts[node.src[0]]
@@ -188,15 +194,18 @@ class _Printer:
         address, index = (self._texts[source] for source in load.src[:2])
         if _is_image(pointer(load)):
             return f"read_imagef({address}, {_pixel(index)})"
-        return self._place(load) or f"vload{load.arg}(0, {address} + {index})"
+        kind = self.speller.type(load.dtype, load.arg)
+        return self._place(load) or self._dialect.load.format(type=kind, n=load.arg, address=f"{address} + {index}")
 
     def _store(self, store: UOp) -> str:
         address, index, value = (self._texts[source] for source in store.src[:3])
         value = self.speller.spread(value, store.src[2], store.arg)
         if _is_image(pointer(store)):
             return f"write_imagef({address}, {_pixel(index)}, {value});"
-        place = self._place(store)
-        return f"{place} = {value};" if place else f"vstore{store.arg}({value}, 0, {address} + {index});"
+        if place := self._place(store):
+            return f"{place} = {value};"
+        kind = self.speller.type(store.src[2].dtype, store.arg)
+        return self._dialect.store.format(type=kind, n=store.arg, address=f"{address} + {index}", value=value)
 
     def _expression(self, node: UOp) -> str:
         spell, texts = self.speller, [self._texts[source] for source in node.src]

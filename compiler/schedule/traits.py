@@ -37,8 +37,10 @@ def find_traits(order: Sequence[UOp], stored: Collection[UOp]) -> dict[UOp, Trai
         widest = max((source.footprint for source in below), default=size)
         is_widening = op is Op.CAST and node.dtype.itemsize >= node.src[0].dtype.itemsize
         is_inflated = op is not Op.GATHER and size > 8 * widest
-        is_transparent = is_generated or is_view or is_widening or is_inflated or op is Op.BITCAST
-        is_heavy = op is Op.FOLD or any(
+        is_unpacking = op is Op.BITCAST or (op in (Op.AND, Op.SHR) and node.src[1].op is Op.CONST)
+        is_transparent = is_generated or is_view or is_widening or is_inflated or is_unpacking
+        # The words of a block are few, and their sum becomes one DOT.
+        is_heavy = (op is Op.FOLD and node.src[0].op is not Op.DOT) or any(
             traits[source].is_heavy and users[source] == 1 and capacity(source.shape) >= size for source in node.src
         )
         footprint = min(size, widest) if op in MOVEMENTS or is_widening else size

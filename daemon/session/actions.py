@@ -13,10 +13,11 @@ from tgd.runtime.wire.peers import Chunk, Grant, TransferId
 
 
 class Compile(NamedTuple):
-    """Results in a binary."""
+    """Results in a module."""
 
     device: int
     source: str
+    format: str
 
 
 class EnqueueStep(NamedTuple):

@@ -22,19 +22,19 @@ from tgd.daemon.session.graphs import Burst, Run, reads, writes
 from tgd.daemon.session.ledger import Ledger
 from tgd.daemon.session.memory import Code, Region
 from tgd.daemon.session.ordering import Work
-from tgd.runtime.errors import Error
+from tgd.runtime.errors import CompileError, Error
 from tgd.runtime.wire.base import Failure
 from tgd.runtime.wire.commands import Copy, Launch
 
 _MAX_LOG = 16 << 10
 
 
-def build(ledger: Ledger, code: Code, source: str, origin: str) -> Work:
+def build(ledger: Ledger, code: Code, source: str, format: str, origin: str) -> Work:
     try:
-        code.binary = yield Compile(code.device, source)
+        code.module = yield Compile(code.device, source, format)
     except Error as error:
         subject = f"the program for {origin}" if origin else "a program"
-        code.failure = ledger.fail(type(error)(f"cannot build {subject}:\n{str(error)[:_MAX_LOG]}"), code.device)
+        code.failure = ledger.fail(CompileError(f"cannot build {subject}:\n{str(error)[:_MAX_LOG]}"), code.device)
 
 
 def set_arguments(ledger: Ledger, burst: Burst, run: Run) -> Work:

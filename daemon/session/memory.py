@@ -51,10 +51,10 @@ class Region(NamedTuple):
 class Code(Resource):
     """A program. Its build is the task that writes it."""
 
-    __slots__ = ("binary", "device", "failure")
+    __slots__ = ("device", "failure", "module")
 
     def __init__(self, device: int) -> None:
         super().__init__()
         self.device = device
-        self.binary: Any = None
+        self.module: Any = None
         self.failure: Failure | None = None

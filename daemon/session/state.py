@@ -165,7 +165,7 @@ class Session:
                 if command.format not in _find(self._devices, command.device, "device").formats:
                     raise ProtocolError(f"device {command.device} takes no programs in {command.format!r}")
                 code = self._programs[self._fresh(command.handle)] = Code(command.device)
-                work = compute.build(self.ledger, code, command.source, command.origin)
+                work = compute.build(self.ledger, code, command.source, command.format, command.origin)
                 tasks = [Task(self._profile.timed(work, Kind.BUILD, command.device, 0), writes=[code])]
             case wire.Capture():
                 graph = Graph(command, self._devices, lambda handle: _find(self._programs, handle, "program"))

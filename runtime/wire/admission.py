@@ -66,6 +66,7 @@ class DeviceStatus(Struct, frozen=True):
     kind: str
     memory_total: int
     memory_used: int
+    backend: str = "opencl"
 
 
 class ClientStatus(Struct, frozen=True):

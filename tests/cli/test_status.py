@@ -118,6 +118,6 @@ def test_doctor_finds_each_fault_and_says_how_to_mend_it(daemon, tmp_path, absen
 
 
 def test_doctor_fails_on_a_host_with_no_driver(tmp_path):
-    result = run_tgd("doctor", OCL_ICD_VENDORS=str(tmp_path), POCL_DEVICES="none")
+    result = run_tgd("doctor", TGD_BACKEND="opencl", OCL_ICD_VENDORS=str(tmp_path), POCL_DEVICES="none")
     assert result.returncode == 1
     assert re.search("^FAIL .*pocl-opencl-icd", result.stdout, re.MULTILINE)

@@ -1,17 +1,22 @@
 """Kernels that are large enough for a CPU's heuristics to pack or to block them."""
 
-import msgspec
+import re
+
 import numpy as np
 import pytest
 import scipy.special
 import torch
-from support.devices import compiling_with, source_of
+from support.devices import compiling_with, source_of, with_lanes
 from support.reference import assert_same, floats
 
 import tgd
 from tgd import Tensor
 from tgd.client.lazy.plans import Planner
 from tgd.compiler.kernel.pipeline import compile_kernel
+
+
+def has_panel(item):
+    return bool(re.search(r" local\d+\[", source_of(item)))
 
 
 def conv(x, w, **options):
@@ -33,13 +38,13 @@ CASES = {  # the function, its inputs, and whether it packs a panel
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_panels_and_blocks(cluster, lanes):
     def policy(ast, info):
-        return compile_kernel(ast, msgspec.structs.replace(info, vector_width=lanes, local_memory=32 << 10))
+        return compile_kernel(ast, with_lanes(info, lanes, cache=32 << 10))
 
     arrays = {name: [floats(*shape) for shape in case[1]] for name, case in CASES.items()}
     results = {name: case[0](*map(Tensor, arrays[name])) for name, case in CASES.items()}
     with compiling_with(cluster.devices[0], policy):
         items = Tensor.schedule(*results.values())
-    assert ["__local" in source_of(item) for item in items] == [case[2] for case in CASES.values()]
+    assert list(map(has_panel, items)) == [case[2] for case in CASES.values()]
     cluster.run(items)
     for name, case in CASES.items():
         assert_same(results[name], case[0](*map(torch.tensor, arrays[name])), atol=1e-4, label=name)
@@ -49,7 +54,7 @@ def test_panels_and_blocks(cluster, lanes):
 def narrow(cluster, monkeypatch):
     """A device with AVX2's vectors, whatever this machine has."""
     device = cluster.devices[0]
-    monkeypatch.setattr(device, "info", msgspec.structs.replace(device.info, vector_width=8))
+    monkeypatch.setattr(device, "info", with_lanes(device.info, 8))
     monkeypatch.setattr(Planner.of(device)._library, "_programs", {})  # they were built for the real width
     return device
 
@@ -93,7 +98,7 @@ def test_packed_weights_keep_the_lanes_when_a_tile_is_four_pixels_wide(narrow):
     result = Tensor(x, narrow).realize().conv2d(weights)
     [item] = result.schedule()
     tgd.Cluster.of(narrow).run([item])
-    assert "float8 acc" in source_of(item) and "__local" not in source_of(item)
+    assert "float8 acc" in source_of(item) and not has_panel(item)
     assert_same(result, conv(torch.tensor(x), torch.tensor(np.moveaxis(w, 4, 1).reshape(128, 64, 3, 3))), atol=1e-3)
 
 

@@ -14,7 +14,7 @@ def test_it_shows_what_a_change_does_to_kernels_and_that_the_rest_keep_their_nam
         shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit --message first"):
         subprocess.run(["git", "-C", tmp_path, *command.split()], check=True, capture_output=True)
-    dialects = tmp_path / "compiler" / "render" / "dialects.py"
+    dialects = tmp_path / "compiler" / "targets" / "opencl.py"
     dialects.write_text(dialects.read_text().replace("barrier(CLK_LOCAL_MEM_FENCE)", "wait_here()"))
 
     def diff(*args):

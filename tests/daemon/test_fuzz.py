@@ -16,15 +16,15 @@ import pytest
 
 from tgd.daemon.accounts import Accounts
 from tgd.daemon.cache import WeightCache
-from tgd.daemon.discovery import discover
 from tgd.daemon.executor import Executor
 from tgd.daemon.session.actions import Compile, TellClient, TellPeer
 from tgd.daemon.session.state import Session
+from tgd.runtime import backends, settings
+from tgd.runtime.backends.discovery import discover
 from tgd.runtime.devices import OPENCL_C
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.expr import Apply, Var
 from tgd.runtime.items import Symbol
-from tgd.runtime.opencl.device import Binary, open_devices
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire.base import INLINE, Failure
 from tgd.runtime.wire.codec import Decoder, encode
@@ -41,11 +41,10 @@ decode_batch, decode_peer = Decoder(wire.Batch), Decoder(Chunk | Grant)
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    [offer] = discover([], 1).offers
+    [offer] = discover(settings.backend(), cpu_devices=1).offers
     cache = WeightCache(tmp_path_factory.mktemp("cache"), 1 << 20)
-    choice = [(offer.platform, offer.index, offer.shares_memory)]
-    devices = open_devices(choice)
-    return offer.limited_to(8 << 20).info, Executor(devices, cache), Binary(devices[0], SOURCE)
+    devices = backends.load(offer.info.backend).open_devices([offer])
+    return offer.limited_to(8 << 20).info, Executor(devices, cache), devices[0].build(SOURCE, OPENCL_C)
 
 
 def sound_session(pick):

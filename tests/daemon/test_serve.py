@@ -58,8 +58,10 @@ def test_a_device_that_is_named_twice_is_offered_in_halves():
 @pytest.mark.skipif(sys.platform != "linux", reason="the drivers are hidden by way of the ICD loader")
 def test_with_no_driver_it_says_what_to_install(home, tmp_path):
     # PoCL's wheel cannot be hidden, so it is told to offer nothing.
-    result = run_tgd("serve", TGD_HOME=str(home), OCL_ICD_VENDORS=str(tmp_path), POCL_DEVICES="none")
-    assert_refused(result, "no working OpenCL device", "pocl-opencl-icd")
+    result = run_tgd(
+        "serve", "--backend=opencl", TGD_HOME=str(home), OCL_ICD_VENDORS=str(tmp_path), POCL_DEVICES="none"
+    )
+    assert_refused(result, "no working device for the opencl back end", "pocl-opencl-icd")
 
 
 @pytest.mark.skipif(not VENDORS, reason="PoCL is not installed for the ICD loader")

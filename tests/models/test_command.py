@@ -96,7 +96,9 @@ def test_an_absent_daemon_and_a_missing_driver_are_named(model, tmp_path):
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert_refused(run_tgd("generate", model, "w1", "--hosts", address, "--timeout", 0.3), address)
-    result = run_tgd("generate", model, "w1", TGD_HOSTS="", OCL_ICD_VENDORS=str(tmp_path), POCL_DEVICES="none")
+    result = run_tgd(
+        "generate", model, "w1", TGD_HOSTS="", TGD_BACKEND="opencl", OCL_ICD_VENDORS=str(tmp_path), POCL_DEVICES="none"
+    )
     assert_refused(result, "OpenCL", "pocl-opencl-icd")
 
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 import torch
 from support.daemons import assert_refused, run_tgd
 from support.models import greedy, save_tiny_model
-from support.reference import assert_same
+from support.reference import assert_same, in_8_bits
 
 import tgd
 from tgd import Tensor
@@ -37,6 +37,18 @@ def rounded_by_gguf(model, format):
         if rows.ndim == 2 and rows.shape[1] % 32 == 0 and "wpe" not in name:
             blocks = gguf.quantize(rows.contiguous().numpy(), FORMATS[format])
             rows.copy_(torch.from_numpy(gguf.dequantize(blocks, FORMATS[format])))
+    return model
+
+
+def round_activations(model):
+    """Has each quantised matrix take its inputs in 8 bits."""
+
+    def hook(_, inputs):
+        return torch.from_numpy(in_8_bits(inputs[0].detach().numpy())) if inputs[0].shape[-1] % 32 == 0 else None
+
+    for module in model.modules():
+        if type(module).__name__ in ("Linear", "Conv1D"):
+            module.register_forward_pre_hook(hook)
     return model
 
 
@@ -74,7 +86,14 @@ def test_a_token_unpacks_its_weights_inside_the_matmul(cluster, format):
 def test_logits_are_those_of_transformers_with_weights_rounded_by_gguf(hosts, tmp_path, format, split, settings):
     reference = rounded_by_gguf(save_tiny_model(tmp_path, **settings), format)
     model = tgd.models.load(tmp_path, hosts[: 2 if split == "tensor" else 1], split=split, quantize=format)
-    assert_same(model(Tensor([PROMPT])), reference(torch.tensor([PROMPT])).logits, atol=1e-3)
+    logits, expected = model(Tensor([PROMPT])).numpy(), reference(torch.tensor([PROMPT])).logits.detach().numpy()
+    if model.embedding.panels:
+        # Once one activation is rounded the other way, two runs part. So it is the size of the error that has to agree.
+        emulated = round_activations(reference)(torch.tensor([PROMPT])).logits.detach().numpy()
+        assert 0.7 < np.linalg.norm(logits - expected) / np.linalg.norm(emulated - expected) < 1.4
+        model.blocks[0].attention_norm.weight.requires_grad = True  # the same panels then multiply floats
+        logits = model(Tensor([PROMPT]))
+    assert_same(logits, expected, atol=1e-3)
 
 
 def test_the_command_sends_packed_weights(hosts, tmp_path):
@@ -104,6 +123,19 @@ def test_a_model_is_quantised_once_unless_it_or_the_cached_file_changes(cluster,
     safetensors.numpy.save_file({name: -array for name, array in safetensors.numpy.load_file(source).items()}, source)
     assert (codes() == -first).all()
     assert list(cached.parent.iterdir()) == [cached]
+
+
+def test_a_state_dict_has_ggmls_layout_and_reaches_captured_graphs_when_it_is_loaded(cluster, tmp_path):
+    reference = save_tiny_model(tmp_path, num_hidden_layers=1)
+    model = tgd.models.load(tmp_path, cluster.devices[:1], quantize="q4_0")
+    state, forward, tokens = tgd.nn.state.get_state_dict(model), tgd.jit(model), Tensor([PROMPT])
+    before = forward(tokens).numpy()
+    expected = pack(reference.lm_head.weight.detach().numpy(), "q4_0")
+    for name, part in zip(("head.scales", "head.codes"), expected):
+        assert_same(state[name], part, 0, 0)
+    assert not [name for name in state if "panels" in name]
+    tgd.nn.state.load_state_dict(model, state | {"head.scales": -2 * expected[0]})
+    assert_same(forward(tokens), -2 * before)
 
 
 def test_a_wrong_format_and_an_unwritable_cache_are_named(cluster, tmp_path):

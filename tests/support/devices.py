@@ -29,7 +29,7 @@ SMALL = DeviceInfo(
 def as_gpu(info):
     """The same device, with the kind and the limits of a modest GPU."""
     limits = {"max_work_group": 256, "max_work_items": (256, 256, 64), "local_memory": 32 << 10}
-    return msgspec.structs.replace(info, kind="gpu", vector_width=1, **limits)
+    return msgspec.structs.replace(info, kind="gpu", vector_width=1, native=None, **limits)
 
 
 @contextlib.contextmanager
@@ -51,4 +51,15 @@ def gpu_shaped(ast, info):
 
 def source_of(item):
     """That of one kernel, out of its program."""
-    return re.search(rf"__kernel void {item.name}\(.*?\n}}", item.program.source, re.DOTALL)[0]
+    return re.search(rf"\w+ void {item.name}\(.*?\n}}", item.program.source, re.DOTALL)[0]
+
+
+def with_lanes(info, lanes, **changes):
+    """The same CPU, with vectors of another width. Its compiler makes up for any that it lacks."""
+    if info.native is None:
+        return msgspec.structs.replace(info, vector_width=lanes, local_memory=changes.get("cache", info.local_memory))
+    features = tuple(name for name in info.native.features if name in ("f16c", "neon"))
+    native = msgspec.structs.replace(
+        info.native, lanes=lanes, registers=32 if lanes == 16 else 16, features=features, **changes
+    )
+    return msgspec.structs.replace(info, native=native)

@@ -41,3 +41,12 @@ def greedy(model, prompt, count):
         cache, fed = output.past_key_values, [int(output.logits[0, -1].argmax())]
         tokens += fed
     return tokens
+
+
+def attention_by_torch(q, k, v, window=None):
+    """Causal, over (batch, length, heads, head size)."""
+    q, k, v = (torch.as_tensor(x).transpose(1, 2).double() for x in (q, k, v))
+    ages = torch.arange(q.shape[2]).unsqueeze(1) - torch.arange(q.shape[2])
+    is_seen = (ages >= 0) & (ages < (window or q.shape[2]))
+    mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_seen, enable_gqa=True)
+    return mixed.transpose(1, 2).flatten(2).float()

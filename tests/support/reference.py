@@ -22,6 +22,13 @@ def integers(*shape, low=-9, high=10, dtype=np.int32):
     return _generator.integers(low, high, shape).astype(dtype)
 
 
+def in_8_bits(x):
+    """Rounded to 255 levels, in blocks of 32 along the last axis."""
+    blocks = x.astype(np.float64).reshape(*x.shape[:-1], -1, 32)
+    steps = np.abs(blocks).max(-1, keepdims=True) / 127
+    return (np.rint(blocks / np.where(steps, steps, 1)) * steps).reshape(x.shape).astype(x.dtype)
+
+
 @dataclass
 class Case:
     inputs: list

@@ -18,16 +18,15 @@ import numpy as np
 import tgd
 from tgd.client.cluster.hosts import Host
 from tgd.daemon import running
-from tgd.daemon.discovery import NARROWED, discover
 from tgd.daemon.options import ENGINE_OFFSETS
-from tgd.runtime import settings
+from tgd.runtime import backends, settings
 from tgd.runtime.address import DEFAULT_PORT, Address
+from tgd.runtime.backends.discovery import discover
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.invitations import Invitations
 from tgd.runtime.wire import sockets
 
 Verdict = Literal["ok", "note", "FAIL"]
-_SQUARE = "__kernel void square(__global int *x) { x[get_global_id(0)] *= x[get_global_id(0)]; }"
 _SAMPLE = 4 << 20
 
 
@@ -40,7 +39,7 @@ def this_machine(is_host: bool) -> Iterator[Finding]:
     bad: Verdict = "FAIL" if is_host else "note"
     drivers: list[str] = []
     try:
-        found = discover([], 0)
+        found = discover(backends.check_name(settings.backend()))
     except tgd.Error as error:
         yield Finding(bad, f"this machine {error}")
     else:
@@ -48,12 +47,12 @@ def this_machine(is_host: bool) -> Iterator[Finding]:
         for offer in found.offers:
             info = offer.info
             text = f"device here: {info.name}, {format_bytes(info.memory_total)} ({info.driver})"
-            yield Finding("note", f"{text}: {NARROWED}") if offer.is_narrowed else Finding("ok", text)
+            yield Finding("note", f"{text}: {offer.caveat}") if offer.caveat else Finding("ok", text)
         yield from (Finding("note", f"not offered: {problem}") for problem in found.problems)
     if linker := shutil.which("ld"):
         yield Finding("ok", f"linker: {linker}")
     else:
-        yield Finding("note", "no `ld` is on the PATH, and PoCL may need it for the CPU: install binutils")
+        yield Finding("note", "no `ld` is on the PATH, and PoCL needs it to run OpenCL C on the CPU: install binutils")
     if not any("NVIDIA" in driver for driver in drivers):  # the loader has other ways than its folder to find it
         yield from _nvidia()
     yield _port()
@@ -117,10 +116,8 @@ def _keys() -> Iterator[Finding]:
 def _host(alone: tgd.Cluster) -> Iterator[Finding]:
     for device in alone.devices:
         numbers = np.arange(64, dtype=np.int32)
-        buffer = device.alloc(numbers.nbytes)
-        buffer.write(numbers)
-        alone.run([tgd.ExecItem.kernel(device.compile(_SQUARE), "square", [buffer], global_size=(64,))])
-        if buffer.read() == (numbers * numbers).tobytes():
+        tensor = tgd.Tensor(numbers, device)
+        if np.array_equal((tensor * tensor).numpy(), numbers * numbers):
             yield Finding("ok", f"{device} ({device.name}) runs kernels")
         else:
             yield Finding("FAIL", f"{device} ({device.name}) computes wrong results: update its driver")

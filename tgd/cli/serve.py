@@ -8,6 +8,7 @@ from typer import Option
 
 import tgd
 from tgd.daemon.options import Options
+from tgd.runtime import backends, settings
 from tgd.runtime.devices import parse_bytes
 
 
@@ -24,6 +25,10 @@ def serve(
     insecure: Annotated[
         bool, Option("--insecure", help="No encryption, and anyone who reaches the port can run code.")
     ] = False,
+    backend: Annotated[
+        str | None,
+        Option(metavar="NAME", help="cpu or opencl. Default: $TGD_BACKEND, or auto: the best that works, by device."),
+    ] = None,
     devices: Annotated[
         str, Option(metavar="LIST", help="Numbers, parts of names, gpu or cpu. Default: every GPU, or else the CPU.")
     ] = "",
@@ -60,6 +65,7 @@ def serve(
         listen=listen,
         advertise=advertise,
         insecure=insecure,
+        backend=backends.check_name(settings.backend() if backend is None else backend),
         devices=tuple(filter(None, map(str.strip, devices.split(",")))),
         cpu_devices=cpu_devices,
         memory_limit=None if memory_limit is None else parse_bytes(memory_limit),

@@ -33,12 +33,12 @@ def render(now: Snapshot, before: Snapshot | None = None) -> RenderableType:
         if isinstance(status, Error):
             parts.append(_text(str(status), "red"))
             continue
-        devices = _table("", "device", "kind", "", ">used", ">total")
+        devices = _table("", "device", "kind", "back end", "", ">used", ">total")
         for number, device in enumerate(status.devices):
             filled = min(_BAR, -(-_BAR * device.memory_used // max(device.memory_total, 1)))
             bar = Text.assemble(("#" * filled, "green"), ("." * (_BAR - filled), "dim"))
             sizes = map(format_bytes, (device.memory_used, device.memory_total))
-            devices.add_row(f"#{number}", _text(device.name), _text(device.kind), bar, *sizes)
+            devices.add_row(f"#{number}", *map(_text, (device.name, device.kind, device.backend)), bar, *sizes)
         parts += [_heading(host, status), devices]
         if status.clients:
             clients = _table("", "client", "program", "state", ">for", ">memory", f">kernels{per}", f">to hosts{per}")

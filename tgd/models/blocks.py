@@ -1,67 +1,106 @@
-"""ggml's q8_0 and q4_0: each run of 32 weights along a row is a float16 scale and 32 codes of 8 or 4 bits.
-
-The scales and the codes are ggml's, bit for bit. They are kept as two arrays, so that a kernel loads each as its type.
-"""
+"""Matrices of quantised blocks, and products with matrices of either kind."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
-
-import numpy as np
-import numpy.typing as npt
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Shape
+from tgd.models.formats import BLOCK, FORMATS, NIBBLE_ZERO, pack
+from tgd.models.kernels.activations import Rounded, rounded
+from tgd.models.kernels.panels import Panels
+from tgd.models.kernels.writing import cpu_target
+from tgd.nn.state import Repacked
 from tgd.runtime import dtypes
 
-Array: TypeAlias = npt.NDArray[Any]
-
-BLOCK = 32
-FORMATS = {"q8_0": (dtypes.int8, BLOCK), "q4_0": (dtypes.uint8, BLOCK // 2)}  # a block's codes: their type and number
-
-
-def pack(rows: Array, format: str) -> tuple[Array, Array]:
-    """The scales and the codes, each as (rows, blocks, numbers in a block)."""
-    blocks = rows.astype(np.float32).reshape(len(rows), -1, BLOCK)
-    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
-    scales = np.abs(peaks) / 127 if format == "q8_0" else peaks / -8
-    with np.errstate(all="ignore"):
-        steps = blocks * np.where(scales == 0, 0, 1 / scales)
-        if format == "q8_0":
-            whole = np.trunc(steps)
-            codes = (whole + np.trunc(2 * (steps - whole))).astype(np.int8)  # halves round away from zero
-        else:
-            nibbles = np.minimum((steps + 8.5).astype(np.uint8), 15)
-            codes = nibbles[..., : BLOCK // 2] | nibbles[..., BLOCK // 2 :] << 4
-        return scales.astype(np.float16), codes
+__all__ = ["BLOCK", "FORMATS", "Matrix", "Packed", "Rows", "pack"]
 
 
 @dataclass
-class Packed:
-    """A matrix of (outputs, inputs), or a stack of them. It is unpacked by the kernel that uses it."""
+class Packed(Repacked):
+    """A matrix of (outputs, inputs), or a stack of them. It is unpacked by the kernel that uses it.
+
+    Once it is repacked for a CPU, its scales and codes are views of the panels.
+    """
 
     scales: Tensor
     codes: Tensor
+    panels: Panels | None = field(default=None, init=False)
 
-    @property
-    def shape(self) -> Shape:
-        return *self.codes.shape[:-2], self.codes.shape[-2] * BLOCK
+    def __post_init__(self) -> None:
+        # These are noted, since a captured function that looked at a view would have it computed.
+        self.shape: Shape = *self.codes.shape[:-2], self.codes.shape[-2] * BLOCK
+        self._code_type = self.codes.dtype
 
     @property
     def device(self) -> Any:
-        return self.codes.device
+        return (self.panels.words if self.panels else self.codes).device
 
     @property
     def T(self) -> Tensor:
         return self.unpack().T
 
     def __getitem__(self, rows: Tensor | int) -> Tensor:
-        return Packed(self.scales[rows], self.codes[rows]).unpack()
+        return _unpacked(*(part[rows] for part in self._parts()))
 
     def unpack(self) -> Tensor:
-        if self.codes.dtype is dtypes.int8:
-            return (self.codes.float() * self.scales.float()).flatten(-2)
-        shifts = 4 * Tensor.arange(2, dtype=dtypes.uint32, device=self.device).unsqueeze(1)
-        nibbles = self.codes.cast(dtypes.uint32).unsqueeze(-2) >> shifts & 15
-        return ((nibbles.int().float() - 8) * self.scales.float().unsqueeze(-1)).flatten(-3)
+        return _unpacked(*self._parts())
+
+    def state(self) -> dict[str, Tensor]:
+        return {"scales": self.scales, "codes": self.codes}
+
+    def repack(self) -> None:
+        if not (target := cpu_target(self.codes)):
+            return
+        fresh = Panels.of(self.scales, self.codes, target.lanes)
+        if self.panels:  # captured functions know these tensors
+            fresh = Panels(self.panels.scales.replace(fresh.scales), self.panels.words.replace(fresh.words), fresh.rows)
+        self.panels = fresh
+        for tensor, view in zip((self.scales, self.codes), self._parts()):
+            tensor.replace(view)
+
+    def _parts(self) -> tuple[Tensor, Tensor]:
+        if self.panels is None:
+            return self.scales, self.codes
+        scales, words = (part.unflatten(0, self.shape[:-1]) for part in self.panels.by_rows())
+        return scales, words.bitcast(self._code_type)
+
+
+Matrix: TypeAlias = Tensor | Packed
+
+
+class Rows:
+    """Activations, after an RMS norm if that has `gains`. Each form of them is made once for all its products."""
+
+    def __init__(self, x: Tensor, gains: Tensor | None = None, eps: float = 0.0) -> None:
+        self._x, self._gains, self._eps = x, gains, eps
+
+    @cached_property
+    def floats(self) -> Tensor:
+        return self._x if self._gains is None else self._x.rmsnorm(eps=self._eps) * self._gains
+
+    @cached_property
+    def _rounded(self) -> Rounded | None:
+        is_suited = cpu_target(self._x, *([] if self._gains is None else [self._gains]))
+        return rounded(self._x, self._gains, self._eps) if is_suited else None
+
+    def times(self, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """For a matrix of (outputs, inputs)."""
+        if (product := self.times_panels(matrix)) is None:
+            return self.floats.linear(matrix.T, bias)
+        return product if bias is None else product + bias
+
+    def times_panels(self, matrix: Matrix) -> Tensor | None:
+        """The product in integers, with all of a stack's outputs side by side. None if it has to be in floats."""
+        panels = matrix.panels if isinstance(matrix, Packed) else None
+        return panels.multiply(self._rounded) if panels and self._rounded else None
+
+
+def _unpacked(scales: Tensor, codes: Tensor) -> Tensor:
+    if codes.dtype is dtypes.int8:
+        return (codes.float() * scales.float()).flatten(-2)
+    shifts = 4 * Tensor.arange(2, dtype=dtypes.uint32, device=codes.device).unsqueeze(1)
+    nibbles = codes.cast(dtypes.uint32).unsqueeze(-2) >> shifts & 15
+    return ((nibbles.int().float() - NIBBLE_ZERO) * scales.float().unsqueeze(-1)).flatten(-3)

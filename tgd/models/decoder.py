@@ -1,25 +1,17 @@
-"""What decoder-only transformers share: a pipeline of blocks over devices, and attention with a cache."""
+"""What decoder-only transformers share: a pipeline of blocks over devices."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
-from tgd.models.weights import Home, Matrix, place
-
-
-@dataclass
-class Cache:
-    """One block's keys and values so far, each (batch, heads, capacity, head size)."""
-
-    keys: Tensor
-    values: Tensor
+from tgd.models.attention import Cache
+from tgd.models.blocks import Matrix
+from tgd.models.weights import Home, place
 
 
 class Block(Protocol):
@@ -75,22 +67,3 @@ class Decoder(ABC):
     def new_caches(self, capacity: int, batch: int = 1) -> list[Cache]:
         shape = (batch, self.cache_shape[0], capacity, self.cache_shape[1])
         return [Cache(*(place(Tensor.empty(shape, device=b.device), b.device, 1) for _ in "kv")) for b in self.blocks]
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, start: Size, cache: Cache | None, window: int | None = None) -> Tensor:
-    """Causal attention over (batch, length, heads, head size). Query heads may share key heads."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    batch, heads, length, size = q.shape
-    end = start + length
-    if cache:
-        cache.keys[:, :, start:end] = k
-        cache.values[:, :, start:end] = v
-        k, v = cache.keys[:, :, :end], cache.values[:, :, :end]
-    scores = q.reshape(batch, k.shape[1], -1, length, size) @ k.unsqueeze(2).transpose(-1, -2) / math.sqrt(int(size))
-    if length != 1 or window:
-        age = Tensor.arange(start, end, device=q.device).unsqueeze(1) - Tensor.arange(
-            end - k.shape[2], end, device=q.device
-        )
-        scores = ((age >= 0) & (age < window) if window else age >= 0).where(scores, -math.inf)
-    mixed = scores.softmax(-1) @ v.unsqueeze(2)
-    return mixed.reshape(batch, heads, length, size).transpose(1, 2).flatten(2)

@@ -11,9 +11,10 @@ from msgspec import Struct
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
-from tgd.models.blocks import BLOCK, Packed
-from tgd.models.decoder import Cache, Decoder, attend
-from tgd.models.weights import Count, Home, Matrix, Weights, place
+from tgd.models.attention import Cache, attend
+from tgd.models.blocks import BLOCK, Matrix, Packed, Rows
+from tgd.models.decoder import Decoder
+from tgd.models.weights import Count, Home, Weights, place
 from tgd.runtime.errors import FormatError
 
 
@@ -59,12 +60,16 @@ class Affine:
         return Affine(weight, weights.take(f"{name}.bias", shape[-1:], home, 0 if axis == 1 else None, unit))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.linear(self.weight.T if isinstance(self.weight, Packed) else self.weight, self.bias)
+        if isinstance(self.weight, Packed):
+            return Rows(x).times(self.weight, self.bias)
+        return x.linear(self.weight, self.bias)
 
-    def part(self, number: int) -> Affine:
-        """One of several that are side by side."""
-        weight = self.weight[number].T if isinstance(self.weight, Packed) else self.weight[:, number]
-        return Affine(weight, self.bias[number])
+    def each(self, x: Tensor) -> list[Tensor]:
+        """The results of several that are side by side."""
+        weight, parts = self.weight, range(len(self.bias))
+        if (product := Rows(x).times_panels(weight)) is not None:
+            return [product.unflatten(-1, (len(parts), -1))[..., part, :] + self.bias[part] for part in parts]
+        return [x.linear(weight[n].T if isinstance(weight, Packed) else weight[:, n], self.bias[n]) for n in parts]
 
 
 class GPT2Block:
@@ -92,7 +97,7 @@ class GPT2Block:
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor:
         config = self.config
         h = self.attention_norm(x.layernorm(eps=config.layer_norm_epsilon))
-        q, k, v = (self.attention.part(part)(h).unflatten(-1, (config.n_head, -1)) for part in range(3))
+        q, k, v = (part.unflatten(-1, (config.n_head, -1)) for part in self.attention.each(h))
         x = x + self.output(attend(q, k, v, start, cache))
         h = self.up(self.mlp_norm(x.layernorm(eps=config.layer_norm_epsilon)))
         return x + self.down(h.gelu("none" if config.activation_function == "gelu" else "tanh"))
@@ -115,4 +120,4 @@ class GPT2(Decoder):
         return self.embedding[tokens].float() + self.positions.narrow(0, start, tokens.shape[1])
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.norm(x.layernorm(eps=self.eps)) @ self.head.T
+        return Rows(self.norm(x.layernorm(eps=self.eps))).times(self.head)

@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
-from tgd.models.blocks import BLOCK
-from tgd.models.decoder import Cache, Decoder, attend
+from tgd.models.attention import Cache, Rotation, attend
+from tgd.models.blocks import BLOCK, Rows
+from tgd.models.decoder import Decoder
 from tgd.models.weights import Count, Home, Weights, read_config
 from tgd.runtime.errors import FormatError
 
@@ -87,8 +88,8 @@ class Linear:
         has_bias = f"{name}.bias" in weights
         self.bias = weights.take(f"{name}.bias", shape[:1], home, None if axis else 0, unit) if has_bias else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.linear(self.weight.T, self.bias)
+    def __call__(self, x: Rows) -> Tensor:
+        return x.times(self.weight, self.bias)
 
 
 class Norm:
@@ -96,22 +97,21 @@ class Norm:
         self.weight = weights.take(f"{name}.weight", (size,), home)
         self.eps = eps
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.rmsnorm(eps=self.eps) * self.weight
+    def __call__(self, x: Tensor) -> Rows:
+        return Rows(x, self.weight, self.eps)
 
 
 class Rotary:
-    """Turns each pair of features, half a head apart, by an angle that grows with the position."""
+    """Gives each pair of features an angle that grows with the position."""
 
     def __init__(self, config: Config, home: Home) -> None:
         self.frequencies = Tensor(config.rope.frequencies(config.head_size), home, requires_grad=False)
 
-    def __call__(self, x: Tensor, start: Size) -> Tensor:
-        length, device = x.shape[1], x.device
+    def __call__(self, start: Size, length: Size) -> Rotation:
+        device = self.frequencies.device
         angles = Tensor.arange(start, start + length, device=device).reshape(length, 1, 1, 1) * self.frequencies
         signs = Tensor.arange(-1, 2, 2, device=device).unsqueeze(1)
-        halves = x.unflatten(-1, (2, -1))
-        return (halves * angles.cos().contiguous() + halves.flip(-2) * (angles.sin() * signs).contiguous()).flatten(-2)
+        return Rotation(angles.cos().contiguous(), (angles.sin() * signs).contiguous())
 
 
 class LlamaBlock:
@@ -149,10 +149,10 @@ class LlamaBlock:
         h = self.attention_norm(x)
         q, k, v = (project(h).unflatten(-1, (-1, self.head_size)) for project in (self.query, self.key, self.value))
         if self.head_norms:
-            q, k = self.head_norms[0](q), self.head_norms[1](k)
-        x = x + self.output(attend(self.rotary(q, start), self.rotary(k, start), v, start, cache, self.window))
+            q, k = self.head_norms[0](q).floats, self.head_norms[1](k).floats
+        x = x + self.output(Rows(attend(q, k, v, start, cache, self.window, self.rotary(start, x.shape[1]))))
         h = self.mlp_norm(x)
-        return x + self.down(self.gate(h).silu() * self.up(h))
+        return x + self.down(Rows(self.gate(h).silu() * self.up(h)))
 
 
 class Llama(Decoder):
@@ -171,4 +171,4 @@ class Llama(Decoder):
         return self.embedding[tokens].float()
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.norm(x) @ self.head.T
+        return self.norm(x).times(self.head)

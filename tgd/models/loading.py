@@ -10,14 +10,14 @@ from tgd.client import files
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.tensor import Tensor
 from tgd.models import gpt2, llama
-from tgd.models.blocks import FORMATS
 from tgd.models.decoder import Decoder
+from tgd.models.formats import FORMATS
 from tgd.models.generation import cache_capacity
 from tgd.models.hub import ModelFiles
 from tgd.models.placement import bytes_by_device, check_fit, pick_front, share_out
 from tgd.models.quantizing import quantized
 from tgd.models.weights import Home, read_config
-from tgd.nn.state import get_parameters
+from tgd.nn.state import get_parameters, repack
 from tgd.runtime.errors import FormatError
 
 Progress = Callable[[Device, int, int], None]  # a device, the bytes sent to it so far, and its total
@@ -80,6 +80,7 @@ def load(
         model = build(front, [device for device, count in zip(group, counts) for _ in range(count)])
     check_fit(source.name, model, capacity)
     _send(get_parameters(model), progress or (lambda *_: None))
+    repack(model)
     return model
 
 

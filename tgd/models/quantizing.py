@@ -15,7 +15,7 @@ import numpy as np
 import safetensors
 
 from tgd.client.files import read_metadata
-from tgd.models.blocks import BLOCK, FORMATS, Array, pack
+from tgd.models.formats import BLOCK, FORMATS, Array, pack
 from tgd.runtime import dtypes, settings
 from tgd.runtime.dtypes import DType
 

@@ -10,12 +10,11 @@ import msgspec
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
-from tgd.models.blocks import BLOCK, Packed
+from tgd.models.blocks import BLOCK, Matrix, Packed
 from tgd.runtime.errors import FormatError
 
 T = TypeVar("T")
 Home: TypeAlias = Device | tuple[Device, ...]
-Matrix: TypeAlias = Tensor | Packed
 Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0)]
 
 _HEAD = "lm_head.weight"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -14,29 +15,43 @@ from tgd.client.tensor import Tensor
 
 __all__ = ["get_parameters", "get_state_dict", "load_state_dict", "safe_load", "safe_save"]
 
-_OPAQUE = (type, ModuleType, FunctionType, MethodType, Cluster, Device)
+_OPAQUE = (Tensor, type, ModuleType, FunctionType, MethodType, Cluster, Device)
+
+
+class Repacked(ABC):
+    """A part of a model that computes from its tensors in another layout, which is no part of its state."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def repack(self) -> None:
+        """Makes that layout from the state as it is now."""
 
 
 def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
     """The tensors in an object's attributes, lists and dicts, at any depth, under names such as `layers.0.weight`."""
-    return dict(_named(obj, prefix, ()))
+    return {name: part for name, part in _named(obj, prefix, ()) if isinstance(part, Tensor)}
 
 
-def _named(obj: Any, prefix: str, path: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(obj, Tensor):
+def repack(model: object) -> None:
+    for part in {id(part): part for _, part in _named(model, "", ()) if isinstance(part, Repacked)}.values():
+        part.repack()
+
+
+def _named(obj: Any, prefix: str, path: tuple[int, ...]) -> Iterator[tuple[str, Tensor | Repacked]]:
+    if isinstance(obj, Tensor | Repacked):
         yield prefix.removesuffix("."), obj
-    elif id(obj) not in path and not isinstance(obj, _OPAQUE):
-        if hasattr(obj, "_asdict"):
-            obj = obj._asdict()
-        parts = (
-            obj
-            if isinstance(obj, Mapping)
-            else dict(enumerate(obj))
-            if isinstance(obj, list | tuple)
-            else _attributes(obj)
-        )
-        for name, part in parts.items():
+    if id(obj) not in path and not isinstance(obj, _OPAQUE):
+        for name, part in _parts(obj).items():
             yield from _named(part, f"{prefix}{name}.", (*path, id(obj)))
+
+
+def _parts(obj: Any) -> Mapping[Any, object]:
+    obj = obj.state() if isinstance(obj, Repacked) else obj._asdict() if hasattr(obj, "_asdict") else obj
+    if isinstance(obj, Mapping):
+        return obj
+    return dict(enumerate(obj)) if isinstance(obj, list | tuple) else _attributes(obj)
 
 
 def _attributes(obj: object) -> dict[str, object]:
@@ -75,4 +90,7 @@ def load_state_dict(
         Tensor.realize(*values.values())
     if verbose:
         print(f"loaded {len(values)} of {len(targets)} tensors")
-    return [targets[name].replace(value) for name, value in values.items()]
+    loaded = [targets[name].replace(value) for name, value in values.items()]
+    values.clear()  # so that they can be repacked in place
+    repack(model)
+    return loaded

@@ -1,0 +1,47 @@
+"""Fills a CPU's tile from memory that runs the other way, a square at a time, which is transposed in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tgd.compiler.ir.ops import VOID, AxisType, Op, Scratch
+from tgd.compiler.ir.uop import UOp, as_index, substitute, toposort
+from tgd.compiler.kernel.groups import position, turns
+from tgd.compiler.kernel.survey import SIDE_BY_SIDE, WIDTHS, extent, step_along
+from tgd.compiler.simplify import simplify
+
+
+def fill_by_squares(tile: UOp, operand: UOp, axes: list[UOp], numbers: Iterator[int]) -> UOp | None:
+    """The tile is laid out along `axes`: those of the sum, any others, and the lanes. None if it does not apply."""
+    summed, lanes = [axis for axis in axes if axis.arg.type is AxisType.STAGE], axes[-1]
+    others, side, depth = axes[len(summed) : -1], lanes.hi + 1, turns(summed)
+    if lanes.arg.type not in SIDE_BY_SIDE or side not in WIDTHS or depth < side or operand.dtype.itemsize != 4:
+        return None
+    along = UOp.range(depth, next(numbers), AxisType.LOOP)
+    digits = {axis: along // turns(summed[at + 1 :]) % (axis.hi + 1) for at, axis in enumerate(summed)}
+    value = simplify(substitute(operand, digits))
+    loads = [node for node in toposort([value]) if node.op is Op.LOAD and along in node.ranges]
+    if not loads or any(step_along(load, along) != 1 for load in loads):
+        return None
+
+    loops = {axis: UOp.range(extent(axis), next(numbers), AxisType.LOOP) for axis in others}
+    step = UOp.range(-(-depth // side), next(numbers), AxisType.LOOP)
+    start = (step * side).minimum(depth - side)  # the last square may overlap the one before
+    row, column = (UOp.range(side, next(numbers), AxisType.UPCAST) for _ in range(2))
+    square = UOp(Op.SCRATCH, operand.dtype, (), Scratch(-1 - tile.arg.number, side * side, is_local=False))
+    value = substitute(value, loops | {lanes: row, along: start + column})
+    square = square.after(square.load(row * side + column).store(value).end(row, column))
+    vectors = _transposed([UOp(Op.LOAD, operand.dtype, (square, as_index(n * side)), side) for n in range(side)])
+    width, offset = turns(axes[len(summed) :]), position(list(loops.values())) * side
+    stores = [
+        UOp(Op.STORE, VOID, (tile, (start + n) * width + offset, vector), side) for n, vector in enumerate(vectors)
+    ]
+    return UOp.group(*stores).end(*loops.values(), step)
+
+
+def _transposed(rows: list[UOp]) -> list[UOp]:
+    """Each round moves one bit of a row's number into that of a lane, and one the other way."""
+    half = len(rows) // 2
+    for _ in range(half.bit_length()):
+        rows = [UOp(Op.INTERLEAVE, pair[0].dtype, pair, high) for pair in zip(rows, rows[half:]) for high in (0, 1)]
+    return rows

@@ -1,0 +1,41 @@
+"""CUDA C, for `tgd.export_cuda`."""
+
+from tgd.compiler.render.dialects import Dialect
+
+CUDA_C = "cuda-c"
+CUDA = Dialect(
+    format=CUDA_C,
+    kernel='extern "C" __global__ void ',
+    function="static __device__ ",
+    prelude=(
+        """typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef unsigned long ulong;
+template <class T, int N> struct alignas(sizeof(T) * N) vec { T s[N]; };
+template <class To, class From> __device__ To as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x == x ? x : 0; }""",
+    ),
+    float64=(),
+    spaces={"global": "", "local": "", "private": ""},
+    local="__shared__ ",
+    restrict="__restrict__",
+    group_id="blockIdx.{1}",
+    local_id="threadIdx.{1}",
+    barrier="__syncthreads();",
+    prefetch="#define PREFETCH(address)",
+    touch="",
+    vector="vec<{type}, {n}>",
+    literal="{type}{{{{{values}}}}}",
+    lanes="{vector}.s[0x{digits}]",
+    bitcast="as<{type}>({value})",
+    convert="",
+    spread="",
+    select="",
+    load="",
+    store="",
+    widen='float y; __asm__("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;',
+    narrow='ushort y; __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;',
+    widen_scalar="",
+    computes_on_vectors=False,
+)

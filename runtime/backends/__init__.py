@@ -1,0 +1,24 @@
+"""The back ends: one folder for each driver, behind `interface.py`.
+
+Only engines and the probe load one, so neither a client nor a supervisor needs a driver.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from tgd.runtime.backends.interface import Backend
+
+KINDS = {"cpu": ("cpu",), "opencl": ("cpu", "gpu")}  # the devices that each back end drives. The best comes first
+
+
+def load(name: str) -> Backend:
+    return cast("Backend", importlib.import_module(f"{__name__}.{name}"))
+
+
+def check_name(name: str) -> str:
+    if name != "auto" and name not in KINDS:
+        raise ValueError(f"this version of tgd has no back end {name!r}: choose auto, {' or '.join(KINDS)}")
+    return name

@@ -1,0 +1,157 @@
+"""The CPU as a device: its queue is that of a thread pool."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tgd.runtime.backends import interface
+from tgd.runtime.backends.cpu.guest import Guest
+from tgd.runtime.backends.cpu.memory import Memory
+from tgd.runtime.backends.cpu.module import Module
+from tgd.runtime.backends.cpu.pool import Pool, Words
+from tgd.runtime.backends.cpu.table import Table, timed
+from tgd.runtime.backends.cpu.toolchain import Toolchain
+from tgd.runtime.backends.interface import Frame, Interval, Step, Times
+from tgd.runtime.devices import NATIVE_C
+from tgd.runtime.wire.commands import Launch
+
+_Stamps = Any  # of a run of steps: the pool's times, or the guest's fence
+
+
+class Fence(interface.Fence):
+    __slots__ = ("_device", "_job", "_number", "stamps")
+
+    def __init__(self, device: Device, job: Words, number: int, stamps: list[_Stamps]) -> None:
+        self._device, self._job, self._number, self.stamps = device, job, number, stamps
+
+    def is_done(self) -> bool:
+        return self._device.pool.has_ended(self._number)
+
+    def wait(self) -> None:
+        self._device.pool.wait(self._number)
+        if (guest := self._device.guest) and guest.failure:
+            raise guest.failure
+
+    def signal(self, descriptor: int) -> None:
+        self._device.pool.signal(self._job, self._number, descriptor)
+
+
+class Device(interface.Device):
+    def __init__(self, toolchain: Toolchain, pool: Pool) -> None:
+        self.pool = pool
+        self.guest: Guest | None = None
+        self._toolchain = toolchain
+        self._is_profiling = False
+        self._last: Fence | None = None
+
+    def allocate(self, size: int) -> Memory:
+        return Memory(size)
+
+    def build(self, source: str, format: str) -> interface.Module:
+        if format == NATIVE_C:
+            return Module(self._toolchain.load(source))
+        if self.guest is None:
+            guest = Guest()
+            guest.device.set_profiling(True)  # that costs PoCL little, and a profile may start at any time
+            self.guest = guest
+        return self.guest.device.build(source, format)
+
+    def launch(self, step: Step, modules: Mapping[int, Any], frame: Frame) -> Fence:
+        if _is_foreign(step, modules):
+            return self.run_foreign([step], frame, lambda guest, own: guest.device.launch(step, modules, own))
+        if isinstance(step, Launch):
+            modules[step.program].check(step)
+        table = Table(self.pool, [step], modules)
+        return self.run(table.job(frame), (table, frame))
+
+    def prepare(self, steps: Sequence[Step], modules: Mapping[int, Any]) -> interface.Executable:
+        runs = [
+            (_Foreign if is_foreign else _Native)(self, list(run), modules)
+            for is_foreign, run in itertools.groupby(steps, lambda step: _is_foreign(step, modules))
+        ]
+        return runs[0] if len(runs) == 1 else _Mixed(runs)
+
+    def flush(self) -> Fence | None:
+        return self._last
+
+    def set_profiling(self, is_on: bool) -> None:
+        self._is_profiling = is_on
+
+    def times(self, fences: Sequence[Fence]) -> Times:
+        foreign = [stamps for fence in fences for stamps in fence.stamps if isinstance(stamps, interface.Fence)]
+        found: Times = self.guest.device.times(foreign) if self.guest else Times([], 0)
+        theirs = iter(found.intervals)
+
+        def read(stamps: _Stamps) -> Sequence[Interval | None]:
+            if isinstance(stamps, interface.Fence):
+                return next(theirs)
+            return [(start, end) if end else None for start, end in zip(stamps[::2], stamps[1::2])]
+
+        intervals = [[each for stamps in fence.stamps for each in read(stamps)] for fence in fences]
+        return Times(list(intervals), found.uncertainty)
+
+    def warm_up(self) -> None:
+        self.pool.start()
+
+    def run(self, job: Words, needs: object) -> Fence:
+        stamps = [timed(job)] if self._is_profiling else []
+        self._last = Fence(self, job, self.pool.submit(job, (needs, *stamps)), stamps)
+        return self._last
+
+    def run_foreign(self, steps: Sequence[Step], frame: Frame, launch: Callable[[Guest, Frame], _Stamps]) -> Fence:
+        assert self.guest
+        slots = {arg for step in steps if isinstance(step, Launch) for arg in step.args if isinstance(arg, int)}
+        own = self.guest.frame(frame, slots)
+        with self.guest.in_turn(lambda job: self.run(job, own)):
+            fence = launch(self.guest, own)
+        assert self._last
+        self._last.stamps = [fence]
+        return self._last
+
+
+class _Native(interface.Executable):
+    def __init__(self, device: Device, steps: Sequence[Step], modules: Mapping[int, Any]) -> None:
+        self._device = device
+        self._table = Table(device.pool, steps, modules)
+        self._bound: tuple[object, Words] | None = None  # stands for a frame by its values, to keep no memory alive
+
+    def bind(self, frame: Frame) -> None:
+        self._bound = frame.values, self._table.job(frame)
+
+    def launch(self, frame: Frame) -> Fence:
+        bound, self._bound = self._bound, None
+        job = bound[1] if bound and bound[0] is frame.values else self._table.job(frame)
+        return self._device.run(job, (self._table, frame))
+
+
+class _Foreign(interface.Executable):
+    def __init__(self, device: Device, steps: Sequence[Step], modules: Mapping[int, Any]) -> None:
+        assert device.guest
+        self._device, self._steps = device, steps
+        self._prepared = device.guest.device.prepare(steps, modules)
+
+    def bind(self, frame: Frame) -> None:
+        pass
+
+    def launch(self, frame: Frame) -> Fence:
+        return self._device.run_foreign(self._steps, frame, lambda _, own: self._prepared.launch(own))
+
+
+class _Mixed(interface.Executable):
+    def __init__(self, runs: Sequence[_Native | _Foreign]) -> None:
+        self._runs = runs
+
+    def bind(self, frame: Frame) -> None:
+        for run in self._runs:
+            run.bind(frame)
+
+    def launch(self, frame: Frame) -> Fence:
+        fences = [run.launch(frame) for run in self._runs]
+        fences[-1].stamps = [stamps for fence in fences for stamps in fence.stamps]
+        return fences[-1]
+
+
+def _is_foreign(step: Step, modules: Mapping[int, Any]) -> bool:
+    return isinstance(step, Launch) and not isinstance(modules[step.program], Module)

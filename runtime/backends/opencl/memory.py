@@ -1,0 +1,70 @@
+"""An OpenCL buffer."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+import pyopencl as cl
+
+from tgd.runtime.backends import interface
+from tgd.runtime.backends.opencl.errors import driver_errors
+from tgd.runtime.devices import format_bytes
+from tgd.runtime.errors import OutOfMemory
+
+_serials = itertools.count()
+
+
+class Memory(interface.Memory):
+    """On a CPU it stands on host memory, which copies reach without waiting behind the driver's kernels."""
+
+    __slots__ = ("_copies", "_parts", "buffer", "serial")
+
+    def __init__(self, copies: cl.CommandQueue, size: int, host: memoryview | None) -> None:
+        self.serial = next(_serials)
+        self.host = host
+        self._copies = copies
+        self._parts: dict[tuple[int, int], cl.Buffer] = {}
+        try:
+            if host is None:
+                self.buffer = cl.Buffer(copies.context, cl.mem_flags.READ_WRITE, size)
+            else:
+                self.buffer = cl.Buffer(copies.context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
+        except (MemoryError, cl.Error) as error:
+            raise OutOfMemory(f"cannot hold {format_bytes(size)}: {error}") from None
+
+    def argument(self, offset: int, size: int) -> cl.Buffer | None:
+        """A part of this memory, as a kernel takes it."""
+        if offset == 0:
+            return self.buffer
+        if size and (offset, size) not in self._parts:
+            self._parts[offset, size] = self.buffer.get_sub_region(offset, size)
+        return self._parts.get((offset, size))
+
+    def store(self, offset: int, data: memoryview) -> None:
+        if self.host is not None:
+            self.host[offset : offset + len(data)] = data
+        elif len(data):
+            with driver_errors("a write"):
+                cl.enqueue_copy(self._copies, self.buffer, data, dst_offset=offset)
+
+    def load(self, offset: int, size: int) -> memoryview:
+        if self.host is not None:
+            return self.host[offset : offset + size]
+        data = np.empty(size, np.uint8)
+        if size:
+            with driver_errors("a read"):
+                cl.enqueue_copy(self._copies, data, self.buffer, src_offset=offset)
+        return data.data
+
+    def copy_from(self, offset: int, source: interface.Memory, source_offset: int, size: int) -> None:
+        """Directly within a platform, and through host memory otherwise."""
+        is_on_devices = size and self.host is None and source.host is None
+        if is_on_devices and isinstance(source, Memory) and self._copies.context == source._copies.context:
+            with driver_errors("a copy"):
+                self.enqueue_copy(self._copies, offset, source, source_offset, size).wait()
+        else:
+            super().copy_from(offset, source, source_offset, size)
+
+    def enqueue_copy(self, queue: cl.CommandQueue, offset: int, source: Memory, start: int, size: int) -> cl.Event:
+        return cl.enqueue_copy(queue, self.buffer, source.buffer, byte_count=size, src_offset=start, dst_offset=offset)

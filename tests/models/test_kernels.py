@@ -1,0 +1,93 @@
+"""The CPU's kernels for attention and for quantised products, against PyTorch and gguf."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from support.models import attention_by_torch, save_tiny_model
+from support.reference import assert_same, in_8_bits
+
+import tgd
+from tgd import Tensor, Variable
+from tgd.models.attention import Cache, attend
+from tgd.models.blocks import Packed, Rows, pack
+
+
+@pytest.fixture(scope="module", autouse=True)
+def native():
+    with tgd.local(backend="cpu") as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "shared", "size", "window"),
+    [(1, 9, 3, 64, None), (2, 2, 2, 6, 150), (1, 16, 1, 80, 5), pytest.param(3, 8, 2, 128, 1, marks=pytest.mark.slow)],
+)
+def test_attention_in_any_pieces_is_that_of_the_whole(batch, heads, shared, size, window):
+    """Where the cache is not filled it holds NaN, so nothing may read that far."""
+    total, random = 300, np.random.default_rng(0)
+    q, k, v = (
+        random.standard_normal((batch, total + 128, count, size), np.float32) for count in (heads, shared, shared)
+    )
+    q[:, 200] *= 100  # whose weights underflow
+    cache = Cache(*(Tensor.full((batch, shared, total, size), np.nan).contiguous().realize() for _ in "kv"))
+    start, length = Variable("start", 0, total - 1), Variable("length", 1, 128)
+    many = tgd.jit(lambda parts, at, count: attend(*(part[:, :count] for part in parts), at, cache, window))
+    one = tgd.jit(lambda parts, at: attend(*parts, at, cache, window))
+    at, results = 0, []
+    for count in (0, 0, 1, 124, 0, 0, 0, 128, 0, 21, 19, 0):  # 0 is one token, by the kernels for that
+        parts = [Tensor(x[:, at : at + (128 if count else 1)]) for x in (q, k, v)]
+        results.append(
+            (many(parts, start.bind(at), length.bind(count)) if count else one(parts, start.bind(at))).numpy()
+        )
+        at += count or 1
+    assert_same(np.concatenate(results, 1), attention_by_torch(*(x[:, :total] for x in (q, k, v)), window), atol=1e-4)
+    assert_same(cache.keys.transpose(1, 2), k[:, :total], 0, 0)
+
+
+def test_a_token_past_the_cache_is_refused():
+    x, cache = Tensor.ones(1, 1, 2, 8), Cache(Tensor.zeros(1, 2, 4, 8), Tensor.zeros(1, 2, 4, 8))
+    with pytest.raises(IndexError, match="out of range"):
+        attend(x, x, x, 4, cache)
+    with pytest.raises(IndexError, match="out of range"):
+        tgd.jit(lambda at: attend(x, x, x, at, cache))(Variable("at", 0, 9).bind(4))
+
+
+def test_gradients_pass_through_a_cache():
+    arrays = np.random.default_rng(0).standard_normal((3, 1, 5, 2, 8), np.float32)
+    ours, theirs = Tensor(arrays, requires_grad=True), torch.tensor(arrays, requires_grad=True)
+    attend(*ours, 0, Cache(Tensor.zeros(1, 2, 8, 8), Tensor.zeros(1, 2, 8, 8))).square().sum().backward()
+    attention_by_torch(*theirs).square().sum().backward()
+    assert_same(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+def test_a_product_of_integers_is_that_of_the_numbers_that_they_stand_for(format):
+    random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[format.upper()]
+    weights, x = random.standard_normal((50, 96), np.float32), random.standard_normal((2, 40, 96), np.float32)
+    weights[0], weights[1], x[0, 0], x[0, 1], x[0, 2], x[0, 3, :32] = 1, -1, 3, -3, 0, 1e-38  # the extremes of each sum
+    matrix, exact = Packed(*map(Tensor, pack(weights, format))), gguf.dequantize(gguf.quantize(weights, kind), kind)
+    matrix.repack()
+    assert_same(matrix[Tensor([49, 3])], exact[[49, 3]], 0, 0)
+    product, rows = tgd.jit(lambda x, count: Rows(x[:, :count]).times(matrix)), Variable("rows", 1, 40)
+    for count in (1, 7, 16, 40):
+        assert_same(product(Tensor(x), rows.bind(count)), in_8_bits(x[:, :count]) @ exact.T, atol=1e-4)
+    gains = random.standard_normal(96, np.float32)
+    normed = torch.rms_norm(torch.tensor(x[1, :1]), [96], torch.tensor(gains), 0.1).numpy()
+    assert_same(Rows(Tensor(x[1, :1]), Tensor(gains), 0.1).times(matrix), in_8_bits(normed) @ exact.T, atol=1e-4)
+    x[0, 0, 5], x[0, 1, 5] = np.nan, np.inf
+    assert np.isfinite(product(Tensor(x), rows.bind(3)).numpy()[0]).any(1).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(("format", "kernels"), [(None, 10), ("q4_0", 12)])
+def test_a_block_takes_few_kernels_for_a_token(tmp_path, monkeypatch, format, kernels):
+    monkeypatch.setenv("TGD_HOME", str(tmp_path))
+    save_tiny_model(tmp_path, hidden_size=64, intermediate_size=64, num_hidden_layers=2)
+    model, x = tgd.models.load(tmp_path, quantize=format), Tensor(np.ones((1, 1, 64), np.float32)).realize()
+    counts = []
+    for blocks in (model.blocks[:1], model.blocks):
+        hidden = x
+        for block, cache in zip(blocks, model.new_caches(48)):
+            hidden = block(hidden, 3, cache)
+        counts.append(len(hidden.schedule()))
+    assert counts[1] - counts[0] == kernels

@@ -1,0 +1,53 @@
+"""Rounds activations to 8 bits, in blocks that match those of quantised weights."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import UOp
+from tgd.models.formats import BLOCK, NIBBLE_ZERO
+from tgd.models.kernels.writing import Ranges, as_written, at, retyped
+from tgd.runtime import dtypes
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+_ROUNDER_BITS = 0x4B400000
+_LEAST_PEAK = 1e-30  # whose inverse is still finite
+
+
+class Rounded(NamedTuple):
+    codes: Tensor  # (..., blocks, 8) of int32, each of four codes from -127 to 127
+    factors: Tensor  # (..., blocks, 2): each block's scale, and its product with 4-bit weights of code 0
+
+
+def rounded(x: Tensor, gains: Tensor | None = None, eps: float = 0.0) -> Rounded:
+    """Along the last axis. Given `gains`, it is `x.rmsnorm(eps=eps) * gains` that is rounded."""
+    inputs = [tensor.unflatten(-1, (-1, BLOCK)) for tensor in (x.float(), gains) if tensor is not None]
+    shape = inputs[0].shape[:-1]
+    codes = Tensor.empty(*shape, BLOCK // 4, dtype=dtypes.int32, device=x.device)
+    factors = Tensor.empty(*shape, 2, device=x.device)
+    return Rounded(*codes.custom_kernel(factors, *inputs, fxn=functools.partial(_round, eps=eps))[:2])
+
+
+@functools.lru_cache(64)
+def _round(codes: UOp, factors: UOp, x: UOp, gains: UOp | None = None, *, eps: float) -> UOp:
+    new, (*rows, blocks, _) = Ranges(), x.shape
+    row, block = new.grid(*rows), new.loop(blocks)
+    place, places = new.vectors(BLOCK)
+    value, norm = at(x, *row, block, place), UOp.const(dtypes.float32, 1)
+    if gains is not None:
+        value *= at(gains, block, place).cast(dtypes.float32)
+        term = at(x, *row, each := new.loop(blocks), place)
+        norm = 1 / ((term * term).reduce(each, *places) / (int(blocks) * BLOCK) + eps).sqrt()
+    # As integers, sizes compare in one instruction, and a NaN is the greatest.
+    peak = (value.bitcast(dtypes.int32) & 0x7FFFFFFF).reduce(*places, op=Op.MAX).bitcast(dtypes.float32)
+    code = (value * (127 / peak.maximum(_LEAST_PEAK)) + _ROUNDER).bitcast(dtypes.int32) - _ROUNDER_BITS
+    scale = peak * (norm / 127)
+    stores = UOp.group(
+        at(retyped(codes, dtypes.int8), *row, block, place).store(code).end(*places),
+        at(factors, *row, block, 0).store(scale),
+        at(factors, *row, block, 1).store(scale * (code.reduce(*places) * -NIBBLE_ZERO)),
+    )
+    return as_written(stores.end(*row, block), "round")

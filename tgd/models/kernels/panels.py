@@ -1,0 +1,76 @@
+"""A quantised matrix laid out for a CPU, and its product with activations of 8 bits.
+
+A panel is as many rows as a vector has lanes. Each vector of it holds four bytes from each row, so a dot product
+instruction works on all of them at once, nothing is summed across lanes, and a thread reads one stream of memory.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Bytes, Op
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.sizes import product
+from tgd.models.formats import BLOCK
+from tgd.models.kernels.activations import Rounded
+from tgd.models.kernels.writing import Ranges, as_written, at, private
+from tgd.runtime import dtypes
+from tgd.runtime.dtypes import DType
+
+_LOW_NIBBLES = 0x0F0F0F0F
+
+
+@dataclass
+class Panels:
+    scales: Tensor  # (panels, blocks, 1, lanes)
+    words: Tensor  # (panels, blocks, words in a block, lanes)
+    rows: int  # the last panel may have padding
+
+    @staticmethod
+    def of(scales: Tensor, codes: Tensor, lanes: int) -> Panels:
+        """It takes over their memory, and rearranges that in place."""
+        rows = int(product(scales.shape[:-2]))
+        return Panels(_repacked(scales, scales.dtype, lanes), _repacked(codes, dtypes.int32, lanes), rows)
+
+    def by_rows(self) -> tuple[Tensor, Tensor]:
+        """Views of the scales and the words, each as (rows, blocks, numbers in a block)."""
+        scales, words = (part.permute(0, 3, 1, 2).flatten(0, 1)[: self.rows] for part in (self.scales, self.words))
+        return scales, words
+
+    def multiply(self, x: Rounded) -> Tensor:
+        """As (..., rows). The terms of the sum are (..., panels, lanes, blocks, words)."""
+        scales, words = (part.permute(0, 3, 1, 2) for part in (self.scales, self.words))
+        codes, factors = (part.reshape(*part.shape[:-2], 1, 1, *part.shape[-2:]) for part in x)
+        if (count := words.shape[-1]) == BLOCK // 4:
+            sums = _dot(Bytes.SIGNED, words.uop, codes.uop) * factors[..., :1]
+        else:
+            low, high = words.uop & _LOW_NIBBLES, words.uop >> 4 & _LOW_NIBBLES
+            dots = _dot(Bytes.NIBBLES, low, codes[..., :count].uop, high, codes[..., count:].uop)
+            sums = dots * factors[..., :1] + factors[..., 1:]
+        padded = (sums * scales.float()).sum((-2, -1)).flatten(-2)
+        return padded if padded.shape[-1] == self.rows else padded.contiguous()[..., : self.rows]
+
+
+def _dot(left: Bytes, *pairs: UOp) -> Tensor:
+    return Tensor(UOp(Op.DOT, dtypes.int32, pairs, left)).sum(-1, keepdim=True, dtype=dtypes.int32).float()
+
+
+def _repacked(rows: Tensor, dtype: DType, lanes: int) -> Tensor:
+    count, (blocks, size) = int(product(rows.shape[:-2])), map(int, rows.shape[-2:])
+    if padding := -count % lanes:
+        rows = rows.flatten(0, -3).pad(((0, padding), None, None))
+    shape = (count + padding) // lanes, blocks, size * rows.dtype.itemsize // dtype.itemsize, lanes
+    panels = Tensor.from_buffer(rows.buffer, (shape[0], product(shape[1:])), dtype)
+    panels = panels.custom_kernel(fxn=functools.partial(_transpose, lanes=lanes))[0].reshape(shape)
+    return panels.realize().requires_grad_(False)
+
+
+@functools.lru_cache(64)
+def _transpose(panels: UOp, lanes: int) -> UOp:
+    new, (count, size) = Ranges(), map(int, panels.shape)
+    [panel], each, column, lane = new.grid(count), new.loop(size), new.loop(size // lanes), new.loop(lanes)
+    copy = at(private(lanes, size // lanes, dtype=panels.dtype).flatten(), each).set(at(panels, panel, each), each)
+    moved = at(panels, panel, column * lanes + lane).store(at(copy, lane * (size // lanes) + column))
+    return as_written(moved.end(column, lane).end(panel), "repack")

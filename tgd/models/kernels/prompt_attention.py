@@ -1,0 +1,92 @@
+"""Causal attention for many tokens, in one kernel that never stores their scores.
+
+A work-item takes a tile of the queries that share a key head, one in each lane, and goes through the cache a run at a
+time. It keeps each query's greatest score so far, and fades what it has summed when a greater one comes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import UOp, as_index
+from tgd.models.kernels.softmax import first_in_window, weight_of
+from tgd.models.kernels.writing import Ranges, as_written, at, private
+from tgd.runtime import dtypes
+from tgd.runtime.devices import Target
+
+_RUN = 64  # positions
+_LOWEST = -3e38  # finite, since a query may see nothing of its tile's first run
+_HEIGHT = 4  # of a tile in registers: keys, or features
+
+
+def attend_many(q: Tensor, keys: Tensor, values: Tensor, start: UOp, window: int | None, target: Target) -> Tensor:
+    """For queries of (batch, length, key heads, queries for each, head size), whose own keys are in the cache."""
+    kernel = functools.partial(_attend, start=start, window=window, target=target)
+    return Tensor.empty(q.shape, device=q.device).custom_kernel(q, keys, values, fxn=kernel)[0]
+
+
+@functools.lru_cache(16)
+def _attend(out: UOp, q: UOp, keys: UOp, values: UOp, *, start: UOp, window: int | None, target: Target) -> UOp:
+    new, length, (group, size) = Ranges(), as_index(q.shape[1]), map(int, q.shape[3:])
+    lanes = target.lanes
+    width = lanes * (4 if target.registers > 16 else 3)
+    batch, head, tile = new.grid(q.shape[0], q.shape[2], (length * group + width - 1) // width)
+
+    def place(column: UOp | int) -> tuple[UOp, ...]:
+        """Of a query in the tile. The last is repeated to fill it."""
+        number = (tile * width + column).minimum(length * group - 1)
+        return batch, number // group, head, number % group
+
+    column, feature = new.loop(width), new.loop(size)
+    queries = at(private(size, width), feature, column).set(
+        at(q, *place(column), feature) * size**-0.5, (column, feature)
+    )
+    column = new.loop(width)
+    positions = at(private(width, dtype=dtypes.int32), column).set(start + place(column)[1], column)
+
+    def filled(value: float, *shape: int) -> UOp:
+        memory, each = private(*shape), new.loop(math.prod(shape))
+        return memory.after(at(memory.flatten().after(batch, head, tile), each).store(value).end(each))
+
+    peaks, totals, sums = filled(_LOWEST, width), filled(0, width), filled(0, size, width)
+
+    first, end = first_in_window(start + place(0)[1], window), start + place(width - 1)[1] + 1
+    run = new.loop((end - first + _RUN - 1) // _RUN)
+    begin = first + run * _RUN
+    count = (end - begin).minimum(_RUN)
+
+    step, row, feature = new.loop((count + _HEIGHT - 1) // _HEIGHT), new.unrolled(_HEIGHT), new.loop(size)
+    column, columns = new.vectors(width, lanes)
+    key = begin + step * _HEIGHT + row
+    score = (at(keys, batch, head, key.minimum(end - 1), feature) * at(queries, feature, column)).reduce(feature)
+    age = at(positions, column) - key.cast(dtypes.int32)
+    score = ((age >= 0) & (age < window) if window else age >= 0).where(score, -math.inf)
+    scores = at(private(_RUN, width), step * _HEIGHT + row, column).set(score, (step, row, *columns))
+
+    key, (column, columns) = new.loop(count), new.vectors(width, lanes)
+    old = at(peaks.after(run), column)
+    peak, fades = at(scores, key, column).reduce(key, op=Op.MAX).maximum(old), private(width)
+    raised = at(fades, column).store(weight_of(old - peak)).group(at(peaks, column).store(peak)).end(*columns)
+    fades, peaks = fades.after(raised), peaks.after(raised)
+
+    key, (column, columns) = new.loop(count), new.vectors(width, lanes)
+    shares = at(scores, key, column).set(weight_of(at(scores, key, column) - at(peaks, column)), (key, *columns))
+    key, (column, columns) = new.loop(count), new.vectors(width, lanes)
+    total = at(totals.after(run), column) * at(fades, column) + at(shares, key, column).reduce(key)
+    counted = at(totals, column).store(total).end(*columns)
+
+    height = math.gcd(size, _HEIGHT)
+    step, row, key = new.loop(size // height), new.unrolled(height), new.loop(count)
+    (column, columns), feature = new.vectors(width, lanes), step * height + row
+    mixed = (at(values, batch, head, begin + key, feature) * at(shares, key, column)).reduce(key)
+    summed = at(sums, feature, column).store(at(sums.after(run), feature, column) * at(fades, column) + mixed)
+    done = counted.group(summed.end(step, row, *columns)).end(run)
+
+    column, feature = new.loop((length * group - tile * width).minimum(width)), new.loop(size)
+    result = at(sums.after(done), feature, column) * (1 / at(totals.after(done), column))
+    return as_written(
+        at(out, *place(column), feature).store(result).end(column, feature).end(batch, head, tile), "attend"
+    )

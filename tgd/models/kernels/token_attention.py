@@ -1,0 +1,138 @@
+"""Attention for one new token, in two kernels that read the cache once, as far as it is filled.
+
+The first gives each run of the cache to a work-item, which serves all the queries that share its keys. The second
+weighs those results against each other and against the new token, and adds that token to the cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import UOp
+from tgd.models.kernels.softmax import first_in_window, weight_of
+from tgd.models.kernels.writing import Ranges, as_written, at, prefetching, private
+from tgd.runtime.devices import Target
+
+_RUN = 128  # positions
+_LANES = 16
+
+
+def attend_one(
+    new: Sequence[Tensor],
+    cache: Sequence[Tensor],
+    tables: Sequence[Tensor],
+    position: UOp,
+    window: int | None,
+    target: Target,
+) -> list[Tensor]:
+    """The result, shaped as the queries are, and the cache's keys and values with the new ones.
+
+    `new` is the queries, as (batch, key heads, queries for each, head size), and the key and the value. `tables` is a
+    Rotation for the first two, or nothing.
+    """
+    q = new[0]
+    batch, heads, group, size = q.shape
+    runs = -(-int(cache[0].shape[2]) // _RUN)
+    parts = [Tensor.empty(batch, heads, runs, *shape, device=q.device) for shape in ((group, size), (2, group))]
+    past = functools.partial(_attend_to_runs, position=position, window=window, target=target)
+    parts = Tensor.custom_kernel(*parts, *cache, q, *tables, fxn=past)[:2]
+    join = functools.partial(_join, position=position, window=window)
+    return Tensor.empty(q.shape, device=q.device).custom_kernel(*cache, *parts, *new, *tables, fxn=join)[:3]
+
+
+def _turned(new: Ranges, x: UOp, head: Sequence[UOp], tables: Sequence[UOp], factor: float) -> UOp:
+    """A private copy of the (rows, size) of one key head, rotated and scaled."""
+    rows, size = map(int, x.shape[2:])
+    row, half = new.loop(rows), size // 2 if tables else size
+    side, (pair, pairs) = new.unrolled(size // half), new.vectors(half)
+    value = at(x, *head, row, side * half + pair)
+    if tables:
+        cos, sin = (table.flatten() for table in tables)
+        value = value * at(cos, pair) + at(x, *head, row, (1 - side) * half + pair) * at(sin, side * half + pair)
+    return at(private(rows, size), row, side * half + pair).set(value * factor, (row, side, *pairs))
+
+
+def _count_runs(position: UOp, window: int | None) -> UOp:
+    return (position - first_in_window(position, window) + _RUN - 1) // _RUN
+
+
+@functools.lru_cache(16)
+def _attend_to_runs(
+    sums: UOp,
+    weights: UOp,
+    keys: UOp,
+    values: UOp,
+    q: UOp,
+    *tables: UOp,
+    position: UOp,
+    window: int | None,
+    target: Target,
+) -> UOp:
+    """For each query, `weights` gets the run's greatest score, and the sum of the weights that are relative to it."""
+    new, (group, size) = Ranges(), map(int, q.shape[2:])
+    *head, run = new.grid(*q.shape[:2], _count_runs(position, window))
+    start = first_in_window(position, window) + run * _RUN
+    count = (position - start).minimum(_RUN)
+    vectors = (count + _LANES - 1) // _LANES
+    queries = _turned(new, q, head, tables, 1 / math.sqrt(size))
+
+    # While keys are read their values are asked for, and then the next run's keys, so that memory is never idle.
+    key, query, (feature, features) = new.loop(vectors * _LANES), new.unrolled(group), new.vectors(size)
+    place = *head, start + key.minimum(count - 1), feature
+    terms = at(prefetching(keys, at(values, *place)), *place) * at(queries, query, feature)
+    scores = at(private(group, _RUN), query, key).set(
+        (key < count).where(terms.reduce(*features), -math.inf), (key, query)
+    )
+
+    query, vector, lane = new.loop(group), new.loop(vectors), new.unrolled(_LANES)
+    key = vector * _LANES + lane
+    peak = at(scores, query, key).reduce(vector, lane, op=Op.MAX)
+    shares = at(private(group, _RUN), query, key).set(weight_of(at(scores, query, key) - peak), (vector, lane))
+    total = at(shares, query, key).reduce(vector, lane)
+    noted = UOp.group(*(at(weights, *head, run, row, query).store(value) for row, value in enumerate((peak, total))))
+    shares = shares.src[0].after(noted.end(query))
+
+    # The queries' sums stay in registers, for as much of a head as fits.
+    width = math.gcd(size, target.lanes << max(target.registers * 3 // 4 // group, 1).bit_length() - 1)
+    part, query, key = new.loop(size // width), new.unrolled(group), new.loop(count)
+    feature, features = new.vectors(width, target.lanes)
+    feature += part * width
+    value = at(prefetching(values, at(keys, *head, start + key + _RUN, feature)), *head, start + key, feature)
+    mixed = at(sums, *head, run, query, feature).store((value * at(shares, query, key)).reduce(key))
+    return as_written(mixed.end(part, query, *features).end(*head, run), "attend_to_runs")
+
+
+@functools.lru_cache(16)
+def _join(
+    out: UOp,
+    keys: UOp,
+    values: UOp,
+    sums: UOp,
+    weights: UOp,
+    q: UOp,
+    k: UOp,
+    v: UOp,
+    *tables: UOp,
+    position: UOp,
+    window: int | None,
+) -> UOp:
+    new, (group, size) = Ranges(), map(int, q.shape[2:])
+    head, query, run = new.grid(*q.shape[:2]), new.loop(group), new.loop(_count_runs(position, window))
+    queries, key = _turned(new, q, head, tables, 1 / math.sqrt(size)), _turned(new, k, head, tables, 1)
+    feature, features = new.vectors(size)
+    score = (at(queries, query, feature) * at(key, 0, feature)).reduce(*features)
+    peak = at(weights, *head, run, 0, query).reduce(run, op=Op.MAX).maximum(score)
+    own, share = weight_of(score - peak), weight_of(at(weights, *head, run, 0, query) - peak)
+    total = own + (share * at(weights, *head, run, 1, query)).reduce(run)
+    mixed = own * at(v, *head, 0, feature) + (share * at(sums, *head, run, query, feature)).reduce(run)
+    result = at(out, *head, query, feature).store(mixed * (1 / total)).end(query, *features)
+    feature, features = new.vectors(size)
+    added = UOp.group(
+        at(keys, *head, position, feature).store(at(key, 0, feature)),
+        at(values, *head, position, feature).store(at(v, *head, 0, feature)),
+    )
+    return as_written(result.group(added.end(*features)).end(*head), "join_runs")
