@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 THROUGH_OPENCL := client/tensor client/test_custom_kernels.py client/test_profile.py client/test_raw.py \
-	client/test_schedules.py compiler/test_cpu.py compiler/test_kernels.py daemon/test_faults.py daemon/test_fuzz.py \
+	client/test_schedules.py compiler/test_cpu.py compiler/test_fuzz.py daemon/test_faults.py daemon/test_fuzz.py \
 	models/test_families.py models/test_quantized.py
 # Tests and benchmarks start many processes, and each would compile all of tgd anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -108,6 +108,10 @@ _recorders: list[Recorder] = []  # the last one records, on all threads
 TRACKER: ContextVar[Tracker | None] = ContextVar("tracker", default=None)
 
 
+def is_recording() -> bool:
+    return bool(_recorders)
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[Recording]:
     _recorders.append(recorder := Recorder())

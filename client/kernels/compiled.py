@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, so that a program which is run again does not compile them again."""
+"""The compiler's results on disk, so that a program which is run again does not compile again."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tgd.compiler.ir.ops import Opt
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.kernel.pipeline import Compiled, compile_kernel
 from tgd.compiler.render.printer import Function, Parameter
-from tgd.compiler.tracking import TRACKER
+from tgd.compiler.tracking import is_recording
 from tgd.runtime import dtypes, settings
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.disk_cache import DiskCache
@@ -24,7 +24,7 @@ from tgd.runtime.errors import CacheError
 from tgd.runtime.expr import Expr
 from tgd.runtime.items import Estimates
 
-_CACHE_BYTES = 32 << 20
+_CACHE_BYTES = 64 << 20
 
 
 class _Entry(Struct):
@@ -38,24 +38,36 @@ class _Entry(Struct):
 
 def compile_or_recall(ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None) -> Compiled:
     """What `compile_kernel` gives. While rewrites are being recorded, they are really made."""
-    cache, nodes = DiskCache(settings.cache() / "compiled-1", _CACHE_BYTES), list(toposort([ast]))
-    key = repr((_version(), info, opts, listing(ast)))
-    if not TRACKER.get() and (data := cache.get(key)):
+    key, nodes = repr((info, opts, listing(ast))), list(toposort([ast]))
+    if not is_recording() and (data := recall(key)):
         function, places, *rest = msgspec.structs.astuple(msgspec.msgpack.decode(data, type=_Entry))
         return Compiled(function, [Parameter(nodes[at], dtypes.BY_NAME[name]) for at, name in places], *rest)
     kernel = compile_kernel(ast, info, opts)
     places = [(nodes.index(node), dtype.name) for node, dtype in kernel.parameters]
+    keep(key, msgspec.msgpack.encode(_Entry(kernel.function, places, *kernel[2:])))
+    return kernel
+
+
+def recall(key: str) -> bytes | None:
+    """What this very compiler has kept."""
+    return _cache().get(_version() + key)
+
+
+def keep(key: str, data: bytes) -> None:
     try:
-        cache.put(key, msgspec.msgpack.encode(_Entry(kernel.function, places, *kernel[2:])))
+        _cache().put(_version() + key, data)
     except CacheError as error:
         warnings.warn(f"{error}. Kernels will be compiled again in each run", stacklevel=1)
-    return kernel
 
 
 def listing(ast: UOp) -> list[object]:
     """All that a kernel is, in a form whose repr is the same in every process."""
     positions = {node: at for at, node in enumerate(toposort([ast]))}
     return [(node.op, node.dtype, node.arg, [positions[source] for source in node.src]) for node in positions]
+
+
+def _cache() -> DiskCache:
+    return DiskCache(settings.cache() / "compiled-1", _CACHE_BYTES)
 
 
 @functools.cache

@@ -44,10 +44,14 @@ class _File(Struct):
 _loaded: dict[Path, dict[str, Winner]] = {}
 
 
-def find(ast: UOp, info: DeviceInfo) -> Winner | None:
+def known(info: DeviceInfo) -> dict[str, Winner]:
     if (path := _path(info)) not in _loaded:
         _loaded[path] = _read(path)
-    return _loaded[path].get(_key(ast, info)) if _loaded[path] else None
+    return _loaded[path]
+
+
+def find(ast: UOp, info: DeviceInfo) -> Winner | None:
+    return found.get(_key(ast, info)) if (found := known(info)) else None
 
 
 def keep(ast: UOp, info: DeviceInfo, winner: Winner) -> None:

@@ -12,6 +12,7 @@ from tgd.client.cluster import Cluster, Device, Graph
 from tgd.client.cluster.parts import Standing
 from tgd.client.cluster.spans import spanned
 from tgd.client.kernels.choices import CHOICES, compile_as_chosen
+from tgd.client.lazy.schedule_cache import recall_or_compile
 from tgd.compiler.ir.ops import Op, Split
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.library import Library
@@ -73,7 +74,7 @@ class Planner:
     @spanned("compile")
     def compile(self, structure: Structure) -> Schedule:
         with self._compiling() as library:
-            return compile_schedule(structure, library)
+            return recall_or_compile(structure, lambda: compile_schedule(structure, library))
 
     @spanned("compile")
     def refreshed(self, schedule: Schedule) -> Schedule:

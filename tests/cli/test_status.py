@@ -49,7 +49,13 @@ def test_status_as_json_takes_no_session_and_names_a_host_that_is_down(daemon, c
     up, down = json.loads(result.stdout)["hosts"]
     assert (up["address"], up["sessions"], up["totals"]["sessions_started"]) == (str(daemon.address), 1, 1)
     assert up["devices"] == [
-        {"name": client.device.name, "kind": "cpu", "memory_total": 1 << 30, "memory_used": 3 << 20}
+        {
+            "name": client.device.name,
+            "kind": "cpu",
+            "memory_total": 1 << 30,
+            "memory_used": 3 << 20,
+            "backend": client.device.backend,
+        }
     ]
     assert (result.returncode, down["address"]) == (1, f"tgd://{absent}")
     assert "has not answered" in down["error"]

@@ -4,10 +4,13 @@ import msgspec
 import pytest
 from support.devices import SMALL
 
-from tgd import Opt, OptOps, Tensor, Variable
+from tgd import Cluster, Opt, OptOps, Tensor, Variable
 from tgd.client.kernels import compiled
+from tgd.client.kernels.choices import CHOICES
+from tgd.client.lazy import plans
 from tgd.client.lazy.realize import schedules
 from tgd.compiler.kernel.pipeline import compile_kernel
+from tgd.compiler.schedule.compile import compile_schedule
 
 
 @pytest.fixture
@@ -33,3 +36,19 @@ def test_a_client_that_cannot_write_its_cache_is_told_and_goes_on(ast, tmp_path)
     (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match=f"cannot write to {tmp_path}.*TGD_HOME"):
         assert compiled.compile_or_recall(ast, SMALL) == compile_kernel(ast, SMALL)
+
+
+def test_a_large_schedule_is_compiled_once_for_any_devices_that_are_alike(hosts, monkeypatch, tmp_path):
+    def run(first, second, step):
+        x = Tensor([[1.0, 2.0], [3.0, 4.0]], first)[: Variable("rows", 1, 2).bind(2)]
+        for _ in range(400):
+            x = (x + step).contiguous()
+        return x.to(second)[1].sum().item()
+
+    monkeypatch.setenv("TGD_HOME", str(tmp_path))
+    monkeypatch.setattr(CHOICES, "version", 0)
+    made = []
+    monkeypatch.setattr(plans, "compile_schedule", lambda *args: made.append(args) or compile_schedule(*args))
+    neighbour = Cluster.of(hosts[0]).devices[1]
+    calls = [(hosts[0], hosts[1], 2), (hosts[2], hosts[0], 3), (hosts[0], neighbour, 4)]
+    assert [(run(*call), len(made)) for call in calls] == [(1607, 1), (2407, 1), (3207, 2)]

@@ -78,7 +78,7 @@ def test_every_entry_of_every_replay_is_there_with_its_figures_and_its_line(clus
     for event in products:
         assert (event["args"]["operations"], event["args"]["bytes"]) == pytest.approx((2 * 64**3, 3 * 4 * 64**2), 0.35)
         assert event["args"]["gflops"] == pytest.approx(event["args"]["operations"] / event["dur"] / 1000, 0.1, 0.01)
-        assert trace.own["sources"][event["name"]].count("__kernel") == 1
+        assert trace.own["sources"][event["name"]].count(" void ") == 1
     transfers = list(trace.transfers())
     assert [(send["pid"], receive["pid"], receive["args"]["bytes"]) for send, receive in transfers] == [
         (1, 3, 16384)
@@ -193,4 +193,4 @@ def test_debug_prints_a_line_for_each_kernel(level):
     )
     lines = [line for line in done.stderr.decode().splitlines() if "GFLOP/s" in line]
     assert [line.endswith("mul (<string>:2)") for line in lines] == [True] * 3
-    assert done.stderr.count(b"__kernel") == level - 1
+    assert done.stderr.count(b" void ") == level - 1

@@ -60,7 +60,7 @@ def test_a_matmul_is_estimated_and_vectorised(new):
     [item] = (new(64, 32) @ new(32, 128)).schedule()
     assert item.estimates.operations == 2 * 64 * 32 * 128
     assert item.estimates.bytes == 4 * (64 * 32 + 32 * 128 + 64 * 128)
-    assert "vload" in item.program.source and item.program.source.count(" acc") > 8
+    assert len(re.findall(r"float\d+ acc", source_of(item))) > 4
 
 
 def test_the_new_kernels_of_a_schedule_are_one_program(new):
@@ -87,7 +87,7 @@ def test_a_value_that_is_still_held_is_not_computed_again(new):
 def test_a_common_subexpression_is_computed_once(new):
     x, w = new(64, 64), new(64, 64)
     [item] = kernels((x * 3).exp() + (x * 3).exp().sqrt())
-    assert source_of(item).count("exp(") == 1
+    assert len(re.findall(r"exp\d*\(", source_of(item))) == 1
     [item] = kernels((x @ w).relu() - (x @ w).tanh())
     assert item.estimates.operations < 2.1 * 64**3
 
@@ -164,7 +164,7 @@ def test_indices_widen_where_a_tensor_is_large(new):
     wide, narrow = (
         source_of(kernels((new(size, 1) * new(size)).flatten()[::3].sum())[0]) for size in (1 << 17, 1 << 10)
     )
-    assert "long r" in wide and "long" not in narrow
+    assert "long r" in wide and "long" not in narrow.partition("\n")[2]
 
 
 def test_kernels_split_before_they_pass_the_limit_on_arguments(cluster):

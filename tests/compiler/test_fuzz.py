@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import msgspec
 import numpy as np
 import pytest
 from support.devices import compiling_with
@@ -26,7 +27,8 @@ def check_batch(device, number):
 
 def simulate_batch(device, number, count=BATCH):
     graphs = [Graph(seed) for seed in range(number * BATCH, number * BATCH + count)]
-    with compiling_with(device, policy := RandomOptions(-number)):
+    policy = RandomOptions(-number)
+    with compiling_with(device, lambda ast, info: policy(ast, msgspec.structs.replace(info, native=None))):
         items = Tensor.schedule(*(graph.tensor for graph in graphs))
     launches = [launch_of(item, policy.compiled[item.name]) for item in items if item.program]
     assert launches and not complaints(launches)

@@ -233,8 +233,18 @@ def test_exported_cuda_compiles(cluster, tmp_path):
     run("nvcc", "-arch=sm_80", "-cubin", source, "-o", tmp_path / "kernels.cubin")
 
 
+@pytest.fixture
+def opencl(request):
+    """The default cluster, with a driver that has images."""
+    if request.config.getoption("device"):
+        yield request.getfixturevalue("cluster")
+    else:
+        with tgd.local(backend="opencl") as cluster:
+            yield cluster
+
+
 @pytest.mark.parametrize("policy", [compile_kernel, gpu_shaped])
-def test_images_give_what_buffers_give(cluster, policy):
+def test_images_give_what_buffers_give(opencl, policy):
     a, b, odd = floats(80, 64), floats(64, 128), floats(7, 3)
     a[0, :3] = np.nan, np.inf, -0.0
 
@@ -243,7 +253,7 @@ def test_images_give_what_buffers_give(cluster, policy):
         part[16:32] = 2 * Tensor(b).T[:16]
         return [(Tensor(a) @ Tensor(b)).relu() * 2, Tensor(a) * 3 + 1, Tensor(odd) + 1, part]
 
-    with compiling_with(cluster.devices[0], policy):
+    with compiling_with(opencl.devices[0], policy):
         Tensor.realize(*(expected := compute()))
         assert "image2d_t" not in compute()[1].schedule()[0].program.source
         with opt_in(images=True):

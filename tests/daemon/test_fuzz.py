@@ -149,7 +149,7 @@ def play(machine, seed):
                 inboxes[1 - host].append((encode(action.body), action.payload and memoryview(bytes(action.payload))))
             elif isinstance(action, wire.Meet):
                 met[host].add(action.peer)
-            elif isinstance(action, tuple) and action[1] == Compile(0, SOURCE):
+            elif isinstance(action, tuple) and action[1] == Compile(0, SOURCE, OPENCL_C):
                 session.complete(action[0], binary)  # a build would take most of the time
             elif not isinstance(action, wire.Forget):
                 owners[action[0]] = session

@@ -31,7 +31,7 @@ def test_by_default_it_listens_on_a_private_socket_and_stops_cleanly(home):
             with pytest.raises(tgd.HostLost, match="shut down"):
                 cluster.synchronize()
     assert have_ended(engines)
-    assert os.listdir(home) == []
+    assert set(os.listdir(home)) <= {"cache"}
 
 
 def test_mistakes_get_a_short_message(home):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,6 +47,21 @@ def open_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluste
     if addresses:
         return cluster.connect(*addresses, timeout=timeout)
     return cluster.Cluster.of(cluster.default_device())
+
+
+@contextlib.contextmanager
+def opening(hosts: str | None, local: int | None, timeout: float) -> Iterator[Callable[[], Cluster]]:
+    """Gives a function for the cluster, which ends with the block. Private daemons start meanwhile."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    importlib.import_module("tgd.client.cluster")  # so that two threads never import it at once
+    with contextlib.ExitStack() as stack:
+        if _named(hosts, local) and not local:
+            yield lambda: stack.enter_context(open_cluster(hosts, local, timeout))
+        else:
+            future = stack.enter_context(ThreadPoolExecutor(1)).submit(open_cluster, hosts, local, timeout)
+            stack.callback(lambda: future.exception() or future.result().close())
+            yield future.result
 
 
 @contextlib.contextmanager

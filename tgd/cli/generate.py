@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from tgd.cli.clusters import Hosts, Local, Profile, Timeout, open_cluster, profiled
+from tgd.cli.clusters import Hosts, Local, Profile, Timeout, opening, profiled
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -48,44 +48,52 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON document, at the end.")] = False,
 ) -> None:
     """Stream text from a language model whose layers are spread over the cluster."""
-    from tgd.client.kernels import tuning
-    from tgd.client.tensor import Tensor
-    from tgd.models.generation import Generator, Sampling, check_prompt
-    from tgd.models.hub import ModelFiles
-    from tgd.models.loading import load, read_model_config
-    from tgd.models.text import Tokenizer
+    with opening(hosts, local, timeout) as opened:
+        from tgd.client.kernels import tuning
+        from tgd.client.tensor import Tensor
+        from tgd.models.generation import Generator, Sampling, check_prompt
+        from tgd.models.hub import ModelFiles
+        from tgd.models.loading import load, read_model_config
+        from tgd.models.text import Tokenizer
 
-    # All that can be refused without a cluster is, before anything large is downloaded or sent.
-    started = time.perf_counter()
-    if not prompt:
-        raise ValueError("the prompt is empty")
-    Sampling(temperature, top_k, top_p).check()
-    if not 0 < tune_seconds < math.inf:
-        raise ValueError(f"--tune-seconds has to be a positive number, not {tune_seconds}")
-    if layers is not None and not all(count.strip().isdecimal() for count in layers.split(",")):
-        raise ValueError(f"--layers takes a number for each device, as in 10,20; not {layers!r}")
-    counts = None if layers is None else [int(count) for count in layers.split(",")]
-    files = ModelFiles(model)
-    config = read_model_config(files)
-    tokenizer = Tokenizer(files)
-    ids, stop = tokenizer.encode(prompt, chat), tokenizer.stop_tokens()
-    check_prompt(len(ids), config.context)
+        # All that can be refused without a cluster is, before anything large is downloaded or sent.
+        started = time.perf_counter()
+        if not prompt:
+            raise ValueError("the prompt is empty")
+        Sampling(temperature, top_k, top_p).check()
+        if not 0 < tune_seconds < math.inf:
+            raise ValueError(f"--tune-seconds has to be a positive number, not {tune_seconds}")
+        if layers is not None and not all(count.strip().isdecimal() for count in layers.split(",")):
+            raise ValueError(f"--layers takes a number for each device, as in 10,20; not {layers!r}")
+        counts = None if layers is None else [int(count) for count in layers.split(",")]
+        files = ModelFiles(model)
+        config = read_model_config(files)
+        tokenizer = Tokenizer(files)
+        ids, stop = tokenizer.encode(prompt, chat), tokenizer.stop_tokens()
+        check_prompt(len(ids), config.context)
 
-    with open_cluster(hosts, local, timeout) as cluster:
+        cluster = opened()
         files.weights()
-        with _progress_bars(cluster, "quantising" if quantize else "reading") as progress:
+        weight_bytes = 0
+
+        def progress(device: Device, sent: int, total: int) -> None:
+            nonlocal weight_bytes
+            show(device, sent, total)
+            if sent == total:  # kernels are sent after that
+                weight_bytes = cluster.stats()["bytes_sent"]
+
+        with _progress_bars(cluster, "quantising" if quantize else "reading") as show:
             positions = len(ids) + max_tokens - 1
             loaded = load(files, split=split, layers=counts, quantize=quantize, positions=positions, progress=progress)
             generator = Generator(loaded)
             cluster.synchronize()
-            weight_bytes = cluster.stats()["bytes_sent"]
         if tune:
             # A rehearsal shows which kernels this very request spends its time in.
             with tuning.tune(tune_seconds), _console().status("rehearsing"):
                 for _ in generator.generate(ids, max_tokens, (), temperature, top_k, top_p):
                     pass
         with _console().status("compiling"):
-            generator.warm_up(len(ids) + max_tokens, temperature, top_k, top_p)
+            generator.warm_up(len(ids) + max_tokens, temperature, top_k, top_p, tokens=min(max_tokens, 2))
         if seed is not None:
             Tensor.manual_seed(seed)
         times: list[float] = []

@@ -1,4 +1,4 @@
-"""Language models in ordinary Tensor code: the Llama family and GPT-2, from a Hugging Face name or a folder."""
+"""Language models: the Llama family and GPT-2, from a Hugging Face name or a folder."""
 
 from tgd.models.decoder import Decoder
 from tgd.models.generation import Generator

@@ -87,11 +87,20 @@ class Generator:
         return self._tokens(prompt, min(max_tokens, model.context - len(prompt) + 1), stop, sampling)
 
     def warm_up(
-        self, positions: int, temperature: float = 0.0, top_k: int | None = None, top_p: float | None = None
+        self,
+        positions: int,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        *,
+        tokens: int = 2,
     ) -> None:
-        """Captures and builds all that a sequence of this length will need, so that its timing shows none of that."""
+        """Captures and builds all that a sequence of this length will need, so that its timing shows none of that.
+
+        With one of `tokens`, it leaves out what only later tokens need.
+        """
         self._reserve(positions - 1)
-        for _ in self.generate([0], 2, (), temperature, top_k, top_p):
+        for _ in self.generate([0], tokens, (), temperature, top_k, top_p):
             pass
 
     def _tokens(self, prompt: Sequence[int], count: int, stop: Collection[int], sampling: Sampling) -> Iterator[int]:

@@ -1,0 +1,82 @@
+"""Today's client and daemon each work with the other half of the first release, and open what it stored."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from support.daemons import run_tgd, serving
+from support.devices import SMALL
+from support.models import save_tiny_model
+from support.reference import assert_same
+
+import tgd
+from tgd import Opt, OptOps, UOp, dtypes
+from tgd.client.kernels.choices import compile_as_chosen
+from tgd.compiler.ir.ops import Op, Param
+
+ROOT, RELEASE = Path(__file__).parents[1], "61bf41f"
+STORED = Path(__file__).parent / "fixtures" / "0.1.0"
+PROGRAM = """
+import sys, numpy as np, tgd
+from tgd import Tensor
+with tgd.connect(*sys.argv[1:]) as cluster:
+    a, b = cluster.devices
+    x = np.arange(40_000, dtype=np.float32).reshape(200, 200) % 7
+    step = tgd.jit(lambda t: (t @ t).to(b).relu().sum(0))
+    assert all((step(Tensor(x * n, a)).numpy() == (x @ x).sum(0) * n * n).all() for n in (1, 2, 1))
+    assert Tensor(x).shard([a, b], 0).sum().item() == x.sum()
+    for device in (a, b):
+        y = Tensor([1, 2], device) + 1
+        tgd.RawKernel("__kernel void twice(__global int *y) { y[get_global_id(0)] *= 2; }", "twice").launch(2, y)
+        device.compile("__kernel void nothing(void) {}", format="opencl-c-1.2")
+        assert y.tolist() == [4, 6]
+    with tgd.profile(sys.argv[0] + ".json", summary=False):
+        step(Tensor(x, a)).numpy()
+print(tgd.__file__)
+"""
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this clone does not have the release's commit")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
+    return folder
+
+
+def test_either_client_drives_an_old_and_a_new_daemon_together(released, tmp_path):
+    (script := tmp_path / "program.py").write_text(PROGRAM)
+    with serving(PYTHONPATH=str(released)) as (_, old), serving() as (_, new):
+        for source in (released, ROOT):
+            output = subprocess.check_output(
+                [sys.executable, script, old, new], env=os.environ | {"PYTHONPATH": str(source)}, text=True
+            )
+            assert output.startswith(str(source))
+            status = run_tgd("status", "--json", "--hosts", f"{old},{new}", PYTHONPATH=str(source))
+            assert [len(host["devices"]) for host in json.loads(status.stdout)["hosts"]] == [1, 1]
+
+
+def test_the_results_of_a_search_still_apply(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "tuning", tmp_path / "cache" / "tuning")
+    monkeypatch.setenv("TGD_HOME", str(tmp_path))
+    out, each = UOp(Op.PARAM, dtypes.int32, (), Param(0, 60)), UOp.range(60, 0)
+    assert compile_as_chosen(out.load(each).store(each).end(each).sink(), SMALL).opts == (Opt(OptOps.UPCAST, 0, 5),)
+
+
+def test_a_quantised_model_takes_its_saved_state(cluster, tmp_path):
+    save_tiny_model(tmp_path, num_hidden_layers=1, intermediate_size=32)
+    model, state = (
+        tgd.models.load(tmp_path, cluster.devices[:1], quantize="q4_0"),
+        tgd.load(STORED / "q4_0.safetensors"),
+    )
+    tgd.nn.state.load_state_dict(model, state)
+    assert tgd.nn.state.get_state_dict(model).keys() == state.keys() - {"unpacked"}
+    assert_same(model.head.unpack(), state["unpacked"], 0, 0)
