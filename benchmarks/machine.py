@@ -6,12 +6,9 @@ import re
 from pathlib import Path
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# What tgd's engines give themselves. Without it, a peer that allocates large results is timed mostly on page faults.
-HUGE_PAGES = {
-    "GLIBC_TUNABLES": (
-        f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={4 << 20}:glibc.malloc.trim_threshold={64 << 20}"
-    )
-}
+# Huge pages, and freed memory kept for reuse, as in tgd's engines. Without them, a peer that allocates large results
+# is timed mostly on page faults.
+HUGE_PAGES = {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={4 << 30}"}
 _VECTORS = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8", "asimd", "asimddp", "i8mm")
 
 

@@ -88,12 +88,12 @@ class _Jitted:
                 return entry.captured.replay(tensors, bound)
         self._warn_if_restless()
         call = args, kwargs
-        captured, tensors, survivors = capture(self._function, self._name, call, leaves, sizes, self._precompute)
+        captured, inputs, survivors = capture(self._function, self._name, call, leaves, sizes, self._precompute)
         if not survivors:
             # The call may have been the one to start the default cluster.
             key = *key[:-1], Identity(OPEN[-1]) if OPEN else None
             self._remember(_Entry(key, list(map(Identity, others)), captured))
-        return captured.replay(dict(enumerate(tensors)), bound, survivors)
+        return captured.replay(dict(enumerate(inputs)), bound, survivors)
 
     def _kind(self, leaf: Leaf, sizes: Variables) -> object:
         if not isinstance(leaf, UOp):

@@ -8,13 +8,16 @@ from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Draw
 from tgd.client.lazy.values import Cut, devices_of, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
-from tgd.compiler.heuristics.draft import is_narrow
-from tgd.compiler.ir.ops import Lineage, Op
+from tgd.compiler.heuristics.draft import is_narrow, is_native
+from tgd.compiler.ir.ops import Lineage, Op, Size
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.fusion import must_store
 from tgd.compiler.schedule.traits import Traits, find_traits
 from tgd.compiler.sizes import capacity, product
 from tgd.runtime.buffer import Buffer
+from tgd.runtime.devices import DeviceInfo
+
+_MANY_PIXELS = 128  # that fill vectors well, which are then stored whole
 
 
 def split(
@@ -110,13 +113,23 @@ def _packed(weight: UOp, other: UOp, summed: tuple[int, ...]) -> UOp:
     rank, info = max(len(weight.shape), len(other.shape)), devices_of(weight)[0].info
     shape, theirs = ((1,) * (rank - len(node.shape)) + node.shape for node in (weight, other))
     own = [axis for axis in range(rank) if axis not in summed and theirs[axis] == 1 and shape[axis] != 1]
-    widths = [width for width in (2 * info.target.lanes, info.target.lanes) if own and shape[own[-1]] % width == 0]
-    if info.kind != "cpu" or not widths or product(shape[axis] for axis in summed) == 1:
+    if info.kind != "cpu" or not own or product(shape[axis] for axis in summed) == 1:
         return weight
-    if is_narrow(info) and len(summed) > 1 and shape[summed[-1]] > 1:
-        return weight  # such a CPU packs a convolution's padded input instead
-    axis = own[-1]
-    panels = Tensor(weight).reshape(shape).unflatten(axis, (-1, widths[0]))
+    axis, is_window = own[-1], len(summed) > 1 and shape[summed[-1]] > 1
+    pixels = capacity(tuple(theirs[later] for later in range(axis, rank) if later not in summed))
+    if not (width := _panel_width(info, shape[axis], is_window, pixels)):
+        return weight
+    panels = Tensor(weight).reshape(shape).unflatten(axis, (-1, width))
     inner = [*(at + (at > axis) for at in summed), axis + 1]
     layout = [at for at in range(rank + 1) if at not in inner] + inner
     return panels.permute(layout).contiguous().permute([*map(layout.index, range(rank + 1))]).reshape(weight.shape).uop
+
+
+def _panel_width(info: DeviceInfo, outputs: Size, is_window: bool, pixels: int) -> int | None:
+    """None where the kernel had better pack its other operand. `pixels` is how far apart the outputs are stored."""
+    if is_window and is_narrow(info):
+        return None
+    if not is_window and is_native(info) and pixels >= _MANY_PIXELS:
+        return None
+    counts = (4, 2, 1) if is_native(info) and info.target.registers > 16 and pixels == 1 else (2, 1)
+    return next((width for count in counts if outputs % (width := count * info.target.lanes) == 0), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tgd.compiler.heuristics.dots import tile_dots
-from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, shared_bytes
+from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, is_native, shared_bytes
 from tgd.compiler.heuristics.panels import tile_in_panels
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
@@ -34,6 +34,11 @@ def shape(draft: Draft) -> None:
     else:
         _vectorise_rows(draft, lanes)
     _coarsen(draft)
+
+
+def _is_large(survey: Survey) -> bool:
+    """Whether it is worth more code to make the kernel faster."""
+    return max(turns(access.ranges) for access in survey.accesses) >= _WORTH_UNROLLING
 
 
 def _large_streams(survey: Survey) -> list[UOp]:
@@ -80,7 +85,7 @@ def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
     if merit(best)[0] > 0 and best in outputs:
         width = draft.widen(best.arg.number, lanes, as_lanes=True)
         others = [axis for axis in shared if axis is not best]
-        vectors = accumulators // 4 if others else min(_STRIP // lanes, accumulators)
+        vectors = accumulators // 4 if others else min(_strip(draft, best) // lanes, accumulators)
         accumulators //= draft.widen(best.arg.number, vectors) if width > 1 else 1
         shared = others
     elif merit(best)[0] > 0:
@@ -95,6 +100,12 @@ def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
             accumulators //= amount
             tiled.append(axis)
     _keep_large_operand_near(draft, loads)
+
+
+def _strip(draft: Draft, columns: UOp) -> int:
+    """A wider one is read faster, so long as each core gets a few."""
+    has_many = extent(columns).hi >= 4 * _STRIP * 4 * draft.info.compute_units
+    return 4 * _STRIP if is_native(draft.info) and has_many else _STRIP
 
 
 def _unroll_window(draft: Draft) -> bool:
@@ -124,14 +135,19 @@ def _keep_large_operand_near(draft: Draft, loads: list[UOp]) -> None:
 def _vectorise_rows(draft: Draft, lanes: int) -> None:
     """For elementwise kernels, and those whose work-items reduce a row and then go along it."""
     survey = draft.survey
+    is_tuned = is_native(draft.info) and _is_large(survey)
     for closer in survey.closers:
         if closer.op is Op.REDUCE and contiguity(survey.loads, closer.src[-1]) >= 0:
-            draft.widen(closer.src[-1].arg.number, lanes, as_lanes=True)
+            draft.widen(number := closer.src[-1].arg.number, lanes, as_lanes=True)
+            if is_tuned and draft.size(number) >= 16:  # or each turn would wait for the last one's result
+                draft.apply(OptOps.UNROLL, number, 4)
+    if is_tuned and survey.reductions and (grid := survey.of_type(AxisType.GLOBAL)):
+        draft.apply(OptOps.PREFETCH, grid[-1].arg.number, 1)
     along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(survey.stores, axis) > 0]
     if not along:
         return
     if contiguity(survey.accesses, axis := along[-1]) <= 0:
-        _transpose_in_blocks(draft, axis)
+        _transpose_in_blocks(draft, axis, lanes)
         return
     number, size = axis.arg.number, static_extent(axis)
     if axis.arg.type is AxisType.GLOBAL and (size is None or size % lanes) and extent(axis).hi >= lanes:
@@ -141,10 +157,15 @@ def _vectorise_rows(draft: Draft, lanes: int) -> None:
     draft.widen(number, lanes, as_lanes=True)
 
 
-def _transpose_in_blocks(draft: Draft, written: UOp) -> None:
+def _transpose_in_blocks(draft: Draft, written: UOp, lanes: int) -> None:
     """Where loads run along another axis than stores, a square of both uses whole cache lines on either side."""
     read = [axis for axis in draft.survey.of_type(AxisType.GLOBAL) if contiguity(draft.survey.loads, axis) > 0]
     if read and written.arg.type is AxisType.GLOBAL and min(extent(read[-1]).hi, extent(written).hi) >= _SQUARE:
+        if is_native(draft.info) and not draft.survey.reductions and _is_large(draft.survey):
+            for axis in (written, read[-1]):
+                draft.widen(axis.arg.number, lanes, as_lanes=True)
+            draft.apply(OptOps.LOOP, written.arg.number, min(draft.size(written.arg.number), 4 * _SQUARE // lanes))
+            return
         draft.apply(OptOps.LOOP, written.arg.number, _SQUARE)
         draft.apply(OptOps.LOOP, read[-1].arg.number, min(extent(read[-1]).hi, _WORK_PER_ITEM // _SQUARE))
 

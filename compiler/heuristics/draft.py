@@ -6,7 +6,7 @@ from tgd.compiler.ir.ops import AxisType, Opt, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.options import apply_opt
 from tgd.compiler.kernel.survey import WIDTHS, Survey, extent, pointer, size_in_bytes, static_extent, step_along
-from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.devices import NATIVE_C, DeviceInfo
 from tgd.runtime.errors import KernelOptError
 
 
@@ -55,6 +55,11 @@ class Draft:
 def is_narrow(info: DeviceInfo) -> bool:
     """Whether it is a CPU without AVX-512, whose registers hold less, and which has no masked loads."""
     return info.kind == "cpu" and info.target.lanes < 16
+
+
+def is_native(info: DeviceInfo) -> bool:
+    """Whether it is the CPU back end, whose kernels can transpose in registers, and are built by a known compiler."""
+    return info.target.format == NATIVE_C
 
 
 def contiguity(accesses: list[UOp], axis: UOp) -> int:

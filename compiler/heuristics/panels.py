@@ -9,12 +9,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, is_narrow, shared_bytes
+from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, is_narrow, is_native, shared_bytes
 from tgd.compiler.ir.ops import AxisType, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.groups import turns
 from tgd.compiler.kernel.survey import condition, extent, static_extent, step_along
-from tgd.runtime.devices import NATIVE_C
 
 _LEAST_WORK = 1 << 21  # multiplications. Below this, a large tile takes longer to compile than it will ever save
 _LEAST_ROWS = 16  # that pay for a panel, where there would be no vectors without it
@@ -50,9 +49,9 @@ def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
     steps = [step_along(load, reduced[-1]) or 0 for load in inner_loads(survey) if rows[-1] in load.ranges]
     is_tall = not is_narrow(draft.info) and max(steps, default=0) >= _PAGE
     vectors = draft.widen(columns.arg.number, min(2 if is_tall else registers // 8, room))
-    # With more than three quarters of the registers for sums, clang may keep some on the stack.
-    sums = registers * 3 // 4 if draft.info.target.format == NATIVE_C else registers - 4
-    height = min(sums // max(vectors, 2), 16 if is_tall else 8)
+    height = min((registers - 4) // max(vectors, 2), 16 if is_tall else 8)
+    if is_native(draft.info):  # the panel's vectors and a row's element need registers too, or clang spills the sums
+        height = min((registers - max(vectors, 2) - 2) // max(vectors, 2), 16 if is_tall else 8)
     for axis in reversed(rows):
         height //= draft.widen(axis.arg.number, height)
     if is_tall:
@@ -68,7 +67,7 @@ def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
     loads, grid, reduced = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
 
     # With few registers any other tile is small, and in C a panel is filled with vectors whichever way it lies.
-    is_eager = narrow or draft.info.target.format == NATIVE_C
+    is_eager = narrow or is_native(draft.info)
 
     def filled(axis: UOp) -> float:
         return extent(axis).hi / (extent(axis).hi + -extent(axis).hi % lanes)
@@ -96,7 +95,8 @@ def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
             continue
         steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
         if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
-            return None if contiguity(survey.stores, axis) > 0 else _Layout(axis, rows, is_packed=True)
+            is_plain = contiguity(survey.stores, axis) > 0 and not is_native(draft.info)
+            return None if is_plain else _Layout(axis, rows, is_packed=True)
         is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= draft.info.target.cache
         pays = is_large or (is_eager and reuse >= _SOME_ROWS)
         if is_window or not has_vectors or (pays and contiguity(survey.stores, axis) > 0):

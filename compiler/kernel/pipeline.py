@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tgd.compiler.heuristics import choose_opts
+from tgd.compiler.heuristics.draft import is_native
 from tgd.compiler.ir.ops import AxisType, Opt
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.estimates import estimate
@@ -16,6 +17,7 @@ from tgd.compiler.kernel.launch import check_limits, fit_grid, grid_of
 from tgd.compiler.kernel.options import apply_opt
 from tgd.compiler.kernel.ranges import tidy_ranges
 from tgd.compiler.kernel.scalars import SCALARS
+from tgd.compiler.kernel.squares import load_by_squares
 from tgd.compiler.kernel.staging import stage_operands
 from tgd.compiler.kernel.survey import SCRATCH_ALIGNMENT, Survey, extent, static_extent
 from tgd.compiler.kernel.types import LOWER_TYPES
@@ -44,7 +46,8 @@ def passes(loops: UOp, info: DeviceInfo, opts: Sequence[Opt]) -> Iterator[tuple[
     ast = loops
     for opt in opts:
         ast = apply_opt(ast, opt, info)
-    yield "tiled", (ast := fit_grid(stage_operands(ast, info.target), info))
+    ast = stage_operands(load_by_squares(ast) if is_native(info) else ast, info.target)
+    yield "tiled", (ast := fit_grid(ast, info))
     ast = lower_groups(expand(ast))
     yield "expanded", (ast := use_images(ast, info) if info.max_image_rows else ast)
     yield "lowered", graph_rewrite(ast, LOWER_TYPES)

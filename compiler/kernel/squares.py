@@ -1,4 +1,4 @@
-"""Fills a CPU's tile from memory that runs the other way, a square at a time, which is transposed in registers."""
+"""Reads memory that runs across a CPU's lanes a square at a time, which is transposed in registers."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from tgd.compiler.ir.ops import VOID, AxisType, Op, Scratch
 from tgd.compiler.ir.uop import UOp, as_index, substitute, toposort
 from tgd.compiler.kernel.groups import position, turns
-from tgd.compiler.kernel.survey import SIDE_BY_SIDE, WIDTHS, extent, step_along
-from tgd.compiler.simplify import simplify
+from tgd.compiler.kernel.survey import SIDE_BY_SIDE, WIDTHS, Survey, condition, extent, step_along
+from tgd.compiler.simplify import TRUE, simplify
+from tgd.runtime import dtypes
 
 
 def fill_by_squares(tile: UOp, operand: UOp, axes: list[UOp], numbers: Iterator[int]) -> UOp | None:
@@ -37,6 +38,28 @@ def fill_by_squares(tile: UOp, operand: UOp, axes: list[UOp], numbers: Iterator[
         UOp(Op.STORE, VOID, (tile, (start + n) * width + offset, vector), side) for n, vector in enumerate(vectors)
     ]
     return UOp.group(*stores).end(*loops.values(), step)
+
+
+def load_by_squares(ast: UOp) -> UOp:
+    """For a kernel with no sum whose tile is a square, with stores along one side of it and some loads along the other."""
+    survey = Survey(ast)
+    sides = survey.of_type(AxisType.UPCAST)
+    if survey.reductions or survey.is_in_place or survey.scratches or len(sides) != 2:
+        return ast
+    lanes, across = sides if step_along(survey.stores[0], sides[0]) == 1 else sides[::-1]
+    if extent(lanes) is not extent(across) or (side := lanes.hi + 1) not in WIDTHS:
+        return ast
+
+    def turned(number: int, load: UOp) -> UOp:
+        starts = (substitute(load.src[1], {lanes: as_index(n), across: as_index(0)}) for n in range(side))
+        vectors = _transposed([UOp(Op.LOAD, load.dtype, (load.src[0], start), side) for start in starts])
+        square = UOp(Op.SCRATCH, load.dtype, (), Scratch(number, side * side, is_local=False))
+        stores = [UOp(Op.STORE, VOID, (square, as_index(n * side), vector), side) for n, vector in enumerate(vectors)]
+        return square.after(UOp.group(*stores)).load(across * side + lanes)
+
+    plain = (load for load in survey.loads if load.dtype is not dtypes.bool and condition(load) is TRUE)
+    loads = [load for load in plain if step_along(load, across) == 1 and step_along(load, lanes) not in (0, 1, None)]
+    return simplify(substitute(ast, {load: turned(number, load) for number, load in enumerate(loads)}))
 
 
 def _transposed(rows: list[UOp]) -> list[UOp]:

@@ -53,6 +53,10 @@ class Speller:
         """What has to follow a kernel for a driver to launch it."""
         return ""
 
+    def after_sums(self, accumulators: Sequence[str]) -> list[str]:
+        """The statements that follow a loop with these accumulators."""
+        return []
+
     def type(self, dtype: DType, lanes: int = 1) -> str:
         dtype = self.index_type if dtype is INDEX else dtype
         if dtype is dtypes.bool:

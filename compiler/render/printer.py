@@ -122,9 +122,13 @@ class _Printer:
         return f"{qualifiers}{self._element(node)} *{self._dialect.restrict} {name}"
 
     def _block(self, block: Block, depth: int) -> None:
+        sums: list[UOp] = []
         for statement in block.statements:
+            sums += [statement.reduction] if isinstance(statement, Declare) else []
             if isinstance(statement, Block):
                 self._loop(statement, depth)
+                self._lines += ["  " * depth + line for line in self.speller.after_sums([self._texts[s] for s in sums])]
+                sums = []
             elif line := self._statement(statement):
                 self._lines.append("  " * depth + line)
 

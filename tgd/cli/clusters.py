@@ -60,7 +60,7 @@ def opening(hosts: str | None, local: int | None, timeout: float) -> Iterator[Ca
             yield lambda: stack.enter_context(open_cluster(hosts, local, timeout))
         else:
             future = stack.enter_context(ThreadPoolExecutor(1)).submit(open_cluster, hosts, local, timeout)
-            stack.callback(lambda: future.exception() or future.result().close())
+            stack.callback(lambda: None if future.exception() else future.result().close())
             yield future.result
 
 

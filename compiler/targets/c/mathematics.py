@@ -80,6 +80,9 @@ _FLOAT32 = {
   int$n is_huge = __builtin_elementwise_abs(x) > 0x1p20f;
   return $any(is_huge) ? is_huge ? library_cos_float$n(x) : y : y;"""),
 }  # fmt: skip
+# AVX-512 scales by a power of two in one instruction, with the same result.
+_SCALED_EXP_16 = """\
+  return __builtin_ia32_scalefps512_mask(tgd_near_expm1$n(r) + 1.0f, rounded - 12582912.0f, r, 0xffff, 4);"""
 _HALVES = {  # by whether it widens, and whether the CPU has an instruction
     (True, True): "  $half\n  return $convert(float$n, AS(Half, x));",
     (False, True): "  $half\n  return AS(ushort$n, $convert(Half, x));",
@@ -98,7 +101,7 @@ _HALVES = {  # by whether it widens, and whether the CPU has an instruction
 }
 
 
-def function(name: str, element: str, lanes: int, arity: int) -> tuple[str, list[str]]:
+def function(name: str, element: str, lanes: int, arity: int, has_avx512: bool) -> tuple[str, list[str]]:
     """What to call for a MATH on "float" or "double", and the helpers that this needs, callees first."""
     kind = f"{element}{_suffix(lanes)}"
     if name in _BUILT_IN:
@@ -107,7 +110,7 @@ def function(name: str, element: str, lanes: int, arity: int) -> tuple[str, list
         body = f"x > 0 ? ({kind})1 : x < 0 ? ({kind})-1 : x == x ? x : ({kind})0"
         return f"sign_{kind}", [f"INLINE {kind} sign_{kind}({kind} x) {{ return {body}; }}"]
     if element == "float" and name in _FLOAT32:
-        return f"tgd_{name}{_suffix(lanes)}", _own(name, lanes)
+        return f"tgd_{name}{_suffix(lanes)}", _own(name, lanes, has_avx512)
     return f"library_{name}_{kind}", [_from_library(name, element, lanes, arity)]
 
 
@@ -118,13 +121,14 @@ def half_conversion(widens: bool, lanes: int, has_instruction: bool) -> tuple[st
     return f"{name}{_suffix(lanes)}", _filled(source, lanes)
 
 
-def _own(name: str, lanes: int) -> list[str]:
+def _own(name: str, lanes: int, has_avx512: bool) -> list[str]:
     if name.startswith("library "):
         return [_from_library(name.split()[1], "float", lanes, 1)]
     callees, names, body = _FLOAT32[name]
+    body = _SCALED_EXP_16 if (name, lanes, has_avx512) == ("scaled_exp", 16, True) else body
     parameters = ", ".join(f"float$n {parameter}" for parameter in names.split())
     source = _filled(f"INLINE float$n tgd_{name}$n({parameters}) {{\n{body}\n}}", lanes)
-    return [*(helper for callee in callees for helper in _own(callee, lanes)), source]
+    return [*(helper for callee in callees for helper in _own(callee, lanes, has_avx512)), source]
 
 
 def _from_library(name: str, element: str, lanes: int, arity: int) -> str:

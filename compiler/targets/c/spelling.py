@@ -16,6 +16,7 @@ from tgd.runtime.dtypes import DType
 if TYPE_CHECKING:
     from tgd.compiler.render.printer import Parameter
 
+_SPILL = '#define SPILL(x) { __auto_type stored = x; __asm__("" : "+m"(stored)); x = stored; }'
 _MAX_WORK = 1 << 40
 _WORK = {Op.CONST: 0, Op.LANES: 0, Op.AFTER: 0, Op.PARAM: 0, Op.MATH: 16}  # any other operation counts as one
 
@@ -36,6 +37,13 @@ class CSpeller(Speller):
             f'const Kernel kernel_{name} = {{run_{name}, {min(_work(body), _MAX_WORK)}, "{signature}"}};'
         )
 
+    def after_sums(self, accumulators: Sequence[str]) -> list[str]:
+        """A large tile goes through memory. Or clang keeps sums there all along, to have registers for what follows."""
+        if 2 * len(accumulators) <= self.target.registers:
+            return []
+        self.helpers[_SPILL] = None
+        return [f"SPILL({name});" for name in accumulators]
+
     def operation(self, op: Op, dtype: DType, lanes: int, a: str, b: str = "") -> str:
         if op in (Op.MAX, Op.MIN) and not dtype.is_float:
             return f"({a} {'>' if op is Op.MAX else '<'} {b} ? {a} : {b})"
@@ -46,7 +54,9 @@ class CSpeller(Speller):
         return super().operation(op, dtype, lanes, a, b)
 
     def function(self, name: str, dtype: DType, lanes: int, operands: Sequence[str]) -> str:
-        called, helpers = mathematics.function(name, self.type(dtype), lanes, len(operands))
+        called, helpers = mathematics.function(
+            name, self.type(dtype), lanes, len(operands), "avx512" in self.target.features
+        )
         self.helpers |= dict.fromkeys(helpers)
         return f"{called}({', '.join(operands)})"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 import threading
 import time
 from array import array
@@ -18,7 +17,7 @@ Words: TypeAlias = "array[int]"
 SOURCE = Path(__file__).with_name("pool.c").read_text()
 COPY_PIECE = 256 << 10  # these two are as in the source
 JOB_HEADER = 5  # words
-_CLOCK = time.CLOCK_UPTIME_RAW if sys.platform == "darwin" else time.CLOCK_MONOTONIC  # that of time.monotonic_ns
+_CLOCK = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)  # that of time.monotonic_ns. macOS has the first
 _STACK = 16 << 20  # kernels keep their panels there
 
 

@@ -77,7 +77,7 @@ class Fence(interface.Fence):
 
 def read_times(fences: Sequence[Fence]) -> Times:
     def interval(event: cl.Event | None) -> Interval | None:
-        return event and (_stamp(event, _START) + offset, _stamp(event, _END) + offset)
+        return (_stamp(event, _START) + offset, _stamp(event, _END) + offset) if event else None
 
     # The driver stamps an event as queued during the call, so its clock is pinned between two readings of ours.
     # The later one is the closer, since arguments are set after the earlier.

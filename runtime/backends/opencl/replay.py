@@ -16,6 +16,7 @@ import pyopencl as cl
 from tgd.runtime.backends.interface import Executable, Frame, Step, grid_of
 from tgd.runtime.backends.opencl.binary import Binary
 from tgd.runtime.backends.opencl.errors import translate
+from tgd.runtime.backends.opencl.memory import Memory
 from tgd.runtime.backends.opencl.queue import Fence, Queue
 from tgd.runtime.errors import DeviceError
 from tgd.runtime.expr import Expr, Values, length
@@ -137,7 +138,8 @@ def _argument(frame: Frame, slot: int) -> cl.Buffer | None:
 
 def _enqueue_copy(queue: Queue, step: Copy, frame: Frame) -> cl.Event | None:
     if size := length(step.size, frame.values, min(frame.sizes[step.dst], frame.sizes[step.src])):
-        queue.last_event = frame.memories[step.dst].enqueue_copy(
+        target: Memory = frame.memories[step.dst]
+        queue.last_event = target.enqueue_copy(
             queue.compute, frame.offsets[step.dst], frame.memories[step.src], frame.offsets[step.src], size
         )
         return queue.last_event

@@ -17,7 +17,7 @@ from tgd.models.kernels.softmax import first_in_window, weight_of
 from tgd.models.kernels.writing import Ranges, as_written, at, prefetching, private
 from tgd.runtime.devices import Target
 
-_RUN = 128  # positions
+_RUN = 64  # positions
 _LANES = 16
 
 
@@ -101,7 +101,12 @@ def _attend_to_runs(
     part, query, key = new.loop(size // width), new.unrolled(group), new.loop(count)
     feature, features = new.vectors(width, target.lanes)
     feature += part * width
-    value = at(prefetching(values, at(keys, *head, start + key + _RUN, feature)), *head, start + key, feature)
+    value = at(
+        prefetching(values, at(keys, *head, (start + key + _RUN).minimum(position), feature)),
+        *head,
+        start + key,
+        feature,
+    )
     mixed = at(sums, *head, run, query, feature).store((value * at(shares, query, key)).reduce(key))
     return as_written(mixed.end(part, query, *features).end(*head, run), "attend_to_runs")
 
