@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tgd.runtime.backends.interface import Offer
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.pool import Allowance
 
 

@@ -24,7 +24,8 @@ from tgd.daemon.session.actions import TellClient, TellPeer
 from tgd.daemon.session.state import Session
 from tgd.runtime import backends
 from tgd.runtime.address import Address
-from tgd.runtime.backends.interface import Device, Offer
+from tgd.runtime.backends.interface import Device
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.wire import sockets

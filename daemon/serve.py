@@ -26,7 +26,7 @@ from tgd.daemon.supervisor import Host, Supervisor
 from tgd.runtime import settings
 from tgd.runtime.address import Address
 from tgd.runtime.backends.discovery import discover
-from tgd.runtime.backends.interface import Offer
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.invitations import Invitations
 from tgd.runtime.wire import sockets

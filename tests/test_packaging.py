@@ -19,6 +19,8 @@ def test_every_public_name_exists_and_importing_loads_no_more_than_it_must():
         "import sys, tgd.daemon.engine; print([m for m in sys.modules if m.startswith(('tgd.compiler', 'tgd.client'))])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    script = "import sys, tgd.cli, tgd.daemon.serve; print({'numpy', 'pyopencl', 'ziglang'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
 @pytest.mark.slow

@@ -141,8 +141,9 @@ def _vectorise_rows(draft: Draft, lanes: int) -> None:
             draft.widen(number := closer.src[-1].arg.number, lanes, as_lanes=True)
             if is_tuned and draft.size(number) >= 16:  # or each turn would wait for the last one's result
                 draft.apply(OptOps.UNROLL, number, 4)
-    if is_tuned and survey.reductions and (grid := survey.of_type(AxisType.GLOBAL)):
-        draft.apply(OptOps.PREFETCH, grid[-1].arg.number, 1)
+    if is_tuned and (sums := [axis.arg.number for axis in survey.of_type(AxisType.REDUCE)]):
+        # The first pass over a row would wait for memory, so the last asks for the next row.
+        draft.apply(OptOps.PREFETCH, sums[-1], draft.size(sums[-1]))
     along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(survey.stores, axis) > 0]
     if not along:
         return

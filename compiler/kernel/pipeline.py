@@ -16,6 +16,7 @@ from tgd.compiler.kernel.images import use_images
 from tgd.compiler.kernel.launch import check_limits, fit_grid, grid_of
 from tgd.compiler.kernel.options import apply_opt
 from tgd.compiler.kernel.ranges import tidy_ranges
+from tgd.compiler.kernel.recomputing import keep_summed_row
 from tgd.compiler.kernel.scalars import SCALARS
 from tgd.compiler.kernel.squares import load_by_squares
 from tgd.compiler.kernel.staging import stage_operands
@@ -43,7 +44,7 @@ class Compiled(NamedTuple):
 
 def passes(loops: UOp, info: DeviceInfo, opts: Sequence[Opt]) -> Iterator[tuple[str, UOp]]:
     """A kernel from `tidy_ranges` after each further pass, with the name of the form that it then has."""
-    ast = loops
+    ast = keep_summed_row(loops, opts) if is_native(info) else loops
     for opt in opts:
         ast = apply_opt(ast, opt, info)
     ast = stage_operands(load_by_squares(ast) if is_native(info) else ast, info.target)

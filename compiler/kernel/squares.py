@@ -41,7 +41,7 @@ def fill_by_squares(tile: UOp, operand: UOp, axes: list[UOp], numbers: Iterator[
 
 
 def load_by_squares(ast: UOp) -> UOp:
-    """For a kernel with no sum whose tile is a square, with stores along one side of it and some loads along the other."""
+    """For a kernel with no sum and a square tile, with stores along one side and some loads along the other."""
     survey = Survey(ast)
     sides = survey.of_type(AxisType.UPCAST)
     if survey.reductions or survey.is_in_place or survey.scratches or len(sides) != 2:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from tgd.runtime.backends.interface import Offer
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.errors import DeviceError
 from tgd.runtime.processes import engine_environment, python_command
 

@@ -4,31 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import msgspec
-from msgspec import Struct
-
-from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.expr import Expr, Values, evaluate
 from tgd.runtime.wire.base import CHUNK
 from tgd.runtime.wire.commands import Copy, Launch
 
 Step: TypeAlias = Launch | Copy
 Interval: TypeAlias = tuple[int, int]  # a start and an end, on the clock of `time.monotonic_ns`
-
-
-class Offer(Struct, frozen=True):
-    """A device as one back end sees it. It passes between processes as JSON."""
-
-    info: DeviceInfo
-    hardware: str  # the same under each driver that can run this device
-    details: dict[str, Any]  # what the back end needs to open it
-    caveat: str = ""  # why another driver would serve better
-
-    def limited_to(self, size: int) -> Self:
-        info = msgspec.structs.replace(self.info, memory_total=min(size, self.info.memory_total))
-        return msgspec.structs.replace(self, info=info)
 
 
 class Backend(Protocol):

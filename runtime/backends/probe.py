@@ -17,7 +17,7 @@ import msgspec
 
 from tgd.runtime import backends
 from tgd.runtime.backends.discovery import Found, Request, Trying
-from tgd.runtime.backends.interface import Offer
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.errors import CacheError, Error
 from tgd.runtime.processes import claim_stdout, line
 

@@ -107,3 +107,27 @@ def test_erf_is_within_8_ulp(cluster):
     exact = scipy.special.erf(x.astype(np.float64))
     assert (np.abs(Tensor(x).erf().numpy() - exact) <= 8 * np.abs(np.spacing(exact.astype(np.float32)))).all()
     assert_same(Tensor([np.inf, -np.inf, np.nan, 5.0]).erf(), np.float32([1, -1, np.nan, 1]), 0, 0)
+
+
+LARGE = {  # the function, and its inputs
+    "transposition": (lambda a, b, c: a.T * b + c.half().T, [(403, 397), (397, 403), (403, 397)]),
+    "heads": (lambda x: x.permute(0, 2, 1) > 0, [(9, 200, 77)]),
+    "softmax": (lambda x: x.softmax(1), [(131, 1003)]),
+    "softmax of a sum": (lambda x, y: (x + y).softmax(-1) * y, [(3, 70, 700), (700,)]),
+    "long rows": (lambda a, b: a.T @ b, [(130, 300), (130, 259)]),
+    "wide columns": (lambda x: x.sum(0), [(9, 40_003)]),
+    "padded pool": (lambda x: conv(x, x[:1, :, :3, :3], padding=(2, 1), stride=(1, 2)), [(2, 8, 61, 67)]),
+}
+
+
+@pytest.mark.parametrize("lanes", [pytest.param(4, marks=pytest.mark.slow), 8, 16])
+def test_rewrites_for_large_kernels(cluster, lanes):
+    arrays = {name: [floats(*shape) for shape in shapes] for name, (_, shapes) in LARGE.items()}
+    results = {name: function(*map(Tensor, arrays[name])) for name, (function, _) in LARGE.items()}
+    with compiling_with(device := cluster.devices[0], lambda ast, info: compile_kernel(ast, with_lanes(info, lanes))):
+        sources = {name: source_of(result.schedule()[-1]) for name, result in results.items()}
+        Tensor.realize(*results.values())
+    for name, (function, _) in LARGE.items():
+        assert_same(results[name], function(*map(torch.tensor, arrays[name])), atol=1e-4, label=name)
+    if device.backend == "cpu":
+        assert "shufflevector" in sources["transposition"] and "private0[1003]" in sources["softmax"]

@@ -19,7 +19,8 @@ from tgd.runtime.backends.cpu.memory import Memory
 from tgd.runtime.backends.cpu.pool import Words
 from tgd.runtime.backends.cpu.table import job_header
 from tgd.runtime.backends.discovery import discover
-from tgd.runtime.backends.interface import Frame, Offer
+from tgd.runtime.backends.interface import Frame
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.errors import CompileError, DeviceError, Error
 
 _ENDLESS = 1 << 62  # work

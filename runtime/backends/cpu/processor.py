@@ -14,7 +14,8 @@ from tgd.runtime.backends import host
 from tgd.runtime.backends.cpu import pool, toolchain
 from tgd.runtime.backends.cpu.device import Device
 from tgd.runtime.backends.cpu.memory import ALIGNMENT
-from tgd.runtime.backends.interface import Frame, Offer
+from tgd.runtime.backends.interface import Frame
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.devices import NATIVE_C, OPENCL_C, DeviceInfo, Target
 from tgd.runtime.errors import DeviceError
 from tgd.runtime.wire.commands import Launch

@@ -13,7 +13,8 @@ import numpy as np
 import pyopencl as cl
 
 from tgd.runtime.backends import host
-from tgd.runtime.backends.interface import Frame, Offer
+from tgd.runtime.backends.interface import Frame
+from tgd.runtime.backends.offers import Offer
 from tgd.runtime.backends.opencl.device import PROBE_SOURCE, Device
 from tgd.runtime.devices import IMAGE_WIDTH, OPENCL_C, DeviceInfo
 from tgd.runtime.errors import DeviceError

@@ -1,0 +1,23 @@
+"""What passes from the probe to the supervisor and its engines. It imports little, which keeps a supervisor small."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from tgd.runtime.devices import DeviceInfo
+
+
+class Offer(Struct, frozen=True):
+    """A device as one back end sees it. It passes between processes as JSON."""
+
+    info: DeviceInfo
+    hardware: str  # the same under each driver that can run this device
+    details: dict[str, Any]  # what the back end needs to open it
+    caveat: str = ""  # why another driver would serve better
+
+    def limited_to(self, size: int) -> Self:
+        info = msgspec.structs.replace(self.info, memory_total=min(size, self.info.memory_total))
+        return msgspec.structs.replace(self, info=info)
