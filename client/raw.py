@@ -19,7 +19,7 @@ class RawKernel:
 
     def __init__(self, source: str, name: str, language: str = "opencl") -> None:
         if not (isinstance(source, str) and isinstance(name, str)):
-            raise TypeError("RawKernel takes OpenCL C source and a kernel's name, both as str")
+            raise TypeError("RawKernel takes source and a kernel's name, both as str")
         self.source = source
         self.name = name
         self.language = language

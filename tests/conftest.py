@@ -7,6 +7,8 @@ from support.daemons import serving
 
 import tgd
 
+# PyTorch's threads spin while they wait for each other, which takes minutes when other tests have the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

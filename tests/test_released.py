@@ -10,6 +10,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from support.daemons import run_tgd, serving
 from support.devices import SMALL
 from support.models import save_tiny_model
@@ -52,7 +53,8 @@ def released(tmp_path_factory):
     return folder
 
 
-def test_either_client_drives_an_old_and_a_new_daemon_together(released, tmp_path):
+def test_either_client_drives_an_old_and_a_new_daemon_together(released, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")  # or the working folder would come before the release
     (script := tmp_path / "program.py").write_text(PROGRAM)
     with serving(PYTHONPATH=str(released)) as (_, old), serving() as (_, new):
         for source in (released, ROOT):
@@ -69,6 +71,18 @@ def test_the_results_of_a_search_still_apply(tmp_path, monkeypatch):
     monkeypatch.setenv("TGD_HOME", str(tmp_path))
     out, each = UOp(Op.PARAM, dtypes.int32, (), Param(0, 60)), UOp.range(60, 0)
     assert compile_as_chosen(out.load(each).store(each).end(each).sink(), SMALL).opts == (Opt(OptOps.UPCAST, 0, 5),)
+
+
+def test_a_models_parts_take_and_give_tensors(cluster, tmp_path):
+    from tgd.models.decoder import Cache, attend
+
+    reference, tokens = save_tiny_model(tmp_path, num_hidden_layers=1), [[5, 6, 7]]
+    model = tgd.models.load(tmp_path, cluster.devices[:1])
+    final, expected = model.norm(model.hidden(tgd.Tensor(tokens))), reference.model(torch.tensor(tokens))[0]
+    assert_same(final, expected, atol=1e-4)
+    assert_same(model.blocks[0].query(final), reference.model.layers[0].self_attn.q_proj(expected), atol=1e-4)
+    assert isinstance(model.new_caches(4)[0], Cache)
+    assert attend(*[tgd.Tensor.ones(1, 1, 1, 2)] * 3, 0, None).tolist() == [[[1, 1]]]
 
 
 def test_a_quantised_model_takes_its_saved_state(cluster, tmp_path):

@@ -25,7 +25,7 @@ class Snapshot:
         # A backward pass changes this under a tensor, which is not told.
         self._lineages = [(weakref.ref(t._uop), t._uop.lineage) for t in tensors if t._uop.lineage > Lineage.NONE]
         for tensor in tensors:
-            tensor._listeners = (*(listener for listener in tensor._listeners if listener()), expire)
+            tensor._tell_of_change(self._expire)
 
     @property
     def standing(self) -> Standing | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 from msgspec import Struct
@@ -43,10 +44,17 @@ class Past(Struct, frozen=True, eq=False):
     lineage: Lineage = Lineage.LIVE
 
 
+class Twin(Struct, frozen=True, eq=False):
+    """Makes, on demand, the same value in operations that have gradients. It gives None once it is too late."""
+
+    make: Callable[[], UOp | None]
+    lineage: Lineage = Lineage.NONE
+
+
 DETACHED = Cut(Lineage.NONE)
 
 
-def mark(node: UOp, note: Cut | Watch) -> UOp:
+def mark(node: UOp, note: Cut | Watch | Twin) -> UOp:
     return UOp(Op.MARK, node.dtype, (node,), note)
 
 

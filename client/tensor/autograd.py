@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self, cast
 
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
-from tgd.client.lazy.values import Cut, Past, Watch, buffers_of, is_computed, is_differentiable, is_unsent
+from tgd.client.lazy.values import Cut, Past, Twin, Watch, buffers_of, is_computed, is_differentiable, is_unsent
 from tgd.client.tensor.base import live_values
 from tgd.client.tensor.custom import CustomKernels, outputs_by_first
 from tgd.client.tensor.derivatives import derivative
@@ -99,7 +99,7 @@ class Autograd(CustomKernels):
             if node in wanted and node.op is not Op.CUSTOM and (g := pending.pop(node, None)) is not None:
                 if is_target(node):
                     found[node] = g
-                for which, source in enumerate((node.arg.node,) if isinstance(node.arg, Past) else node.src):
+                for which, source in enumerate(_parents(node) if node.op is Op.MARK else node.src):
                     if source in wanted and source in _parents(node) and not (node.op is Op.ASSIGN and which == 0):
                         parts.append((source, g if node.op is Op.MARK else g._through(node, which)))
             for source, part in parts:
@@ -122,7 +122,8 @@ class Autograd(CustomKernels):
 def _parents(node: UOp) -> tuple[UOp, ...]:
     """The nodes that a gradient passes on to."""
     if node.op is Op.MARK:
-        return (node.arg.node,) if isinstance(node.arg, Past) else ()
+        past = node.arg.node if isinstance(node.arg, Past) else node.arg.make() if isinstance(node.arg, Twin) else None
+        return () if past is None else (past,)
     sources = node.src[1:] if node.op is Op.ASSIGN else () if node.op is Op.BITCAST else node.src
     return tuple(source for source in sources if source.dtype.is_float and source.device)
 

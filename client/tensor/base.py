@@ -116,6 +116,11 @@ class TensorBase:
             for listener in filter(None, [listener() for listener in listeners]):
                 listener()
 
+    def _tell_of_change(self, method: Callable[[], None]) -> None:
+        """Has it called once, at the next change of this tensor, if its object is still there."""
+        others = (listener for listener in self._listeners if listener() not in (None, method))
+        self._listeners = (*others, weakref.WeakMethod(method))
+
     @property
     def uop(self) -> UOp:
         """The value, as a node of the IR. Reading it computes nothing."""

@@ -44,7 +44,9 @@ def test_panels_and_blocks(cluster, lanes):
     results = {name: case[0](*map(Tensor, arrays[name])) for name, case in CASES.items()}
     with compiling_with(cluster.devices[0], policy):
         items = Tensor.schedule(*results.values())
-    assert list(map(has_panel, items)) == [case[2] for case in CASES.values()]
+    has_copy = cluster.devices[0].backend == "cpu"  # of the depthwise convolution's padded input
+    expected = [case[2] for case in CASES.values()]
+    assert list(map(has_panel, items)) == expected[:6] + [False] * has_copy + expected[6:]
     cluster.run(items)
     for name, case in CASES.items():
         assert_same(results[name], case[0](*map(torch.tensor, arrays[name])), atol=1e-4, label=name)
@@ -80,7 +82,7 @@ def test_a_cpu_with_few_registers_copies_awkward_operands(narrow, name):
     result = function(*(Tensor(array, narrow).realize() for array in arrays))
     items = result.schedule()
     tgd.Cluster.of(narrow).run(items)
-    assert len(items) == kernels
+    assert len(items) == (min(kernels, 2) if narrow.backend == "cpu" else kernels)  # which never copies the second
     assert_same(result, function(*(torch.tensor(array).double() for array in arrays)).float(), atol=1e-3)
 
 

@@ -107,6 +107,7 @@ def test_vnni(device, tmp_path, cpu, feature, bits):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # it builds a C library for the emulator
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs QEMU: apt install qemu-user")
 @pytest.mark.parametrize(("cpu", "has_dots"), [("cortex-a76", True), ("cortex-a53", False)])
 def test_arm(device, tmp_path, cpu, has_dots):

@@ -45,20 +45,52 @@ def test_attention_in_any_pieces_is_that_of_the_whole(batch, heads, shared, size
     assert_same(cache.keys.transpose(1, 2), k[:, :total], 0, 0)
 
 
-def test_a_token_past_the_cache_is_refused():
+def test_a_token_past_the_cache_or_a_cache_of_another_shape_is_refused():
     x, cache = Tensor.ones(1, 1, 2, 8), Cache(Tensor.zeros(1, 2, 4, 8), Tensor.zeros(1, 2, 4, 8))
+    for shape in ((3, 1, 2, 8), (1, 1, 4, 8), (1, 2, 2, 16)):
+        with pytest.raises(ValueError, match=r"cache of shape \(1, 2, 4, 8\) does not fit"):
+            attend(*[Tensor.ones(shape)] * 3, 0, cache)
     with pytest.raises(IndexError, match="out of range"):
         attend(x, x, x, 4, cache)
     with pytest.raises(IndexError, match="out of range"):
         tgd.jit(lambda at: attend(x, x, x, at, cache))(Variable("at", 0, 9).bind(4))
 
 
-def test_gradients_pass_through_a_cache():
+@pytest.mark.parametrize("requires_grad", [True, None])
+def test_gradients_pass_through_a_cache(requires_grad):
     arrays = np.random.default_rng(0).standard_normal((3, 1, 5, 2, 8), np.float32)
-    ours, theirs = Tensor(arrays, requires_grad=True), torch.tensor(arrays, requires_grad=True)
-    attend(*ours, 0, Cache(Tensor.zeros(1, 2, 8, 8), Tensor.zeros(1, 2, 8, 8))).square().sum().backward()
+    ours, theirs = Tensor(arrays, requires_grad=requires_grad), torch.tensor(arrays, requires_grad=True)
+    cache, pieces = Cache(Tensor.zeros(1, 2, 8, 8), Tensor.zeros(1, 2, 8, 8)), (slice(0, 3), slice(3, 4), slice(4, 5))
+    total = sum(attend(*ours[:, :, piece], piece.start, cache).square().sum() for piece in pieces)
     attention_by_torch(*theirs).square().sum().backward()
-    assert_same(ours.grad, theirs.grad)
+    assert_same(total.gradient(ours)[0], theirs.grad)
+
+
+def test_a_product_of_integers_has_the_gradient_of_one_of_floats():
+    weights, x = np.random.default_rng(0).standard_normal((2, 16, 32), np.float32)
+    matrix = Packed(*map(Tensor, pack(weights, "q8_0")))
+    exact = matrix.unpack().numpy()
+    matrix.repack()
+    assert_same(Rows((leaf := Tensor(x)) * 2).times(matrix).sum().gradient(leaf)[0], np.tile(2 * exact.sum(0), (16, 1)))
+
+
+def test_a_repacked_matrix_follows_its_tensors():
+    weights, x = np.random.default_rng(0).standard_normal((2, 16, 32), np.float32)
+    matrix = Packed(*map(Tensor, pack(weights, "q4_0")))
+    exact, product = matrix.unpack().numpy(), tgd.jit(lambda x: Rows(x).times(matrix))
+    changes = (
+        lambda: matrix.scales.assign(matrix.scales * -2),
+        lambda: matrix.scales.buffer.write(matrix.scales.numpy() * np.float16(-2)),
+        lambda: tgd.nn.state.load_state_dict({"s": matrix.scales}, {"s": matrix.scales * -2}),
+    )
+    for change in changes:
+        matrix.repack()
+        matrix.scales.requires_grad_(False)
+        assert_same(Rows(Tensor(x)).times(matrix), in_8_bits(x) @ exact.T, atol=1e-4)
+        product(Tensor(x))
+        change()
+        exact *= -2
+        assert_same(product(Tensor(x)), x @ exact.T, atol=1e-4)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0"])

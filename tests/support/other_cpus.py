@@ -84,7 +84,7 @@ class Harness:
             (folder / name).write_text(source)
         linking = ["-static", "-Wl,-z,stack-size=4194304"] if emulator else ["-shared", "-nostdlib"]
         command = [toolchain.ZIG, "cc", *toolchain.flags_for(machine), *linking, *self.sources, "-o", "built"]
-        subprocess.run(command, cwd=folder, check=True, env={"ZIG_GLOBAL_CACHE_DIR": str(folder)})
+        subprocess.run(command, cwd=folder, check=True, env={"ZIG_GLOBAL_CACHE_DIR": str(folder.parent / "zig")})
         if emulator:
             done = subprocess.run(
                 [*emulator, folder / "built"], input=self.memory.tobytes(), stdout=subprocess.PIPE, check=True

@@ -48,6 +48,7 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON document, at the end.")] = False,
 ) -> None:
     """Stream text from a language model whose layers are spread over the cluster."""
+    started = time.perf_counter()
     with opening(hosts, local, timeout) as opened:
         from tgd.client.kernels import tuning
         from tgd.client.tensor import Tensor
@@ -57,7 +58,6 @@ def generate(
         from tgd.models.text import Tokenizer
 
         # All that can be refused without a cluster is, before anything large is downloaded or sent.
-        started = time.perf_counter()
         if not prompt:
             raise ValueError("the prompt is empty")
         Sampling(temperature, top_k, top_p).check()

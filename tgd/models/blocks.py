@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Shape
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.schedule.structure import storage_of
 from tgd.models.formats import BLOCK, FORMATS, NIBBLE_ZERO, pack
 from tgd.models.kernels.activations import Rounded, rounded
 from tgd.models.kernels.panels import Panels
-from tgd.models.kernels.writing import cpu_target
+from tgd.models.kernels.writing import cpu_target, standing_for
 from tgd.nn.state import Repacked
 from tgd.runtime import dtypes
 
@@ -22,17 +24,23 @@ __all__ = ["BLOCK", "FORMATS", "Matrix", "Packed", "Rows", "pack"]
 class Packed(Repacked):
     """A matrix of (outputs, inputs), or a stack of them. It is unpacked by the kernel that uses it.
 
-    Once it is repacked for a CPU, its scales and codes are views of the panels.
+    Once it is repacked for a CPU, its scales and codes are views of the panels. If either is changed, the panels go.
     """
 
     scales: Tensor
     codes: Tensor
-    panels: Panels | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         # These are noted, since a captured function that looked at a view would have it computed.
         self.shape: Shape = *self.codes.shape[:-2], self.codes.shape[-2] * BLOCK
         self._code_type = self.codes.dtype
+        self._panels: Panels | None = None
+        self._views: list[tuple[Tensor, UOp]] = []
+
+    @property
+    def panels(self) -> Panels | None:
+        is_same = all(tensor is known for tensor, (known, _) in zip((self.scales, self.codes), self._views))
+        return self._panels if is_same else None
 
     @property
     def device(self) -> Any:
@@ -52,14 +60,21 @@ class Packed(Repacked):
         return {"scales": self.scales, "codes": self.codes}
 
     def repack(self) -> None:
-        if not (target := cpu_target(self.codes)):
+        if self.panels or not (target := cpu_target(self.codes, self.scales)):
             return
-        fresh = Panels.of(self.scales, self.codes, target.lanes)
-        if self.panels:  # captured functions know these tensors
-            fresh = Panels(self.panels.scales.replace(fresh.scales), self.panels.words.replace(fresh.words), fresh.rows)
-        self.panels = fresh
-        for tensor, view in zip((self.scales, self.codes), self._parts()):
-            tensor.replace(view)
+        self._views, self._code_type = [], self.codes.dtype
+        self._panels = Panels.of(self.scales, self.codes, target.lanes)
+        views = zip((self.scales, self.codes), self._parts())
+        self._views = [(tensor.replace(view), view.uop) for tensor, view in views]
+        self._check_views()
+
+    def _check_views(self) -> None:
+        """A function that was captured with the panels is captured again once they are gone."""
+        for tensor, view in self._views:
+            if tensor.requires_grad or storage_of(tensor.uop) is not storage_of(view):
+                self._panels, self._views = None, []
+                return
+            tensor._tell_of_change(self._check_views)
 
     def _parts(self) -> tuple[Tensor, Tensor]:
         if self.panels is None:
@@ -94,8 +109,14 @@ class Rows:
 
     def times_panels(self, matrix: Matrix) -> Tensor | None:
         """The product in integers, with all of a stack's outputs side by side. None if it has to be in floats."""
-        panels = matrix.panels if isinstance(matrix, Packed) else None
-        return panels.multiply(self._rounded) if panels and self._rounded else None
+        if not (isinstance(matrix, Packed) and (panels := matrix.panels) and self._rounded):
+            return None
+        eps, inputs = self._eps, [self._x] if self._gains is None else [self._x, self._gains]
+
+        def in_floats(x: Tensor, gains: Tensor | None = None) -> Tensor:
+            return Rows(x, gains, eps).floats @ matrix.unpack().flatten(0, -2).T
+
+        return standing_for(panels.multiply(self._rounded), in_floats, *inputs)
 
 
 def _unpacked(scales: Tensor, codes: Tensor) -> Tensor:

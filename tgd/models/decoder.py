@@ -9,9 +9,11 @@ from typing import Protocol
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
-from tgd.models.attention import Cache
+from tgd.models.attention import Cache, attend
 from tgd.models.blocks import Matrix
 from tgd.models.weights import Home, place
+
+__all__ = ["Block", "Cache", "Decoder", "attend"]
 
 
 class Block(Protocol):

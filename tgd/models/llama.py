@@ -88,8 +88,8 @@ class Linear:
         has_bias = f"{name}.bias" in weights
         self.bias = weights.take(f"{name}.bias", shape[:1], home, None if axis else 0, unit) if has_bias else None
 
-    def __call__(self, x: Rows) -> Tensor:
-        return x.times(self.weight, self.bias)
+    def __call__(self, x: Tensor | Rows) -> Tensor:
+        return (x if isinstance(x, Rows) else Rows(x)).times(self.weight, self.bias)
 
 
 class Norm:
@@ -97,7 +97,10 @@ class Norm:
         self.weight = weights.take(f"{name}.weight", (size,), home)
         self.eps = eps
 
-    def __call__(self, x: Tensor) -> Rows:
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.rows(x).floats
+
+    def rows(self, x: Tensor) -> Rows:
         return Rows(x, self.weight, self.eps)
 
 
@@ -146,13 +149,13 @@ class LlamaBlock:
         return home
 
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor:
-        h = self.attention_norm(x)
+        h = self.attention_norm.rows(x)
         q, k, v = (project(h).unflatten(-1, (-1, self.head_size)) for project in (self.query, self.key, self.value))
         if self.head_norms:
-            q, k = self.head_norms[0](q).floats, self.head_norms[1](k).floats
-        x = x + self.output(Rows(attend(q, k, v, start, cache, self.window, self.rotary(start, x.shape[1]))))
-        h = self.mlp_norm(x)
-        return x + self.down(Rows(self.gate(h).silu() * self.up(h)))
+            q, k = self.head_norms[0](q), self.head_norms[1](k)
+        x = x + self.output(attend(q, k, v, start, cache, self.window, self.rotary(start, x.shape[1])))
+        h = self.mlp_norm.rows(x)
+        return x + self.down(self.gate(h).silu() * self.up(h))
 
 
 class Llama(Decoder):
@@ -171,4 +174,4 @@ class Llama(Decoder):
         return self.embedding[tokens].float()
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.norm(x).times(self.head)
+        return self.norm.rows(x).times(self.head)

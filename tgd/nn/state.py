@@ -26,7 +26,7 @@ class Repacked(ABC):
 
     @abstractmethod
     def repack(self) -> None:
-        """Makes that layout from the state as it is now."""
+        """Makes that layout, unless it is there for the state as it is now."""
 
 
 def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:

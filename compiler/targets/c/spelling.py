@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tgd.compiler.ir.ops import AxisType, Op
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.survey import size_in_bytes
 from tgd.compiler.render.expressions import Speller, lanes_of
 from tgd.compiler.render.linearize import Block
 from tgd.compiler.targets.c import dots, mathematics
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from tgd.compiler.render.printer import Parameter
 
 _SPILL = '#define SPILL(x) { __auto_type stored = x; __asm__("" : "+m"(stored)); x = stored; }'
+_SMALL_STACK = 128 << 10  # bytes
 _MAX_WORK = 1 << 40
 _WORK = {Op.CONST: 0, Op.LANES: 0, Op.AFTER: 0, Op.PARAM: 0, Op.MATH: 16}  # any other operation counts as one
 
@@ -85,6 +87,9 @@ def _work(block: Block) -> int:
             assert statement.axis is not None
             is_launched = statement.axis.arg.type is AxisType.GLOBAL
             total += _work(statement) * (1 if is_launched else statement.axis.hi + 1)
+        elif isinstance(statement, UOp) and statement.op is Op.SCRATCH:
+            # Enough to leave the kernel to the pool, whose threads are known to have large stacks.
+            total += size_in_bytes(statement) * (size_in_bytes(statement) > _SMALL_STACK)
         elif isinstance(statement, UOp):
             total += len(statement.src) if statement.op in (Op.DOT, Op.VECTOR) else _WORK.get(statement.op, 1)
         else:

@@ -18,7 +18,7 @@ void *memmove(void *, const void *, unsigned long);
 #ifdef __x86_64__
 #define RELAX() __builtin_ia32_pause()
 #else
-#define RELAX() __asm__ volatile("isb")
+#define RELAX() __builtin_arm_isb(15)
 #endif
 
 // Work is counted in vector operations.
