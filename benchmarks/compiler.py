@@ -1,8 +1,9 @@
-"""The speed of the compiler's kernels against tinygrad's, on the same OpenCL driver."""
+"""The speed of the compiler's kernels against tinygrad's, on whichever of its CPU and OpenCL devices is faster."""
 
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -10,6 +11,7 @@ import numpy as np
 
 import tgd
 from benchmarks.harness import Result, at_least, by_turns, duration, tcp_cluster
+from benchmarks.kernels import finished
 from tgd import Tensor
 
 Function = Callable[..., Any]
@@ -29,24 +31,22 @@ def measure() -> Iterator[Result]:
 
 
 def _against_tinygrad(cluster: tgd.Cluster) -> Iterator[Result]:
+    generator = np.random.default_rng(0)
+    for work, (function, shapes) in KERNELS.items():
+        arrays = [generator.uniform(-1, 1, shape).astype(np.float32) for shape in shapes]
+        ours = partial(tgd.jit(function), *map(Tensor, arrays))
+        theirs = {name: _in_tinygrad(name, function, arrays, ours().numpy()) for name in ("CPU", "CL")}
+        time, *times = by_turns(partial(finished, cluster, ours), *theirs.values(), rounds=3)
+        slow, name = min(zip(times, theirs))
+        yield at_least(f"{work}, speed", duration(time), f"tinygrad's {name}: {duration(slow)}", slow / time, 1)
+
+
+def _in_tinygrad(device: str, function: Function, arrays: list[np.ndarray], expected: np.ndarray) -> Function:
     from tinygrad import Device, TinyJit
     from tinygrad import Tensor as Peer
 
-    peer, generator = Device["CL"], np.random.default_rng(0)
-    for work, (function, shapes) in KERNELS.items():
-        arrays = [generator.uniform(-1, 1, shape).astype(np.float32) for shape in shapes]
-        ours, theirs = [Tensor(array) for array in arrays], [Peer(array, device="CL").realize() for array in arrays]
-        our_call, their_call = tgd.jit(function), TinyJit(lambda *args, function=function: function(*args).realize())
-        for _ in range(2):
-            np.testing.assert_allclose(our_call(*ours).numpy(), their_call(*theirs).numpy(), rtol=1e-3, atol=1e-3)
-
-        def run_ours(call: Function = our_call, args: list[Tensor] = ours) -> None:
-            call(*args)
-            cluster.synchronize()
-
-        def run_theirs(call: Function = their_call, args: list[Any] = theirs) -> None:
-            call(*args)
-            peer.synchronize()
-
-        time, slow = by_turns(run_ours, run_theirs, rounds=3)
-        yield at_least(f"{work}, speed", duration(time), f"tinygrad: {duration(slow)}", slow / time, 1)
+    inputs = [Peer(array, device=device).realize() for array in arrays]
+    call = TinyJit(lambda *args: function(*args).realize())
+    for _ in range(2):
+        np.testing.assert_allclose(call(*inputs).numpy(), expected, rtol=1e-3, atol=1e-3)
+    return lambda: (call(*inputs), Device[device].synchronize())

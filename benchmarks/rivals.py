@@ -1,7 +1,6 @@
 """The other runtimes with remote devices, where `make peers` has installed them."""
 
 import contextlib
-import ctypes.util
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
@@ -23,8 +22,8 @@ def left_out() -> dict[str, str]:
     """Those that cannot run here, and why."""
     can_isolate = shutil.which("unshare") and subprocess.call([*_ISOLATED, "true"], stderr=subprocess.DEVNULL) == 0
     reasons = {} if can_isolate else dict.fromkeys((POCL, LLAMA), "`unshare` and `ip` cannot give it a private network")
-    if not ctypes.util.find_library("OpenCL"):
-        reasons[TINYGRAD] = "it needs the system's OpenCL loader, which Debian calls ocl-icd-libopencl1"
+    if not shutil.which("clang"):
+        reasons[TINYGRAD] = "its CPU device needs clang"
     missing = (rival for rival, home in _HOMES.items() if not (home / _LAST_MADE[rival]).exists())
     return reasons | dict.fromkeys(missing, "`make peers` has not installed it")
 

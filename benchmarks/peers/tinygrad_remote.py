@@ -1,4 +1,7 @@
-"""tinygrad 0.11, its last release with a remote device, served on the loopback by a child."""
+"""tinygrad 0.11, its last release with a remote device, served on the loopback by a child.
+
+Its CPU device is faster at all of this than its OpenCL device.
+"""
 
 import asyncio
 import os
@@ -13,7 +16,7 @@ if not (child := os.fork()):
     from tinygrad.runtime.ops_remote import RemoteHandler
 
     async def serve() -> None:
-        await (await asyncio.start_server(RemoteHandler("GPU"), sock=listener)).serve_forever()
+        await (await asyncio.start_server(RemoteHandler("CPU"), sock=listener)).serve_forever()
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     asyncio.run(serve())
