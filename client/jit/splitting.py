@@ -115,7 +115,7 @@ def _packed(weight: UOp, other: UOp, summed: tuple[int, ...]) -> UOp:
     own = [axis for axis in range(rank) if axis not in summed and theirs[axis] == 1 and shape[axis] != 1]
     if info.kind != "cpu" or not own or product(shape[axis] for axis in summed) == 1:
         return weight
-    axis, is_window = own[-1], len(summed) > 1 and shape[summed[-1]] > 1
+    axis, is_window = own[-1], len(summed) > 1 and shape[summed[-1]] != 1
     pixels = capacity(tuple(theirs[later] for later in range(axis, rank) if later not in summed))
     if not (width := _panel_width(info, shape[axis], is_window, pixels)):
         return weight

@@ -19,7 +19,7 @@ from tgd.compiler.kernel.survey import size_in_bytes
 from tgd.compiler.library import relaunch
 from tgd.compiler.render.printer import program_source
 from tgd.runtime.buffer import Buffer
-from tgd.runtime.errors import CompileError
+from tgd.runtime.errors import CompileError, DeviceError
 from tgd.runtime.items import ExecItem
 
 _SAMPLE = 0.004  # seconds of launches in a replay, so that the round trip is lost in them
@@ -52,7 +52,7 @@ class Trial:
         for kernel in kernels:
             try:
                 found.append(self.time(kernel) if time.monotonic() < deadline else math.inf)
-            except CompileError:
+            except (CompileError, DeviceError):
                 found.append(math.inf)
         return found
 

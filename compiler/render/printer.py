@@ -68,11 +68,15 @@ def render(
     survey = Survey(ast)
     printer = _Printer(survey, dialect, target, alignment)
     code = printer.function(parameters)
-    name = f"{re.sub(r'[^A-Za-z0-9_]|^[0-9]', '_', name)[:48]}_{hashlib.sha256(code.encode()).hexdigest()[:8]}"
+    grid = grid_of(ast)
+    group = dialect.group_size.format(*grid.local_size, 1, 1) if grid.items else ""
+    name = (
+        f"{re.sub(r'[^A-Za-z0-9_]|^[0-9]', '_', name)[:48]}_{hashlib.sha256((group + code).encode()).hexdigest()[:8]}"
+    )
     has_float64 = any(node.dtype is dtypes.float64 for node in (*survey.nodes, *(node for node, _ in parameters)))
     prelude = (*dialect.prelude, *(dialect.float64 if has_float64 else ()), *printer.speller.helpers)
     entry = printer.speller.entry(name, parameters, printer.body)
-    return Function(name, f"{dialect.kernel}{name}{code}{entry}", prelude, dialect.format)
+    return Function(name, f"{group}{dialect.kernel}{name}{code}{entry}", prelude, dialect.format)
 
 
 class _Printer:

@@ -49,4 +49,5 @@ OPENCL = Dialect(
 #endif
 """,
     computes_on_vectors=True,
+    group_size="__attribute__((reqd_work_group_size({0}, {1}, {2})))\n",
 )

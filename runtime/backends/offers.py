@@ -21,3 +21,8 @@ class Offer(Struct, frozen=True):
     def limited_to(self, size: int) -> Self:
         info = msgspec.structs.replace(self.info, memory_total=min(size, self.info.memory_total))
         return msgspec.structs.replace(self, info=info)
+
+
+def usable_gpu_memory(total: int) -> int:
+    """Contexts take some too: a client's engine and the spare have one each."""
+    return total - min(total // 8, 1 << 30)

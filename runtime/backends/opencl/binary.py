@@ -18,7 +18,8 @@ class Binary:
         self._signatures: dict[str, list[bool]] = {}
         self._has_images = "image2d_t" in source
         try:
-            self._program.build(["-cl-kernel-arg-info"], devices=[queue.device])
+            # pyopencl's own cache has a lock that outlives a killed engine, and its binaries tell nothing of arguments.
+            self._program.build(_options(queue.device), [queue.device], cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             raise CompileError(_build_log(str(error))) from None
 
@@ -57,8 +58,14 @@ class Binary:
         return self._images.get(name, ())
 
 
+def _options(device: cl.Device) -> list[str]:
+    """Without the second, `a / a` need not be 1. A device that does not offer it would fail the build."""
+    is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return ["-cl-kernel-arg-info", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
+
+
 def _pointers(kernel: cl.Kernel) -> list[bool]:
-    """Which arguments are buffers. A program from a cache of binaries need not tell."""
+    """Which arguments are buffers. A driver need not tell."""
     try:
         spaces = [kernel.get_arg_info(at, cl.kernel_arg_info.ADDRESS_QUALIFIER) for at in range(kernel.num_args)]
     except cl.Error:

@@ -62,7 +62,7 @@ class Device(interface.Device):
         self.queue.set_profiling(is_on)
 
     def times(self, fences: Sequence[Fence]) -> Times:
-        return read_times(fences)
+        return read_times(fences, self.queue.tick)
 
     def warm_up(self) -> None:
         """A driver's first build is its slowest, also of what it has cached, as it has this one."""

@@ -28,15 +28,15 @@ class Memory(interface.Memory):
         try:
             if host is None:
                 self.buffer = cl.Buffer(copies.context, cl.mem_flags.READ_WRITE, size)
+                # A driver may put the allocation off, and would then run out in the middle of a graph.
+                cl.enqueue_fill_buffer(copies, self.buffer, b"\0", 0, 1).wait()
             else:
                 self.buffer = cl.Buffer(copies.context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
         except (MemoryError, cl.Error) as error:
             raise OutOfMemory(f"cannot hold {format_bytes(size)}: {error}") from None
 
-    def argument(self, offset: int, size: int) -> cl.Buffer | None:
-        """A part of this memory, as a kernel takes it."""
-        if offset == 0:
-            return self.buffer
+    def part(self, offset: int, size: int) -> cl.Buffer | None:
+        """As a kernel takes it."""
         if size and (offset, size) not in self._parts:
             self._parts[offset, size] = self.buffer.get_sub_region(offset, size)
         return self._parts.get((offset, size))
@@ -62,7 +62,12 @@ class Memory(interface.Memory):
         is_on_devices = size and self.host is None and source.host is None
         if is_on_devices and isinstance(source, Memory) and self._copies.context == source._copies.context:
             with driver_errors("a copy"):
-                self.enqueue_copy(self._copies, offset, source, source_offset, size).wait()
+                # The driver may move all of a source to this device, so that is only the part which is needed.
+                skipped = source_offset % (max(d.mem_base_addr_align for d in self._copies.context.devices) // 8)
+                part = source.buffer.get_sub_region(source_offset - skipped, size + skipped)
+                cl.enqueue_copy(
+                    self._copies, self.buffer, part, byte_count=size, src_offset=skipped, dst_offset=offset
+                ).wait()
         else:
             super().copy_from(offset, source, source_offset, size)
 

@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from tgd.runtime.backends import host
 from tgd.runtime.backends.interface import Frame
-from tgd.runtime.backends.offers import Offer
+from tgd.runtime.backends.offers import Offer, usable_gpu_memory
 from tgd.runtime.backends.opencl.device import PROBE_SOURCE, Device
 from tgd.runtime.devices import IMAGE_WIDTH, OPENCL_C, DeviceInfo
 from tgd.runtime.errors import DeviceError
@@ -108,13 +108,15 @@ def _in_background() -> Iterator[None]:
 def _describe(handle: cl.Device) -> DeviceInfo:
     has_images = handle.image_support and handle.image2d_max_width >= IMAGE_WIDTH
     is_nvidia = "cl_nv_device_attribute_query" in handle.extensions
+    is_cpu, memory = handle.type & cl.device_type.CPU, handle.global_mem_size
+    offered = memory if is_cpu else usable_gpu_memory(memory)
     return DeviceInfo(
         name=handle.name.strip(),
-        kind="cpu" if handle.type & cl.device_type.CPU else "gpu",
+        kind="cpu" if is_cpu else "gpu",
         driver=f"{handle.platform.name.strip()} {handle.driver_version.strip()}",
         formats=(OPENCL_C,),
-        memory_total=handle.global_mem_size,
-        max_allocation=handle.max_mem_alloc_size,
+        memory_total=offered,
+        max_allocation=min(handle.max_mem_alloc_size, offered),
         alignment=handle.mem_base_addr_align // 8,
         compute_units=handle.max_compute_units,
         vector_width=handle.native_vector_width_float,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import pyopencl as cl
 
@@ -16,13 +17,15 @@ from tgd.runtime.backends.interface import Interval, Times
 from tgd.runtime.backends.opencl.errors import driver_errors, translate
 
 _QUEUED, _START, _END = map(int, (cl.profiling_info.QUEUED, cl.profiling_info.START, cl.profiling_info.END))
-_stamp: Callable[[cl.Event, int], Any] = cl.Event.get_profiling_info
+_ticks = cast(Callable[[cl.Event, int], int], cl.Event.get_profiling_info)
+_APPLE_TICK = 125, 3  # nanoseconds, as a fraction
 
 
 class Queue:
     def __init__(self, context: cl.Context, handle: cl.Device, shares_memory: bool) -> None:
         self.compute = cl.CommandQueue(context, handle)
         self.shares_memory = shares_memory
+        self.tick = _APPLE_TICK if handle.platform.name == "Apple" and platform.machine() == "arm64" else (1, 1)
         self.last_event: cl.Event | None = None
         self.waiter = ThreadPoolExecutor(1)  # the driver's own callbacks would start a thread each
 
@@ -75,14 +78,17 @@ class Fence(interface.Fence):
         self._queue.waiter.submit(os.write, descriptor, b"!")
 
 
-def read_times(fences: Sequence[Fence]) -> Times:
+def read_times(fences: Sequence[Fence], tick: tuple[int, int]) -> Times:
+    def stamp(event: cl.Event, moment: int) -> int:
+        return _ticks(event, moment) * tick[0] // tick[1]
+
     def interval(event: cl.Event | None) -> Interval | None:
-        return (_stamp(event, _START) + offset, _stamp(event, _END) + offset) if event else None
+        return (stamp(event, _START) + offset, stamp(event, _END) + offset) if event else None
 
     # The driver stamps an event as queued during the call, so its clock is pinned between two readings of ours.
     # The later one is the closer, since arguments are set after the earlier.
     with driver_errors("reading a kernel's times"):
         busy = [(fence, events) for fence in fences if (events := list(filter(None, fence.events)))]
-        low = max((fence.before - _stamp(events[0], _QUEUED) for fence, events in busy), default=0)
-        offset = min((fence.after - _stamp(events[-1], _QUEUED) for fence, events in busy), default=0)
+        low = max((fence.before - stamp(events[0], _QUEUED) for fence, events in busy), default=0)
+        offset = min((fence.after - stamp(events[-1], _QUEUED) for fence, events in busy), default=0)
         return Times([list(map(interval, fence.events)) for fence in fences], abs(offset - low))

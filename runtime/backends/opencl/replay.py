@@ -7,9 +7,10 @@ so that a replay sets only those that changed and is otherwise a bare loop of en
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyopencl as cl
 
@@ -36,17 +37,18 @@ def enqueue_step(queue: Queue, step: Step, binaries: Mapping[int, Binary], frame
         if wrong := binaries[step.program].misfit(step.name, [isinstance(arg, int) for arg in step.args]):
             raise DeviceError(f"cannot launch {step.name}: {wrong}")
         images = {image.position: image for image in binaries[step.program].images(step.name)}
+        cut = _cut(frame, [arg for arg in step.args if isinstance(arg, int)])
         for position, arg in enumerate(step.args):
             if isinstance(arg, int) and position in images:
                 place = frame.memories[arg].buffer, frame.offsets[arg], frame.sizes[arg]
                 kernel.set_arg(position, images[position].fill(queue.compute, *place))
             elif isinstance(arg, int):
-                kernel.set_arg(position, _argument(frame, arg))
+                kernel.set_arg(position, _argument(frame, arg, cut))
             else:
                 _set_scalar(kernel, position, arg if isinstance(arg, bytes) else arg.resolve(frame.values).tobytes())
         event = None
         if grid := grid_of(step.global_size, frame.values):
-            queue.last_event = event = cl.enqueue_nd_range_kernel(queue.compute, kernel, grid, step.local_size)
+            queue.last_event = event = _enqueue_kernel(queue, kernel, grid, step.local_size)
         for image in images.values():
             queue.last_event = image.release(queue.compute) or queue.last_event
         return event
@@ -62,7 +64,7 @@ class Prepared(Executable):
         self._binaries = binaries
         self._buffers: defaultdict[int, list[tuple[cl.Kernel, int]]] = defaultdict(list)
         self._symbols: defaultdict[Symbol, list[tuple[cl.Kernel, int]]] = defaultdict(list)
-        self._bound: dict[int, tuple[int, int]] = {}
+        self._bound: dict[int, tuple[int, int, bool]] = {}
         self._values: Values | None = None  # stands for the frame that is bound, whose memory must not be kept
         self._grids: dict[tuple[Expr, ...], int] = {}  # launches share a few grids, and each is evaluated once
         self._calls: list[tuple[Step, cl.Kernel | None, int, tuple[int, ...]]] = []
@@ -114,9 +116,11 @@ class Prepared(Executable):
 
     def _set_arguments(self, frame: Frame) -> None:
         memories, offsets, bound = frame.memories, frame.offsets, self._bound
+        cut = _cut(frame, self._buffers)
         for slot, uses in self._buffers.items():
-            if bound.get(slot) != (place := (memories[slot].serial, offsets[slot])):
-                argument = _argument(frame, slot)
+            serial = memories[slot].serial
+            if bound.get(slot) != (place := (serial, offsets[slot], serial in cut)):
+                argument = _argument(frame, slot, cut)
                 for kernel, position in uses:
                     kernel.set_arg(position, argument)
                 bound[slot] = place
@@ -131,9 +135,25 @@ def _set_scalar(kernel: cl.Kernel, position: int, data: bytes) -> None:
     kernel._set_arg_buf(position, data)  # type: ignore[attr-defined]
 
 
-def _argument(frame: Frame, slot: int) -> cl.Buffer | None:
-    buffer: cl.Buffer | None = frame.memories[slot].argument(frame.offsets[slot], frame.sizes[slot])
-    return buffer
+def _cut(frame: Frame, slots: Iterable[int]) -> set[int]:
+    """The memories that are passed in parts. To use a buffer along with a part of it is undefined."""
+    return {frame.memories[slot].serial for slot in slots if frame.offsets[slot]} if any(frame.offsets) else set()
+
+
+def _argument(frame: Frame, slot: int, cut: set[int]) -> cl.Buffer | None:
+    memory: Memory = frame.memories[slot]
+    return memory.part(frame.offsets[slot], frame.sizes[slot]) if memory.serial in cut else memory.buffer
+
+
+def _enqueue_kernel(queue: Queue, kernel: cl.Kernel, grid: tuple[int, ...], group: tuple[int, ...]) -> cl.Event:
+    """A kernel's own limit is asked for only after a refusal, since NVIDIA's driver runs larger groups than it says."""
+    try:
+        return cl.enqueue_nd_range_kernel(queue.compute, kernel, grid, group)
+    except cl.Error as error:
+        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.compute.device)
+        if math.prod(group) <= limit:
+            raise
+        raise ValueError(f"it takes work-groups of up to {limit} on this device, not {group} ({error})") from None
 
 
 def _enqueue_copy(queue: Queue, step: Copy, frame: Frame) -> cl.Event | None:
