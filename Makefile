@@ -6,10 +6,12 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 THROUGH_OPENCL := client/tensor client/test_custom_kernels.py client/test_profile.py client/test_raw.py \
 	client/test_schedules.py compiler/test_cpu.py compiler/test_fuzz.py daemon/test_faults.py daemon/test_fuzz.py \
 	models/test_families.py models/test_quantized.py
+QUICK_CUDA := cuda/test_cuda_backend.py runtime/backends/test_conformance.py
+THROUGH_CUDA := $(QUICK_CUDA) client/tensor client/test_jit.py client/test_variables.py
 # Tests and benchmarks start many processes, and each would compile all of tgd anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-opencl test-slow soak lint bench peers clean
+.PHONY: run test test-opencl test-cuda test-slow soak lint bench peers clean
 
 run: .venv/installed
 	$(BIN)/tgd generate $(MODEL) "The capital of France is" --local 2
@@ -20,6 +22,12 @@ test: .venv/installed-dev
 # The tests of what reaches a driver, with OpenCL in the place of the CPU back end.
 test-opencl: .venv/installed-dev
 	TGD_BACKEND=opencl $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(addprefix tests/,$(THROUGH_OPENCL))
+
+# The same on the CUDA back end. With no card, a stand-in for NVIDIA's driver runs the kernels on the CPU.
+test-cuda: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python -m support.stand_in build/stand-in
+	nvidia-smi --list-gpus >/dev/null 2>&1 || export LD_LIBRARY_PATH=$(CURDIR)/build/stand-in PYTHONPATH=$(CURDIR)/tests; \
+	TGD_BACKEND=cuda $(BIN)/pytest -q --numprocesses 2 --dist loadfile --device 0 $(addprefix tests/,$(THROUGH_CUDA))
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow

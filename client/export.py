@@ -9,8 +9,7 @@ from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.kernel.pipeline import Compiled, compile_kernel
 from tgd.compiler.render.printer import Function, program_source
-from tgd.compiler.targets.cuda import CUDA_C
-from tgd.runtime.devices import DeviceInfo, Target
+from tgd.runtime.devices import CUDA_C, DeviceInfo, Target
 from tgd.runtime.expr import Apply, Expr, Var
 
 # What every CUDA device allows.

@@ -67,7 +67,11 @@ class PrivateDaemons:
         self._folder = tempfile.mkdtemp(prefix="tgd-", dir=short)
         self._daemons: list[Daemon] = []
         # A weight cache would only copy files that this machine has.
-        options = ["--lease", str(LEASE), "--cpu-devices", str(cpu_devices), "--cache-size", "0", "--backend", backend]
+        options = ["--lease", str(LEASE), "--cache-size", "0", "--backend", backend]
+        if backend == "auto" or "cpu" in backends.KINDS[backend]:
+            options += ["--cpu-devices", str(cpu_devices)]
+        elif cpu_devices:
+            options += ["--devices", ",".join("0" * cpu_devices)]
         try:
             for number in range(count):
                 self._daemons.append(Daemon(["--listen", f"ipc://{self._folder}/host{number}", *options]))

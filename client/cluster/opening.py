@@ -38,7 +38,7 @@ def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Clus
 def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT, backend: str | None = None) -> Cluster:
     """Starts `hosts` daemons on this machine, with `devices` CPU devices each. They end with the cluster.
 
-    `backend` is "auto", "cpu" or "opencl". By default it is $TGD_BACKEND, or else "auto".
+    `backend` is "auto", "cpu" or "opencl", or "cuda" for shares of the first card. By default it is $TGD_BACKEND.
     """
     if hosts < 1 or devices < 1:
         raise ValueError(f"a local cluster needs at least one host and one device, not {hosts} and {devices}")

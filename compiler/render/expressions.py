@@ -162,6 +162,9 @@ class Speller:
             if dtype.is_float:  # C's fmax drops a NaN
                 return f"(({a} {'>' if op is Op.MAX else '<'} {b}) | ({a} != {a})) ? {a} : {b}"
             return f"{op.name.lower()}({a}, {b})"
+        if op in (Op.SHL, Op.SHR) and not self.dialect.wraps_shifts:
+            bits = 8 * (self._bytes(dtype) if lanes > 1 else max(self._bytes(dtype), 4))  # C widens a small scalar
+            b = f"({self.type(dtype, lanes)})({b} & ({self.type(dtype)}){bits - 1})"
         if op in _WRAPPING and dtype.kind == "int" and dtype is not INDEX:  # signed overflow is undefined
             unsigned = dtypes.UNSIGNED[dtype.itemsize]
             inner = self.operation(op, unsigned, lanes, *(self._bitcast(text, unsigned, lanes) for text in (a, b)))

@@ -1,8 +1,8 @@
-"""CUDA C, for `tgd.export_cuda`."""
+"""CUDA C, for the CUDA back end and `tgd.export_cuda`. It needs no header."""
 
 from tgd.compiler.render.dialects import Dialect
+from tgd.runtime.devices import CUDA_C
 
-CUDA_C = "cuda-c"
 CUDA = Dialect(
     format=CUDA_C,
     kernel='extern "C" __global__ void ',
@@ -14,6 +14,14 @@ typedef unsigned int uint;
 typedef unsigned long ulong;
 template <class T, int N> struct alignas(sizeof(T) * N) vec { T s[N]; };
 template <class To, class From> __device__ To as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+#ifdef __CUDACC_RTC__
+#define __asm__ asm
+#define __volatile__ volatile
+#endif
+#ifndef NAN
+#define NAN as<float>(0x7fc00000)
+#define INFINITY as<float>(0x7f800000)
+#endif
 template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x == x ? x : 0; }""",
     ),
     float64=(),
@@ -38,4 +46,5 @@ template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x ==
     narrow='ushort y; __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;',
     widen_scalar="",
     computes_on_vectors=False,
+    wraps_shifts=False,
 )

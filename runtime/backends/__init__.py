@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, cast
 if TYPE_CHECKING:
     from tgd.runtime.backends.interface import Backend
 
-KINDS = {"cpu": ("cpu",), "opencl": ("cpu", "gpu")}  # the devices that each back end drives. The best comes first
+# The devices that each back end drives. The best comes first.
+KINDS = {"cpu": ("cpu",), "cuda": ("gpu",), "opencl": ("cpu", "gpu")}
+AUTOMATIC = ("cpu", "opencl")  # the others are used only by name
 
 
 def load(name: str) -> Backend:
@@ -20,5 +22,5 @@ def load(name: str) -> Backend:
 
 def check_name(name: str) -> str:
     if name != "auto" and name not in KINDS:
-        raise ValueError(f"this version of tgd has no back end {name!r}: choose auto, {' or '.join(KINDS)}")
+        raise ValueError(f"this version of tgd has no back end {name!r}: choose from auto, {', '.join(KINDS)}")
     return name

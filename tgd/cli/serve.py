@@ -27,7 +27,7 @@ def serve(
     ] = False,
     backend: Annotated[
         str | None,
-        Option(metavar="NAME", help="cpu or opencl. Default: $TGD_BACKEND, or auto: the best that works, by device."),
+        Option(metavar="NAME", help="cpu, opencl or cuda. Default: $TGD_BACKEND, or auto, which picks cpu or opencl."),
     ] = None,
     devices: Annotated[
         str, Option(metavar="LIST", help="Numbers, parts of names, gpu or cpu. Default: every GPU, or else the CPU.")

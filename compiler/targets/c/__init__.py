@@ -53,6 +53,7 @@ C = Dialect(
     narrow="",
     widen_scalar="",
     computes_on_vectors=True,
+    wraps_shifts=False,
     speller=CSpeller,
     rules=RULES,
 )

@@ -49,10 +49,6 @@ class CSpeller(Speller):
     def operation(self, op: Op, dtype: DType, lanes: int, a: str, b: str = "") -> str:
         if op in (Op.MAX, Op.MIN) and not dtype.is_float:
             return f"({a} {'>' if op is Op.MAX else '<'} {b} ? {a} : {b})"
-        if op in (Op.SHL, Op.SHR):
-            # The count is taken modulo the width, as in OpenCL. C widens a small scalar first.
-            bits = 8 * (self._bytes(dtype) if lanes > 1 else max(self._bytes(dtype), 4))
-            b = f"({self.type(dtype, lanes)})({b} & ({self.type(dtype)}){bits - 1})"
         return super().operation(op, dtype, lanes, a, b)
 
     def function(self, name: str, dtype: DType, lanes: int, operands: Sequence[str]) -> str:

@@ -13,7 +13,7 @@ from tgd import UOp, Variable, dtypes
 from tgd.compiler.ir.ops import Op, Param
 from tgd.compiler.kernel.pipeline import compile_kernel
 from tgd.compiler.render.printer import program_source
-from tgd.runtime import backends
+from tgd.runtime import backends, settings
 from tgd.runtime.backends.discovery import discover
 from tgd.runtime.backends.interface import Frame
 from tgd.runtime.devices import OPENCL_C
@@ -72,18 +72,21 @@ def numbers(count, seed=0):
 
 @pytest.fixture(scope="module")
 def offers(request):
-    word = request.config.getoption("device") or "cpu"
-    names = [name for name, kinds in backends.KINDS.items() if ("cpu" if word == "cpu" else "gpu") in kinds]
-    found = {name: discover(name, [word]).offers[0] for name in names}
-    # A CPU's driver works on host memory. Told not to, it takes the paths of a GPU's.
-    apart = found["opencl"].details | {"shares_memory": False}
-    return found | {"opencl, with memory of its own": msgspec.structs.replace(found["opencl"], details=apart)}
+    """Those of the CPU, or else the one that is named."""
+    word = request.config.getoption("device")
+    names = [settings.backend()] if word else [name for name, kinds in backends.KINDS.items() if "cpu" in kinds]
+    found = {(offer := discover(name, [word or "cpu"]).offers[0]).info.backend: offer for name in names}
+    if opencl := found.get("opencl"):
+        # A CPU's driver works on host memory. Told not to, it takes the paths of a GPU's.
+        apart = opencl.details | {"shares_memory": False}
+        found["opencl, with memory of its own"] = msgspec.structs.replace(opencl, details=apart)
+    return found
 
 
 @pytest.fixture(scope="module", params=[*backends.KINDS, "opencl, with memory of its own"])
 def bench(request, offers):
     if request.param not in offers:
-        pytest.skip("it does not drive this kind of device")
+        pytest.skip("another kind of device, or another back end, was asked for")
     return Bench(offers[request.param])
 
 

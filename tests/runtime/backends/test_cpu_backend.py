@@ -35,7 +35,7 @@ def test_the_argument_chooses_and_then_the_variable(monkeypatch, setting, given,
 
 
 def test_an_unknown_back_end_is_refused():
-    with pytest.raises(ValueError, match="'metal': choose auto, cpu or opencl"):
+    with pytest.raises(ValueError, match="'metal': choose from auto, cpu, cuda, opencl"):
         tgd.local(backend="metal")
     assert_refused(run_tgd("serve", "--backend", "metal"), "metal")
     assert_refused(run_tgd("serve", TGD_BACKEND="metal"), "metal")

@@ -1,0 +1,52 @@
+"""The bindings, with tgd's errors in the place of their status codes, and a card's context."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from tgd.runtime.errors import DeviceError, OutOfMemory
+
+EXTRAS = "`pip install 'tgd[cuda13]'` for an NVIDIA driver from 580 on, or `'tgd[cuda12]'` from 525 on"
+try:
+    from cuda.bindings import driver as cu
+    from cuda.bindings import nvrtc
+except ImportError:
+    raise DeviceError(f"is not installed: {EXTRAS}") from None
+
+__all__ = ["EXTRAS", "Context", "call", "cu", "nvrtc"]
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    """The function's one result, or else a list of them."""
+    status, *results = function(*args)
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemory(f"ran out of memory in {function.__name__}")
+    if status:
+        raise DeviceError(f"failed at {function.__name__}: {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+class Context:
+    """A card's primary context. Which one is current is a matter of each thread, so every call sees to that."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.card = call(cu.cuDeviceGet, ordinal)
+        self.handle = call(cu.cuDevicePrimaryCtxRetain, self.card)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        call(cu.cuCtxSetCurrent, self.handle)
+        return call(function, *args)
+
+    def new_stream(self) -> Any:
+        return self.call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def release_with(self, owner: object, function: Callable[[Any], Any], handle: Any) -> None:
+        weakref.finalize(owner, self._release, function, handle).atexit = False
+
+    def _release(self, function: Callable[[Any], Any], handle: Any) -> None:
+        """It may come between any two calls of this thread. After a fault it fails, and nothing is left to release."""
+        if not cu.cuCtxPushCurrent(self.handle)[0]:
+            function(handle)
+            cu.cuCtxPopCurrent()

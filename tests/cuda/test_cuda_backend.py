@@ -1,0 +1,143 @@
+"""What is particular to the CUDA back end. `make test-cuda` runs it, on a card or on the stand-in."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import msgspec
+import numpy as np
+import pytest
+from support.daemons import assert_refused, run_tgd, serving
+from support.models import greedy, save_tiny_model
+
+import tgd
+from tgd import Tensor, Variable
+from tgd.client.lazy.plans import Planner
+from tgd.runtime.backends.cuda import cubins
+
+ON_LOOPBACK = "--listen", "127.0.0.1:0", "--insecure"
+stand_in_only = pytest.mark.skipif("stand-in" not in os.environ.get("LD_LIBRARY_PATH", ""), reason="needs the stand-in")
+
+
+def kernel(body, parameters="int *x"):
+    return tgd.RawKernel(f'extern "C" __global__ void own({parameters}) {{ {body} }}', "own", language="cuda")
+
+
+def test_kernels_by_hand_in_either_language(cluster):
+    assert cluster.devices[0].backend == "cuda"
+    x = Tensor([1, 2, 3, 4])
+    kernel("x[blockIdx.x * blockDim.x + threadIdx.x] *= by;", "int *x, short by").launch(
+        4, x, np.int16(3), local_size=2
+    )
+    tgd.RawKernel("__kernel void add(__global int *x) { x[get_global_id(0)] += 1; }", "add").launch(4, x)
+    assert (x * 2).tolist() == [8, 14, 20, 26]
+
+
+def test_a_failed_build_and_a_wrong_launch_cost_nothing(cluster):
+    x = Tensor([1, 2])
+    with pytest.raises(tgd.CompileError, match="no_such_name"):
+        kernel("x[0] = no_such_name;").launch(1, x)
+    with pytest.raises(tgd.CompileError, match='extern "C"'):
+        tgd.RawKernel("__global__ void own(int *x) {}", "own", "cuda").launch(1, x)
+    with pytest.raises(tgd.DeviceError, match=r"arguments of \[8, 4\] bytes, not \[8, 8\]"):
+        kernel("", "int *x, float y").launch(1, x, np.float64(1))
+    assert x.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("body", "status"), [("x[1l << 40] = 1;", "ILLEGAL_ADDRESS"), ("*(int *)((char *)x + x[0]) = 1;", "MISALIGNED")]
+)
+def test_a_faulting_kernel_costs_only_its_own_client(body, status):
+    with serving(*ON_LOOPBACK) as (_, address), tgd.connect(address):
+        kept = Tensor([1, 2]).realize()
+        with tgd.connect(address), pytest.raises(tgd.DeviceError, match=status):
+            kernel(body).launch(1, x := Tensor([1, 2]))
+            x.numpy()
+        assert (kept + 1).tolist() == [2, 3]
+
+
+def test_one_graph_spans_cards_and_other_back_ends():
+    with (
+        serving(*ON_LOOPBACK, "--devices", "0,0") as (_, cards),
+        serving(TGD_BACKEND="opencl") as (_, opencl),
+        serving(TGD_BACKEND="cpu") as (_, cpu),
+        tgd.connect(cards, opencl, cpu) as cluster,
+    ):
+        assert [device.backend for device in cluster.devices] == ["cuda", "cuda", "opencl", "cpu"]
+        step = tgd.jit(lambda x: (x.shard(cluster.devices, 0) * 2).sum(0).to(cluster.devices[1]) + 1)
+        for x in np.arange(3 * 8 * 5, dtype=np.float32).reshape(3, 8, 5):
+            np.testing.assert_array_equal(step(Tensor(x)).numpy(), 2 * x.sum(0) + 1)
+
+
+@stand_in_only
+def test_a_replay_with_new_addresses_and_variables_only_updates_its_graph(tmp_path):
+    step, rows = tgd.jit(lambda x, n: ((x[:n] + 1).contiguous() * 2).contiguous().sum(1)), Variable("rows", 0, 6)
+    with serving(*ON_LOOPBACK, STAND_IN_CALLS=str(calls := tmp_path / "calls")) as (_, address), tgd.connect(address):
+        inputs = [(x := np.full((6, 3), n, np.int32), Tensor(x).realize()) for n in (1, 6, 0, 3, 5, 2)]
+        for at, (x, tensor) in enumerate(inputs):
+            calls.write_text("" if at == 2 else calls.read_text())
+            np.testing.assert_array_equal(step(tensor, rows.bind(n := x[0, 0])).numpy(), 2 * (x[:n] + 1).sum(1))
+    counts = Counter(calls.read_text().split())
+    assert [counts[name] for name in ("cuGraphLaunch", "cuGraphCreate", "cuLaunchKernel")] == [4, 0, 0]
+
+
+@stand_in_only
+def test_visible_devices_are_honoured_and_two_cards_copy_to_each_other():
+    assert_refused(run_tgd("serve", *ON_LOOPBACK, CUDA_VISIBLE_DEVICES=""), "NO_DEVICE")
+    with serving(*ON_LOOPBACK, CUDA_VISIBLE_DEVICES="1,0") as (_, address), tgd.connect(address) as cluster:
+        assert [device.name for device in cluster.devices] == ["Stand-in 1", "Stand-in 0"]
+        assert ((Tensor([1, 2]) * 2).to(cluster.devices[1]) + 1).tolist() == [3, 5]
+
+
+def test_without_the_extra_it_says_what_to_install(tmp_path):
+    (tmp_path / "cuda.py").touch()
+    assert_refused(
+        run_tgd("serve", *ON_LOOPBACK, PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"),
+        "tgd[cuda13]",
+        "tgd[cuda12]",
+    )
+
+
+def test_a_tiny_llama_gives_the_tokens_of_transformers(cluster, hosts, tmp_path):
+    reference = save_tiny_model(tmp_path, num_hidden_layers=2)
+    generator = tgd.models.Generator(tgd.models.load(tmp_path, hosts[:2]))
+    assert list(generator.generate([5, 6, 7], 8)) == greedy(reference, [5, 6, 7], 8)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])
+def test_a_llama_builds_for_each_architecture(hosts, tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(
+        hosts[0], "info", msgspec.structs.replace(hosts[0].info, compute_capability=int(architecture[3:]))
+    )
+    monkeypatch.setattr(Planner.of(hosts[0])._library, "_programs", {})  # they were made for another architecture
+    Planner.of(hosts[0])._plans.clear()
+    save_tiny_model(tmp_path, num_hidden_layers=1, hidden_size=128, intermediate_size=256)
+    model = tgd.models.load(tmp_path, hosts[:1], quantize="q4_0")
+    items = model(Tensor([[5]]), Variable("at", 0, 47).bind(3), model.new_caches(48)).argmax(-1).schedule()
+    with tgd.opt_in(tensor_cores=True):
+        items += (Tensor.empty(64, 64, dtype="float16") @ Tensor.empty(64, 64, dtype="float16")).schedule()
+    assert "mma.sync" in items[-1].program.source
+    for item in (item for item in items if item.program):
+        assert len(cubins.build(item.program.source, architecture).kernels[item.name]) == len(item.args)
+
+
+@stand_in_only
+def test_the_stand_in_is_strict():
+    script = """
+from cuda.bindings import driver as cu
+def status(result): print(result[0].name.removeprefix("CUDA_ERROR_"))
+status(cu.cuMemAlloc(8))
+cu.cuInit(0)
+status(cu.cuMemAlloc(8))
+first, second = (cu.cuDevicePrimaryCtxRetain(cu.cuDeviceGet(n)[1])[1] for n in (0, 1))
+cu.cuCtxSetCurrent(first)
+memory, host, stream = cu.cuMemAlloc(8)[1], cu.cuMemHostAlloc(16, 0)[1], cu.cuStreamCreate(1)[1]
+status(cu.cuMemcpyHtoDAsync(memory, host, 9, stream))
+cu.cuMemFree(memory)
+status(cu.cuMemcpyHtoDAsync(memory, host, 8, stream))
+cu.cuCtxSetCurrent(second)
+status(cu.cuStreamSynchronize(stream))
+"""
+    statuses = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert statuses == ["NOT_INITIALIZED", "INVALID_CONTEXT", "INVALID_VALUE", "INVALID_VALUE", "INVALID_HANDLE"]
