@@ -37,6 +37,7 @@ class Dialect(NamedTuple):
     narrow: str
     widen_scalar: str  # a faster body for one number, if there is one
     computes_on_vectors: bool  # or else they are only loaded and stored, at multiples of their size
+    int8: str = "char"
     wraps_shifts: bool = True  # whether it takes a shift's count modulo the width by itself
     group_size: str = ""  # a line before a kernel, so that it is built with few enough registers for its group
     speller: type[Speller] = Speller  # a subclass spells what no format can

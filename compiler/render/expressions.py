@@ -65,6 +65,7 @@ class Speller:
             name = {2: "ushort", 4: "float", 8: "double"}[dtype.itemsize]
         else:
             name = ("u" if dtype.kind == "uint" else "") + _INTEGERS[dtype.itemsize]
+            name = self.dialect.int8 if dtype is dtypes.int8 else name
         return self.dialect.vector.format(type=name, n=lanes) if lanes > 1 else name
 
     def constant(self, value: Number, dtype: DType) -> str:

@@ -46,5 +46,6 @@ template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x ==
     narrow='ushort y; __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;',
     widen_scalar="",
     computes_on_vectors=False,
+    int8="signed char",  # on an Arm host, a plain one is unsigned
     wraps_shifts=False,
 )

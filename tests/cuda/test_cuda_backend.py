@@ -34,6 +34,10 @@ def test_kernels_by_hand_in_either_language(cluster):
     assert (x * 2).tolist() == [8, 14, 20, 26]
 
 
+def test_small_integers_keep_their_sign(cluster):
+    assert (Tensor(np.int8([-100, 5])).int() * 2).tolist() == [-200, 10]
+
+
 def test_a_failed_build_and_a_wrong_launch_cost_nothing(cluster):
     x = Tensor([1, 2])
     with pytest.raises(tgd.CompileError, match="no_such_name"):

@@ -28,11 +28,11 @@ _TEST = """extern "C" __global__ void mirror(int *x, int factor) {
 
 
 def discover() -> list[Offer]:
+    call(cu.cuInit, 0)
     try:
-        call(cu.cuInit, 0)
         compiler = "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
-    except (RuntimeError, OSError) as error:  # a library is missing
-        raise DeviceError(f"cannot be loaded: {error}") from None
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(f"cannot load NVRTC: {error}") from None
     version = call(cu.cuDriverGetVersion)
     driver = f"NVIDIA CUDA {version // 1000}.{version % 1000 // 10}, NVRTC {compiler}"
     ordinals = range(call(cu.cuDeviceGetCount))

@@ -8,7 +8,7 @@ from typing import Any
 
 from tgd.runtime.errors import DeviceError, OutOfMemory
 
-EXTRAS = "`pip install 'tgd[cuda13]'` for an NVIDIA driver from 580 on, or `'tgd[cuda12]'` from 525 on"
+EXTRAS = "`pip install 'tgd[cuda13]'` for drivers from 580 and cards from Turing on, or else `'tgd[cuda12]'`"
 try:
     from cuda.bindings import driver as cu
     from cuda.bindings import nvrtc
@@ -20,7 +20,10 @@ __all__ = ["EXTRAS", "Context", "call", "cu", "nvrtc"]
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
     """The function's one result, or else a list of them."""
-    status, *results = function(*args)
+    try:
+        status, *results = function(*args)
+    except (RuntimeError, OSError) as error:  # the driver, or this function of it, is missing
+        raise DeviceError(f"cannot call {function.__name__}: {error}") from None
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemory(f"ran out of memory in {function.__name__}")
     if status:

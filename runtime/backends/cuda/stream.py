@@ -44,9 +44,10 @@ class Stream:
         return self.last
 
     def has_ended(self, event: Event) -> bool:
+        is_over = self._is_over(event)  # first, so that what an ended fence has needed is let go
         while self._running and self._is_over(self._running[0][0]):
             self._running.popleft()
-        return self._is_over(event)
+        return is_over
 
     def times(self, fences: Sequence[Fence]) -> Times:
         """An event on an idle stream pins the card's clock between two readings of ours."""

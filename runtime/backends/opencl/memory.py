@@ -29,7 +29,7 @@ class Memory(interface.Memory):
             if host is None:
                 self.buffer = cl.Buffer(copies.context, cl.mem_flags.READ_WRITE, size)
                 # A driver may put the allocation off, and would then run out in the middle of a graph.
-                cl.enqueue_fill_buffer(copies, self.buffer, b"\0", 0, 1).wait()
+                cl.enqueue_copy(copies, self.buffer, np.zeros(1, np.uint8))
             else:
                 self.buffer = cl.Buffer(copies.context, cl.mem_flags.USE_HOST_PTR, hostbuf=host)
         except (MemoryError, cl.Error) as error:

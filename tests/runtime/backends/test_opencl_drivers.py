@@ -65,10 +65,10 @@ def test_a_refused_group_names_the_kernels_limit(device, offer):
 def test_memory_that_runs_out_at_its_first_use_runs_out_at_once(device, monkeypatch):
     def fail(*_):
         raise cl.MemoryError(
-            cl._cl._ErrorRecord("clEnqueueFillBuffer", cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, "")
+            cl._cl._ErrorRecord("clEnqueueWriteBuffer", cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, "")
         )
 
-    monkeypatch.setattr(cl, "enqueue_fill_buffer", fail)
+    monkeypatch.setattr(cl, "enqueue_copy", fail)
     with pytest.raises(OutOfMemory, match=r"cannot hold 1\.0 MiB"):
         device.allocate(1 << 20)
 

@@ -21,7 +21,7 @@ _INSTRUCTIONS = {
 
 
 def compile_library(source, language, path, *flags):
-    """An access at an address that is no multiple of its size traps."""
+    """An access at an address that is no multiple of its size traps. A plain char is unsigned, as on Arm hosts."""
     command = [
         Path(ziglang.__file__).with_name("zig"),
         "cc",
@@ -31,7 +31,15 @@ def compile_library(source, language, path, *flags):
         "-w",
         "-fPIC",
     ]
-    command += ["-shared", "-nostdlib", "-nostdinc", "-fno-stack-protector", "-fno-strict-aliasing", "-g0"]
+    command += [
+        "-shared",
+        "-nostdlib",
+        "-nostdinc",
+        "-fno-stack-protector",
+        "-fno-strict-aliasing",
+        "-g0",
+        "-funsigned-char",
+    ]
     command += ["-fno-sanitize=all", "-fsanitize=alignment", "-fsanitize-trap=alignment", *flags]
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"source.{language}")).write_text(source)
