@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tgd.client.cluster import Device
+from tgd.client.lazy.dlpack import from_dlpack
 from tgd.client.lazy.values import buffers_of, stored
 from tgd.compiler.ir.ops import Shape
 from tgd.compiler.ir.uop import UOp
@@ -26,7 +27,7 @@ def as_array(data: Any, dtype: DType | None) -> npt.NDArray[Any]:
     if isinstance(data, bytes | bytearray):
         return np.frombuffer(data, (dtype or dtypes.uint8).dtype)
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
-        return _from_dlpack(data)
+        return from_dlpack(data)
     try:
         array = np.asarray(data)
     except ValueError as error:
@@ -44,14 +45,6 @@ def as_array(data: Any, dtype: DType | None) -> npt.NDArray[Any]:
             return np.array(data, dtype.dtype) if dtype.is_integer else array.astype(dtype.dtype)
     except OverflowError as error:
         raise ValueError(f"{error}: pass a wider dtype") from None
-
-
-def _from_dlpack(data: Any) -> npt.NDArray[Any]:
-    if hasattr(data, "detach"):  # PyTorch exports nothing that wants a gradient
-        data = data.detach()
-    if str(getattr(data, "dtype", "")).endswith("bfloat16"):  # and NumPy imports no bfloat16
-        return np.from_dlpack(data.float()).astype(dtypes.bfloat16.dtype)
-    return np.from_dlpack(data)
 
 
 def upload(array: npt.NDArray[Any], dtype: DType | None, device: Device) -> UOp:

@@ -36,7 +36,6 @@ def live_values() -> Iterator[UOp]:
 
 class TensorBase:
     __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_recorder", "_requires_grad", "_uop")
-    __array_ufunc__ = None  # so that `array + tensor` is the tensor's to work out
 
     training: ClassVar[bool] = False
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from tgd.client.lazy.values import output
 from tgd.client.tensor.networks import Networks
 from tgd.compiler.ir import derive
+from tgd.compiler.ir.equality import writing_kernel
 from tgd.compiler.ir.ops import Custom, Op, Param, Shape, Split
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.kernel.custom import adopt, outputs_of
@@ -39,9 +40,7 @@ class CustomKernels(Networks):
         count = len(home) if isinstance(home, tuple) else 1
         splits = _splits(nodes) if isinstance(home, tuple) else (None,) * len(nodes)
         parts = list(zip(*(part_shapes(node.shape, split, count) for node, split in zip(nodes, splits))))
-        kernels = {
-            shapes: adopt(fxn(*map(_pointer, range(len(nodes)), nodes, shapes))) for shapes in dict.fromkeys(parts)
-        }
+        kernels = {shapes: adopt(_written(fxn, nodes, shapes)) for shapes in dict.fromkeys(parts)}
         outputs = tuple(sorted({at for kernel in kernels.values() for at in outputs_of(kernel)}))
         if not outputs:
             raise ValueError("the kernel stores to none of its tensors")
@@ -84,6 +83,11 @@ def outputs_by_first(order: Sequence[UOp]) -> dict[UOp, list[UOp]]:
         if node.op is Op.CUSTOM:
             found.setdefault((node.src, node.arg._replace(position=0)), []).append(node)
     return {outputs[0]: outputs for outputs in found.values()}
+
+
+def _written(fxn: Callable[..., UOp], nodes: Sequence[UOp], shapes: Sequence[Shape]) -> UOp:
+    with writing_kernel():
+        return fxn(*map(_pointer, range(len(nodes)), nodes, shapes))
 
 
 def _pointer(position: int, node: UOp, shape: Shape) -> UOp:

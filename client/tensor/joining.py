@@ -98,7 +98,9 @@ class Joining(Reductions):
 
 def _parts(first: Any, others: Sequence[Any]) -> list[Any]:
     """Lets `Tensor.cat([a, b])` mean `a.cat(b)`."""
-    parts = [*first, *others] if isinstance(first, list | tuple) else [first, *others]
+    if isinstance(first, list | tuple) and others:
+        raise TypeError("the tensors come in one list, or one by one, but not both; give the axis as dim=")
+    parts = list(first) if isinstance(first, list | tuple) else [first, *others]
     if not parts or not all(isinstance(part, Joining) for part in parts):
         raise TypeError("only one or more tensors can be joined; give the axis as dim=")
     return parts

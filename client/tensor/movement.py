@@ -9,12 +9,12 @@ from typing import Any, Self
 from tgd.client.lazy.tracing import require_natural
 from tgd.client.lazy.values import reshaped
 from tgd.client.tensor.base import Axes, spread_out
-from tgd.client.tensor.storage import Storage
+from tgd.client.tensor.exchange import Exchange
 from tgd.compiler.ir.ops import Lattice, Op, Shape, Size, Windows
 from tgd.compiler.sizes import exact_quotient, product, tidy
 
 
-class Movement(Storage):
+class Movement(Exchange):
     __slots__ = ()
 
     def reshape(self, *shape: Any) -> Self:

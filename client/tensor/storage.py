@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import numpy.typing as npt
 
 from tgd.client.cluster import Cluster, Device
@@ -212,16 +211,3 @@ class Storage(TensorBase):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
-        if copy is False:
-            raise ValueError("a tensor is on a device, so an array of it has to be a copy")
-        return self.numpy().astype(dtype or self.dtype.dtype, copy=False)
-
-    def __dlpack__(self, **options: Any) -> Any:
-        if options.pop("copy", None) is False:
-            raise BufferError("a tensor is on a device, so it can only be exported as a copy")
-        return self.numpy().__dlpack__(**options)
-
-    def __dlpack_device__(self) -> Any:
-        return np.empty(0).__dlpack_device__()

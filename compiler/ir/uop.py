@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
+from tgd.compiler.ir.equality import equality
 from tgd.compiler.ir.node import Node
 from tgd.compiler.ir.ops import (
     BITWISE,
@@ -120,6 +121,7 @@ class UOp(Node):
     __lt__, __gt__ = _binary(Op.LT), _binary(Op.LT, True)
     __le__, __ge__ = _binary(Op.LE), _binary(Op.LE, True)
     eq, ne, minimum, maximum = _binary(Op.EQ), _binary(Op.NE), _binary(Op.MIN), _binary(Op.MAX)
+    __eq__, __ne__, __hash__ = equality(eq), equality(ne), object.__hash__
     exp, exp2, log, log2 = _function("exp"), _function("exp2"), _function("log"), _function("log2")
     sqrt, sin, cos, tanh = _function("sqrt"), _function("sin"), _function("cos"), _function("tanh")
     erf, sigmoid = _function("erf"), _function("sigmoid")
@@ -210,7 +212,7 @@ class UOp(Node):
         conditions: list[UOp] = list(self.src[2:])
         if where is not None:
             if not isinstance(where, UOp):
-                raise TypeError(f"where is a value of the kernel, not {where!r}: compare with eq and ne, not == and !=")
+                raise TypeError(f"where is a value of the kernel, not {where!r}: compare sizes with eq and ne")
             conditions = [functools.reduce(operator.and_, conditions, where.cast(dtypes.bool))]
         return UOp(Op.STORE, VOID, (pointer, index, self.like(value).cast(self.dtype), *conditions), self.arg)
 
@@ -268,7 +270,8 @@ class UOp(Node):
         return evaluate(named.to_expr(), {})
 
     def __bool__(self) -> bool:
-        raise TypeError(f"{self!r} is not known while the graph is built, so it has no truth value")
+        advice = "for `if`, `and`, `or`, `not`, `in`, `min` and `max`, write where, &, |, ~, minimum and maximum"
+        raise TypeError(f"{self!r} is not known while the graph is built, so it has no truth value: {advice}")
 
     def __repr__(self) -> str:
         if self.op is Op.CONST:

@@ -360,12 +360,32 @@ I = UOp.range(8, 0)  # noqa: E741
             KernelOptError,
             "local memory",
         ),
+        (lambda out: 1 if out[I] == 0 else 2, TypeError, "no truth value.*write where"),
+        (lambda out: out[I] != 0 and out[I] < 5, TypeError, "no truth value"),
+        (lambda out: out[I] in (0, 1), TypeError, "no truth value"),
+        (lambda out: I in range(3), TypeError, "no truth value"),
+        (lambda out: max(out[I], 0), TypeError, "no truth value"),
+        (lambda out: out[I].store(out == 0).end(I).sink(), TypeError, "not a value"),
         (divergent, KernelOptError, "differ in their number of turns"),
     ],
 )
 def test_mistakes_are_named(cluster, fxn, error, words):
     with pytest.raises(error, match=words):
         Tensor.empty(8).custom_kernel(fxn=fxn)[0].realize()
+
+
+def test_equality_compares_values_in_a_kernel_and_nodes_elsewhere(cluster):
+    def compare(out, a):
+        i = UOp.range(a.shape[0], 0)
+        assert a.shape[0] == out.shape[0] != 1 and a[i] != None  # noqa: E711
+        tests = a[i] == 0, np.float32(2) == a[i], a[i] != a[i], i == 3, (a[i] > 1) == np.True_, a[i] == a[3 - i]
+        bits = sum(test.where(1 << at, 0) for at, test in enumerate(tests))
+        return out[i].store(bits, where=i != 4).end(i).sink()
+
+    array, n = np.float32([0, 2, np.nan, 0, 7]), Variable("n", 1, 5).bind(5)
+    out = Tensor.full(n, -1).custom_kernel(Tensor(array)[:n], fxn=compare)[0]
+    assert out.tolist() == [1 + 32, 2 + 16, 4, 1 + 8 + 32, -1]
+    assert (I == I, I == 0, I != I + 1) == (True, False, True)
 
 
 def test_a_missing_or_wrong_gradient_is_named(cluster):

@@ -1,0 +1,83 @@
+"""A tensor as other libraries see it: through NumPy's protocols, and DLPack. Each gets a copy of its value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tgd.client.lazy.dlpack import HOST, to_dlpack
+from tgd.client.tensor.storage import Storage
+
+# NumPy would leave these to the tensor's attribute of the same name, which has other arguments or another meaning.
+_DELEGATING = frozenset[Any](
+    (np.all, np.amax, np.amin, np.any, np.max, np.mean, np.min, np.nonzero, np.prod, np.size, np.std, np.sum, np.var)
+) | {np.moveaxis, np.rollaxis}
+_REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.power: "__rpow__",
+    np.matmul: "__rmatmul__",
+    np.bitwise_and: "__rand__",
+    np.bitwise_or: "__ror__",
+    np.bitwise_xor: "__rxor__",
+    np.left_shift: "__rlshift__",
+    np.right_shift: "__rrshift__",
+}
+_MIRRORED: dict[np.ufunc, str] = {
+    np.less: "__gt__",
+    np.less_equal: "__ge__",
+    np.greater: "__lt__",
+    np.greater_equal: "__le__",
+    np.equal: "__eq__",
+    np.not_equal: "__ne__",
+}
+
+
+class Exchange(Storage):
+    __slots__ = ()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        if copy is False:
+            raise ValueError("a tensor is on a device, so an array of it has to be a copy")
+        return self.numpy().astype(dtype or self.dtype.dtype, copy=False)
+
+    def __array_function__(self, function: Any, types: object, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        run = function.__wrapped__  # NumPy's own code, which does not come back here
+        if function in _DELEGATING:
+            return run(*map(_read, args[:1]), *args[1:], **_read_all(keywords))
+        return run(*args, **keywords)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        """`array + tensor` arrives here, and is the tensor's to work out. `np.exp(tensor)` is NumPy's."""
+        if method == "__call__" and not keywords and isinstance(left := inputs[0], np.ndarray | np.generic):
+            if ufunc in _REFLECTED:
+                return getattr(self, _REFLECTED[ufunc])(left)
+            if ufunc in _MIRRORED:  # for which NumPy has made an array of a number
+                return getattr(self, _MIRRORED[ufunc])(np.asarray(left)[()])
+        written = inputs[:1] if method == "at" else keywords.get("out", ())
+        if any(isinstance(target, Exchange) for target in written):
+            raise TypeError(f"np.{ufunc.__name__} cannot write to a tensor: use assign()")
+        return getattr(ufunc, method)(*map(_read, inputs), **_read_all(keywords))
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("a tensor is on a device, so it can only be exported as a copy")
+        return to_dlpack(self.numpy(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return HOST
+
+
+def _read(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Exchange) else value
+
+
+def _read_all(keywords: dict[str, Any]) -> dict[str, Any]:
+    """What is to be written to stays a tensor, and so is refused: nobody would see a write to a copy."""
+    return {name: value if name == "out" else _read(value) for name, value in keywords.items()}
