@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -99,6 +100,7 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str
         with safetensors.safe_open(path, "numpy"):
             pass  # it checks the header against the file, but does not tell where each tensor lies
     except (safetensors.SafetensorError, OSError) as error:
+        refuse_pickle(path)
         raise FormatError(f"{path} is damaged, or not a safetensors file: {error}") from None
     start = 8 + int.from_bytes(file.read(0, 8), "little")
     header = json.loads(file.read(8, start - 8))
@@ -112,6 +114,18 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str
         extent = _Extent(file, start + begin, end - begin)
         tensors[name] = Tensor(stored(extent, tuple(entry["shape"]), _TYPES[entry["dtype"]], home))
     return tensors
+
+
+def refuse_pickle(path: Path) -> None:
+    """For a file that is not what was wanted: says so if `torch.save` wrote it, as a zip file or a bare pickle."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(512)
+        is_torch = path.suffix in (".pt", ".pth", ".bin", ".ckpt") or b"/data.pkl" in start
+        if is_torch and start.startswith((b"PK\x03\x04", b"\x80")):
+            raise FormatError(
+                f"{path} is a PyTorch pickle, which tgd does not read. In PyTorch, write tensors with "
+                "safetensors.torch.save_file, a language model with save_pretrained, or others with torch.onnx.export"
+            ) from None
 
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, str]:

@@ -84,3 +84,11 @@ def test_a_save_that_fails_leaves_the_old_file(cluster, path):
         tgd.save({"fine": Tensor([1.0]), "spoiled": spoiled}, path)
     assert path.read_bytes() == before
     assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pytorch_checkpoint_is_named_wherever_a_file_is_taken(tmp_path, is_zip):
+    torch.save({"w": torch.ones(2)}, path := tmp_path / "model.pt", _use_new_zipfile_serialization=is_zip)
+    for load in (tgd.load, tgd.onnx.load):
+        with pytest.raises(tgd.FormatError, match=r"model\.pt is a PyTorch pickle.*safetensors"):
+            load(path)

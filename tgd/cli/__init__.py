@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -46,6 +47,7 @@ def main() -> None:
     atexit.register(gc.freeze)  # commands close what they open, and a last search for cycles can take 0.3 s
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = lambda message, *_, **__: f"tgd: {message}\n"
     try:
         sys.exit(app(prog_name="tgd", standalone_mode=False))
     except (KeyboardInterrupt, typer.Abort):

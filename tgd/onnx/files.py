@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from tgd.client.files import refuse_pickle
 from tgd.onnx.values import SMALL, Array, Weight, element_type
 from tgd.runtime.dtypes import DType
 from tgd.runtime.errors import FormatError
@@ -31,6 +32,7 @@ class Source:
         try:
             return onnx.load_model_from_string(self.path.read_bytes())
         except DecodeError:
+            refuse_pickle(self.path)
             raise self.damaged("it cannot be parsed") from None
 
     def read_tensor(self, tensor: onnx.TensorProto) -> Array | Weight:
