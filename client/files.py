@@ -17,6 +17,7 @@ import numpy as np
 import safetensors
 
 from tgd.client.cluster import Device
+from tgd.client.lazy.plans import lock_of
 from tgd.client.lazy.tracing import forbid_in_capture
 from tgd.client.lazy.values import buffers_of, split_of, stored
 from tgd.client.tensor import Tensor
@@ -158,6 +159,7 @@ def save(
             raise TypeError(f"save takes a dict from names to tensors, and got {name!r}: {type(tensor).__name__}")
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise TypeError("metadata is a dict from str to str")
+    tensors = _as_of_now(tensors)
     # The widest types go first, which keeps every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     path = Path(path).resolve()
@@ -181,6 +183,14 @@ def save(
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _as_of_now(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Their values at one moment, which the steps of another thread leave alone."""
+    if not tensors:
+        return {}
+    with lock_of(next(iter(tensors.values())).uop):
+        return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def _header(tensors: list[tuple[str, Tensor]], metadata: Mapping[str, str] | None) -> bytes:

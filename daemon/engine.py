@@ -6,6 +6,7 @@ import contextlib
 import errno
 import gc
 import os
+import signal
 import time
 import traceback
 from collections.abc import Sequence
@@ -196,6 +197,9 @@ def _listen_near(daemon: Address, gate: sockets.Gate | None) -> tuple[sockets.So
 
 
 def main() -> None:
+    # A job scheduler signals all of a job's processes, and the client may then want to save. The supervisor decides.
+    for request in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(request, signal.SIG_IGN)
     try:
         Engine(Parent()).run()
     except BaseException:

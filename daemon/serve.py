@@ -81,7 +81,7 @@ def serve(options: Options) -> None:
 
 
 class _Signals:
-    """SIGTERM and SIGHUP drain. Ctrl-C, or a second SIGTERM, stops at once."""
+    """SIGTERM and SIGHUP drain. Ctrl-C, or a second SIGTERM, stops at once. Those of the user are for clients."""
 
     def __init__(self) -> None:
         self.is_urgent = False
@@ -89,6 +89,8 @@ class _Signals:
         for request in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if request != signal.SIGHUP or signal.getsignal(request) != signal.SIG_IGN:  # as under nohup
                 signal.signal(request, self._handle)
+        for warning in (signal.SIGUSR1, signal.SIGUSR2):  # which a job scheduler may send to all of a job's processes
+            signal.signal(warning, signal.SIG_IGN)
 
     def wake(self, loop: Loop) -> None:
         """Has each signal end the loop's wait, so that it takes effect at once."""

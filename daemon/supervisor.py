@@ -225,10 +225,14 @@ class Supervisor:
                 self._clients.end(client, _REVOKED)
             elif client.engine.offset is None and time.monotonic() - client.start > _START_SECONDS:
                 self._clients.end(client, Failure("DeviceError", "cannot start an engine: its driver hangs"))
-            elif self._drained_at and (client.idleness > _DRAINED_IDLENESS or time.monotonic() > self._drained_at):
+            elif self._drained_at and (self._has_paused(client) or time.monotonic() > self._drained_at):
                 self._clients.end(client, _SHUT_DOWN)
         if self._drained_at is None:
             self._engines.pass_time(seconds)
+
+    def _has_paused(self, client: Client) -> bool:
+        """A private daemon's owner has probably had the same signal, and may take a while to come to its checkpoint."""
+        return self._host.options.owner is None and client.idleness > _DRAINED_IDLENESS
 
     def _tell(self, route: bytes, message: wire.FromSupervisor) -> None:
         sockets.send(self._host.socket, route, encode(message))

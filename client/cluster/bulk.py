@@ -29,7 +29,6 @@ def upload(network: Network, link: Link, handle: int, offset: int, data: memoryv
     is_borrowed = len(pieces) > 1
     for start, piece in pieces:
         with network.lock_with_room(link):
-            network.make_room(link)
             if len(piece) <= INLINE:
                 link.add(Write(handle, start, bytes(piece), is_kept), len(piece))
             else:
@@ -48,7 +47,6 @@ def download(network: Network, link: Link, handle: int, offset: int, into: memor
     while pieces or asked:
         if pieces and len(asked) <= _OPEN_REQUESTS // 2:
             with network.lock_with_room(link):
-                network.make_room(link)
                 for _ in range(min(len(pieces), _OPEN_REQUESTS // 2)):
                     start, piece = pieces.popleft()
                     asked.append((link.read(handle, start, len(piece)), piece))
@@ -58,6 +56,8 @@ def download(network: Network, link: Link, handle: int, offset: int, into: memor
 
 
 def take(network: Network, link: Link, request: Request, into: memoryview) -> None:
+    if request.answer is None:
+        network.wait(link, lambda: request.answer is not None)
     with uninterrupted:  # freeing a ZeroMQ frame would swallow a KeyboardInterrupt
         data = network.answer(link, request)
         if not isinstance(data, memoryview) or len(data) != len(into):
@@ -78,7 +78,6 @@ def _not_recalled(network: Network, link: Link, handle: int, pieces: Sequence[Pi
     for start, piece in pieces:
         question = partial(Recall, handle=handle, offset=start, size=len(piece), digest=blake3(piece).digest())
         with network.lock_with_room(link):
-            network.make_room(link)
             requests.append(link.ask(question))
             link.flush()
     answers = [network.answer(link, request) for request in requests]

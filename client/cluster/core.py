@@ -60,7 +60,7 @@ class Cluster:
 
     @staticmethod
     def of(device: Device) -> Cluster:
-        for cluster in OPEN:
+        for cluster in tuple(OPEN):  # another thread may close one
             if cluster._network is device._network:
                 device._network.check_usable(device.host)
                 return cluster
@@ -92,9 +92,10 @@ class Cluster:
 
     def close(self) -> None:
         """Ends the sessions, which frees all of this cluster's memory and abandons its unfinished work."""
-        if self not in OPEN:
+        try:
+            OPEN.remove(self)
+        except ValueError:
             return
-        OPEN.remove(self)
         atexit.unregister(self.close)
         self._caches.clear()
         if self._network.is_inherited:

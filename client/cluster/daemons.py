@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ class Daemon:
     ) -> None:
         self._log = log.open("a+", errors="replace") if log else tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._log_start = self._log.tell()
-        owned = [] if log else ["--owner", str(os.getpid()), "--drain", "0"]
+        owned = [] if log else ["--owner", str(os.getpid())]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tgd", "serve", *owned, *options],
             stdin=subprocess.DEVNULL,
@@ -48,7 +49,7 @@ class Daemon:
         raise DeviceError(f"the daemon did not start: {reason}")
 
     def terminate(self) -> None:
-        self._process.terminate()
+        self._process.send_signal(signal.SIGINT)  # at SIGTERM it would wait for its clients
 
     def wait(self) -> None:
         try:

@@ -38,8 +38,9 @@ class Device:
         """A buffer of `size` bytes, with arbitrary contents. OutOfMemory names `origin`, or else the caller's line."""
         size = _checked_size(size)
         network = self._network
-        with network.lock_with_room(self._link):
-            network.make_room(self._link)
+        with network.lock:  # it needs no credit, since it leaves the engine no work
+            network.check(self._link)
+            self._link.flush_if_crowded()
             handle = next(network.handles)
             self._link.add(Alloc(handle, self.index, size, self._link.shortened(origin or user_line())))
             return Buffer(self, size, handle)
@@ -55,17 +56,18 @@ class Device:
         """
         language = language if format is None else format
         program = Program(self, source, LANGUAGES.get(language, language))
-        with self._network.lock_with_room(self._link):
-            self._build(program, user_line())
+        self._build(program, user_line())
+        with self._network.lock:
             self._link.flush()
         return program
 
     def _build(self, program: Program, origin: str) -> int:
         if program.handle is None:
-            self._network.make_room(self._link)
-            program.handle = next(self._network.handles)
-            build = Build(program.handle, self.index, program.format, program.source, origin[:MAX_LABEL])
-            self._link.add(build, len(program.source))
+            with self._network.lock_with_room(self._link):
+                if program.handle is None:
+                    program.handle = next(self._network.handles)
+                    build = Build(program.handle, self.index, program.format, program.source, origin[:MAX_LABEL])
+                    self._link.add(build, len(program.source))
         return program.handle
 
     def _write(self, buffer: Buffer, data: memoryview, cache: bool) -> None:

@@ -42,13 +42,10 @@ class Graph:
         for index, item in enumerate(self.items):
             if not isinstance(item, ExecItem):
                 raise TypeError(f"item {index} of the schedule is a {type(item).__name__}, not an ExecItem")
-        links = {self._device(buffer.device)._link for item in self.items for buffer in item.writes}
-        with network.lock_with_room(*links):
-            for index, item in enumerate(self.items):
-                self._add(index, item)
-            captures = {link: self._capture(part) for link, part in self._parts.items()}
-            for link in self._parts:
-                network.make_room(link)
+        for index, item in enumerate(self.items):
+            self._add(index, item)
+        captures = {link: self._capture(part) for link, part in self._parts.items()}
+        with network.lock_with_room(*self._parts):
             network.introduce(self._pairs)
             for link, (capture, size) in captures.items():
                 link.add(capture, size)
@@ -85,8 +82,6 @@ class Graph:
         values, network, parts = self._check_values(variables), self._network, self._parts
         wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE][:_MAX_PREFETCHES]
         with network.lock_with_room(*parts):
-            for link in parts:
-                network.make_room(link)
             resolved = self._resolve(bindings, standing)
             network.introduce(self._pairs)  # anew, if they were cut off from each other
             self._replays += 1

@@ -1,71 +1,113 @@
-"""Holds Ctrl-C back for the moment that it takes to send or receive a message and to note that it was.
+"""Holds signal handlers back for the moment that it takes to send a message, or to run an update, and to note that.
 
-Python raises KeyboardInterrupt between any two steps, and pyzmq even from a call that has succeeded. A session whose
-two sides no longer agree on what was sent is lost, with all of its tensors.
+Python runs a handler between any two steps, and pyzmq even within a call that has succeeded. The handler may raise, as
+Ctrl-C's does, or use the cluster itself, to save a checkpoint. So each is wrapped, and waits for the section's end.
 """
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import signal
 import threading
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_SIGNALS = range(1, 32)  # all but the real-time ones
+# `signal.getsignal` tries to make an enum of the handler, and spends microseconds on the error.
+_current_handler = signal._signal.getsignal  # type: ignore[attr-defined]
+_wrapped: list[object] = []  # each signal's handler, as this module last left them
 
 
 class _Uninterrupted(threading.local):
-    """A context manager, which nests. Python runs signal handlers on the main thread, so only its depth counts."""
+    """A context manager, which nests. Python runs signal handlers on the main thread, so only its state counts."""
 
     depth = 0
-    is_pending = False
+    abortable_depth = 0  # at which Ctrl-C does not wait
+    context: contextvars.Context | None = None  # for handlers to run in
+
+    def __init__(self) -> None:
+        self.pending: dict[int, tuple[_Handler, FrameType | None]] = {}
 
     def __enter__(self) -> None:
+        # A program sets handlers at any time, and a notebook before each cell.
+        if not self.depth and [*map(_current_handler, _SIGNALS)] != _wrapped:
+            _wrap_handlers()
         self.depth += 1
-        # Notebooks put the default handler back before each cell. A program's own handler is left alone.
-        is_default = self.depth == 1 and _current_handler(_SIGINT) is signal.default_int_handler
-        if is_default and threading.current_thread() is threading.main_thread():
-            signal.signal(_SIGINT, _on_interrupt)
 
     def __exit__(self, *exception: object) -> None:
         self.depth -= 1
-        if self.is_pending and not self.depth:
+        if self.pending and not self.depth:
             self.let_through()
 
     def let_through(self) -> None:
         """For a long wait within a section, at a point where nothing is half done."""
-        if self.is_pending:
-            self.is_pending = False
-            raise KeyboardInterrupt
+        try:
+            number, (handler, frame) = self.pending.popitem()  # in one step, since another handler may come between two
+        except KeyError:
+            return
+        try:
+            handler.run(number, frame)
+        finally:
+            self.let_through()
+
+    def abortable(self, work: Callable[[], T]) -> T:
+        """For long work within a section, which can be given up but not entered again: only Ctrl-C gets through."""
+        before = self.abortable_depth
+        try:
+            self.abortable_depth = self.depth
+            return work()
+        finally:
+            self.abortable_depth = before
 
 
-def _on_interrupt(number: int, frame: FrameType | None) -> None:
-    if not uninterrupted.depth:
-        raise KeyboardInterrupt
-    uninterrupted.is_pending = True
+class _Handler:
+    """Stands in for one of the program's."""
+
+    def __init__(self, function: Callable[[int, FrameType | None], Any]) -> None:
+        self.function = function
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        depth, is_ctrl_c = uninterrupted.depth, self.function is signal.default_int_handler
+        if depth and not (is_ctrl_c and depth == uninterrupted.abortable_depth):
+            uninterrupted.pending[number] = self, frame
+        else:
+            self.run(number, frame)
+
+    def run(self, number: int, frame: FrameType | None) -> None:
+        if uninterrupted.context is None:
+            self.function(number, frame)
+        else:
+            uninterrupted.context.copy().run(self.function, number, frame)
 
 
-def restore_default_handler() -> None:
-    if _current_handler(_SIGINT) is _on_interrupt and threading.current_thread() is threading.main_thread():
-        signal.signal(_SIGINT, signal.default_int_handler)
+@contextlib.contextmanager
+def handlers_outside() -> Iterator[None]:
+    """Handlers that run during the block see the context variables from before it: they are no part of a capture."""
+    with uninterrupted:
+        before, uninterrupted.context = uninterrupted.context, contextvars.copy_context()
+    try:
+        yield
+    finally:
+        uninterrupted.context = before
 
 
-class Lock:
-    """A reentrant lock whose holder is not interrupted."""
+def restore_handlers() -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if isinstance(handler := _current_handler(number), _Handler):
+                signal.signal(number, handler.function)
 
-    def __init__(self) -> None:
-        self.inner = threading.RLock()
 
-    def __enter__(self) -> None:
-        uninterrupted.__enter__()
-        while not self.inner.acquire(True, 0.05):
-            if uninterrupted.is_pending:
-                uninterrupted.depth -= 1
-                uninterrupted.let_through()
-
-    def __exit__(self, *exception: object) -> None:
-        self.inner.release()
-        uninterrupted.__exit__()
+def _wrap_handlers() -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if callable(handler := _current_handler(number)) and not isinstance(handler, _Handler):
+                signal.signal(number, _Handler(handler))
+        _wrapped[:] = map(_current_handler, _SIGNALS)
 
 
 uninterrupted = _Uninterrupted()
-_SIGINT = int(signal.SIGINT)
-# `signal.getsignal` tries to make an enum of the handler, and spends microseconds on the error.
-_current_handler = signal._signal.getsignal  # type: ignore[attr-defined]

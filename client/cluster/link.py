@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import cast
 
 import zmq
 from msgspec import Struct
 
+from tgd.client.cluster.bell import Bell
 from tgd.client.cluster.lease import Lease
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire import commands as wire
@@ -21,7 +22,7 @@ from tgd.runtime.wire.waiting import Waiter
 
 _decode = decoder_for(wire.Report)
 _MAX_PENDING = 4096
-_WAIT_MS = 25
+_FD = int(zmq.FD)
 
 
 class Traffic(Struct):
@@ -34,6 +35,12 @@ class Request(Struct):
     """A question to the engine, and its answer once that has come."""
 
     answer: memoryview | Failure | wire.Answer | None = None
+
+
+class _Lead(threading.local):
+    """How far a thread has run ahead: the cost of its batches since it last took an answer."""
+
+    cost = 0
 
 
 class Link:
@@ -54,6 +61,8 @@ class Link:
         self.released: deque[int] = deque()  # handles to free; finalizers add to it from any thread, with no lock
         self.failures: dict[str, Failure] = {}  # that `synchronize` has yet to raise
         self.idleness = 0.0  # seconds since the last batch
+        self.lead = _Lead()
+        self.sleepers: set[Bell] = set()
         self._failure: Failure | None = None
         self._traffic = traffic
         self._waiter = waiter
@@ -72,10 +81,13 @@ class Link:
         self._failure = self.failure or failure
 
     def has_credit(self) -> bool:
-        return self._spent - self._refunded < WINDOW
+        """For the calling thread. A second window is kept for those that have not used up the first."""
+        owed = self._spent - self._refunded
+        return owed < WINDOW or (owed < 2 * WINDOW and self.lead.cost < WINDOW // 2)
 
-    def is_crowded(self) -> bool:
-        return self._inline > BATCH_COST or len(self._pending) > _MAX_PENDING
+    def flush_if_crowded(self) -> None:
+        if self._inline > BATCH_COST or len(self._pending) > _MAX_PENDING:
+            self.flush()
 
     def has_work(self) -> bool:
         return any(not isinstance(command, wire.Free | wire.Record) for command in self._pending)
@@ -122,17 +134,19 @@ class Link:
             self._waiter.expect_long()
         if size > MAX_FRAME:
             self.fail(Failure("ProtocolError", f"{self.name} cannot be sent a batch of {size} bytes"))
-        self._spent += batch.cost(payload)
+        self._spent += (cost := batch.cost(payload))
+        self.lead.cost += cost
+        self._wake_sleepers()
         if is_counted:
             self._traffic.messages_sent += 1
             self._traffic.bytes_sent += size + len(payload or b"")
 
-    def pump(self, wait: bool) -> bool:
-        """Takes in a message, if there is one or, with `wait`, if one comes in a moment."""
+    def pump(self) -> bool:
+        """Takes in a message, if there is one."""
         dialled = self.channel.dialled
-        look = partial(zmq.zmq_poll, [(socket, zmq.POLLIN) for socket in dialled])
-        if not (ready := self._waiter.wait(partial(look, 0), partial(look, _WAIT_MS)) if wait else look(0)):
+        if not (ready := zmq.zmq_poll([(socket, zmq.POLLIN) for socket in dialled], 0)):
             return False
+        self._wake_sleepers()
         socket = cast(sockets.Socket, ready[0][0])
         if not (frames := sockets.receive(socket)):
             return False
@@ -144,6 +158,10 @@ class Link:
         except ProtocolError as error:
             self.fail(Failure("ProtocolError", f"{self.name} sent a bad report: {error}"))
         return True
+
+    def descriptors(self) -> list[int]:
+        """One becomes readable when a message comes after `pump` has found none."""
+        return [cast(int, socket.get(_FD)) for socket in self.channel.dialled]
 
     def close(self) -> None:
         self.channel.close()
@@ -166,6 +184,10 @@ class Link:
                 request.answer = reply
                 if isinstance(reply, wire.Synced):  # whoever asked may have been interrupted
                     self.failures |= {failure.id: failure for failure in reply.failures}
+
+    def _wake_sleepers(self) -> None:
+        for bell in self.sleepers:
+            bell.ring()
 
     def _add_frees(self) -> None:
         if self.released:

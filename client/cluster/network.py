@@ -1,6 +1,7 @@
 """A cluster's links as a whole: connecting, waiting without hanging, and keeping the leases up.
 
-The calling thread uses the engine sockets itself, under a lock that the keep-alive thread only tries.
+The calling thread uses the engine sockets itself, under a lock that the keep-alive thread only tries. No thread holds
+that lock while it waits.
 """
 
 from __future__ import annotations
@@ -8,15 +9,17 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from tgd.client.cluster import interrupts
+from tgd.client.cluster.bell import Bell
 from tgd.client.cluster.contact import await_any
 from tgd.client.cluster.hosts import Host
 from tgd.client.cluster.lease import Lease
 from tgd.client.cluster.link import Link, Request, Traffic
+from tgd.client.cluster.locks import Lock, unlocked
 from tgd.client.cluster.replays import Replays
 from tgd.client.cluster.spans import spanned
 from tgd.runtime.errors import Error, HostLost
@@ -30,13 +33,14 @@ from tgd.runtime.wire.waiting import Waiter
 # A driver can hold up an engine's thread for as long as a build takes, so its silence is given longer than its host's.
 _ENGINE_PATIENCE = 120.0
 _IDLE_FLUSH = 0.5  # seconds after which frees go out with nothing to ride on
+_SLEEP_MS = 25
 
 
 class Network:
     def __init__(self, hosts: Sequence[Host], timeout: float, lease: float) -> None:
         if len(hosts) > MAX_PEERS:
             raise ValueError(f"a cluster has at most {MAX_PEERS} hosts")
-        self.lock = interrupts.Lock()
+        self.lock = Lock()
         self.traffic = Traffic()
         self.handles = itertools.count(1)
         self.links: list[Link] = []
@@ -46,52 +50,37 @@ class Network:
         self._reported: set[str] = set()
         self._leases: list[Lease] = []
         self._stopwatch = Stopwatch()
+        self._waiter = Waiter()
+        self._spare_bells: list[Bell] = []
         self._stop = threading.Event()
         self._keeper = threading.Thread(target=self._keep_alive, name="tgd keep-alive", daemon=True)
         _NETWORKS.add(self)
         try:
             self._leases.extend(Lease(host, timeout, lease) for host in hosts)
             self._await_admission()
-            waiter = Waiter()
             for number, admitted in enumerate(self._leases):
-                self.links.append(Link(number, admitted, timeout, self.traffic, waiter))
+                self.links.append(Link(number, admitted, timeout, self.traffic, self._waiter))
             self._keeper.start()
             self._await_engines()
         except BaseException:
             self.close()
             raise
 
-    def lock_with_room(self, *links: Link) -> interrupts.Lock:
-        """The lock, once these links have credit, so that no thread holds it while it waits in `make_room`."""
-        for link in links:
-            if not link.has_credit():
-                self.wait(link, link.has_credit)
-        return self.lock
-
-    def make_room(self, link: Link) -> None:
-        """Returns once the link can take another batch. Raises if it never will."""
-        self._check(link)
-        if link.is_crowded():
-            link.flush()
-        if not link.has_credit():
-            self.wait(link, link.has_credit)
+    def lock_with_room(self, *links: Link) -> _Room:
+        """Takes the lock, once these links have credit for another batch. Raises if one never will."""
+        return _Room(self, links)
 
     @spanned("wait")
     def wait(self, link: Link, is_done: Callable[[], bool]) -> None:
-        while True:
-            with self.lock:
-                if is_done():
-                    return
-                self._check(link)
-                interrupts.uninterrupted.let_through()
-                if link.pump(wait=True):
-                    continue
-                self._tend_links()
-            time.sleep(0.001)  # lets another thread have the lock
+        advance, sleep = partial(self._advance, link, is_done), partial(self._sleep, link, is_done)
+        while not is_done():
+            self._waiter.wait(advance, sleep)
+            interrupts.uninterrupted.let_through()
 
     def answer(self, link: Link, request: Request) -> memoryview | Answer:
         if request.answer is None:
             self.wait(link, lambda: request.answer is not None)
+        link.lead.cost = 0
         if isinstance(request.answer, Failure):
             raise self._report(request.answer)
         assert request.answer is not None
@@ -100,7 +89,7 @@ class Network:
     def question(self, link: Link, make: Callable[[int], Command]) -> memoryview | Answer:
         """One that the engine answers at once, so it needs no credit. It does not count as traffic."""
         with self.lock:
-            self._check(link)
+            self.check(link)
             has_work = link.has_work()
             request = link.ask(make)
             link.flush(is_counted=has_work)
@@ -110,7 +99,6 @@ class Network:
         requests = []
         with self.lock_with_room(*links):
             for link in links:
-                self.make_room(link)
                 has_work = link.has_work()
                 requests.append(link.sync(wait))
                 link.flush(is_counted=is_counted or has_work)
@@ -155,7 +143,8 @@ class Network:
                 lease.close()
             for link in self.links:
                 link.close()
-        interrupts.restore_default_handler()
+            self._spare_bells.clear()
+        interrupts.restore_handlers()
 
     def check_usable(self, host: str) -> None:
         if self.is_closed:
@@ -163,10 +152,39 @@ class Network:
         if self.is_inherited:
             raise Error("a cluster cannot be used after a fork: connect again in this process")
 
-    def _check(self, link: Link) -> None:
+    def check(self, link: Link) -> None:
         self.check_usable(link.name)
         if link.failure:
             raise link.failure.exception()
+
+    def _advance(self, link: Link, is_done: Callable[[], bool]) -> bool:
+        with self.lock:
+            if is_done():
+                return True
+            self.check(link)
+            return link.pump()
+
+    def _sleep(self, link: Link, is_done: Callable[[], bool]) -> bool:
+        """Until a message comes, or for a moment."""
+        with self.lock:
+            if self._advance(link, is_done):
+                return True
+            link.sleepers.add(bell := self._spare_bells.pop() if self._spare_bells else Bell())
+            descriptors = link.descriptors()
+        is_woken = True
+        try:
+            is_woken = bell.sleep(descriptors, _SLEEP_MS)
+        finally:
+            with self.lock:
+                link.sleepers.remove(bell)
+                bell.reset()
+                if not self.is_closed:
+                    self._spare_bells.append(bell)
+                    if is_woken:
+                        link.pump()
+                    else:
+                        self._tend_links()
+        return is_woken
 
     def _report(self, failure: Failure) -> Error:
         self._reported.add(failure.id)
@@ -206,7 +224,7 @@ class Network:
     def _tend_links(self) -> None:
         elapsed = self._stopwatch.lap()
         for link in self.links:
-            while not link.failure and link.pump(wait=False):
+            while not link.failure and link.pump():
                 pass
             if link.channel.silence > self._timeout + _ENGINE_PATIENCE:
                 link.fail(Failure("HostLost", f"{link.name} is up, but this client's engine has stopped answering"))
@@ -237,10 +255,30 @@ class Network:
         return Failure("HostLost", text, f"cut {next(self.handles)}")
 
 
+class _Room:
+    def __init__(self, network: Network, links: Sequence[Link]) -> None:
+        self._network = network
+        self._links = links
+
+    def __enter__(self) -> None:
+        network = self._network
+        while True:
+            with network.lock:
+                for link in self._links:
+                    network.check(link)
+                    link.flush_if_crowded()
+                if not (short := [link for link in self._links if not link.has_credit()]):
+                    return network.lock.__enter__()
+            unlocked(partial(network.wait, short[0], short[0].has_credit))
+
+    def __exit__(self, *exception: object) -> None:
+        self._network.lock.__exit__()
+
+
 def _disown_all() -> None:
     """In a forked child. The thread that holds a lock may not have come along."""
     for network in _NETWORKS:
-        network.is_inherited, network.lock = True, interrupts.Lock()
+        network.is_inherited, network.lock = True, Lock()
 
 
 _NETWORKS: weakref.WeakSet[Network] = weakref.WeakSet()

@@ -16,7 +16,7 @@ from tgd.runtime.wire.base import MAX_SECONDS
 
 TIMEOUT = 10.0
 LEASE = 30.0
-_default_lock = threading.Lock()
+_default_lock = threading.RLock()  # a signal handler may come here too
 
 
 def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Cluster:

@@ -64,7 +64,7 @@ class Recorder:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._number = next(_numbers)  # a profile can outlast a cluster, whose id() then goes to the next
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may close the cluster
         self._hauls: list[Haul] = []
         self._offsets: defaultdict[Link, list[Offset]] = defaultdict(list)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tgd.client.cluster.interrupts import handlers_outside
 from tgd.client.jit.captured import Captured, Effect, Input, Ref, Value
 from tgd.client.jit.precomputed import Precomputed
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Recording, Source, Variables
@@ -88,11 +89,12 @@ def capture(
 ) -> Capture:
     recording = Recording(name, sizes)
     outcome = _Outcome(recording)
-    token = RECORDER.set(recording)
-    try:
-        template = _trace(function, call, leaves, recording, sizes, outcome)
-    finally:
-        RECORDER.reset(token)
+    with handlers_outside():
+        token = RECORDER.set(recording)
+        try:
+            template = _trace(function, call, leaves, recording, sizes, outcome)
+        finally:
+            RECORDER.reset(token)
     count = len(recording.sources)
     recording.stand_ins.clear()
     survivors: dict[int, Tensor] = {}

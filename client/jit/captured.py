@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
-from tgd.client.cluster.interrupts import uninterrupted
 from tgd.client.cluster.parts import Standing
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
@@ -16,7 +15,7 @@ from tgd.client.jit.snapshot import Snapshot
 from tgd.client.jit.trees import Leaf, rebuild
 from tgd.client.lazy.plans import Plan, bound_to, value_of
 from tgd.client.lazy.seeds import STATE
-from tgd.client.lazy.values import Cut, buffers_of, is_computed, mark, reshaped, stored
+from tgd.client.lazy.values import Cut, buffers_of, is_computed, mark, reshaped, send_unsent, stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Home, Lineage, Shape
 from tgd.compiler.ir.uop import UOp, substitute
@@ -139,13 +138,15 @@ class Captured:
         }
         if self.plan is None:
             return self._finish(tensors, {}, {}, bound, survivors or {})
-        with self.plan.planner.lock:
+
+        def run(plan: Plan = self.plan) -> Any:
             standing = self._stand(tensors)
             bindings, nodes = self._bind(tensors)
             prefetch = [bindings.get(slot) or standing.buffers[slot] for slot in self.prefetched[:_MAX_PREFETCHED]]
-            with uninterrupted:  # a call has all of its effects, or none
-                self.plan.replay(bindings, values, prefetch, standing if standing.buffers else None)
-                return self._finish(tensors, bindings, nodes, bound, survivors or {})
+            plan.replay(bindings, values, prefetch, standing if standing.buffers else None)
+            return self._finish(tensors, bindings, nodes, bound, survivors or {})
+
+        return self.plan.planner.lock.run(run)  # so a call has all of its effects, or none
 
     def _stand(self, tensors: Tensors) -> Standing:
         """Makes all inputs ready, and returns the buffers of the steady ones."""
@@ -221,6 +222,7 @@ def _nodes(inputs: list[tuple[int, Input]], tensors: Tensors) -> dict[Slot, UOp]
 
 
 def _bindings(nodes: dict[Slot, UOp]) -> dict[Buffer, Buffer]:
+    send_unsent(nodes.values())
     return {old: new for slot, node in nodes.items() for old, new in zip(slot.buffers, buffers_of(node))}
 
 

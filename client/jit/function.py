@@ -58,7 +58,7 @@ class _Jitted:
         self._function = function
         self._precompute = precompute
         self._name = getattr(function, "__qualname__", type(function).__name__)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may call the function too
         self._entries: list[_Entry] = []  # the most recently used first
         self._restlessness = 0.0
 

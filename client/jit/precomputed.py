@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from tgd.client.cluster.locks import Lock, unlocked
 from tgd.client.jit.trees import Identity
 from tgd.client.lazy.values import Cut, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
@@ -18,7 +18,7 @@ from tgd.compiler.shard.pieces import size_in_bytes
 _BATCHES = 16  # a batch's results take at most this share of a device's memory, as its sources need room beside them
 
 _shared: weakref.WeakValueDictionary[object, Precomputed] = weakref.WeakValueDictionary()
-_sharing = threading.Lock()
+_sharing = Lock()
 
 
 class Precomputed:
@@ -59,7 +59,11 @@ def _forget(ref: weakref.ref[Precomputed], _: object) -> None:
 
 
 def bring_up_to_date(values: Iterable[Precomputed]) -> None:
-    stale = [value for value in dict.fromkeys(values) if value.made_from != value.versions()]
+    if stale := [value for value in dict.fromkeys(values) if value.made_from != value.versions()]:
+        unlocked(functools.partial(_compute, stale))
+
+
+def _compute(stale: list[Precomputed]) -> None:
     if lazy := [tensor for value in stale for tensor in value.tensors() if not is_computed(tensor._uop)]:
         Tensor.realize(*lazy)
     for batch in _batches(sorted(stale, key=lambda value: -size_in_bytes(value.recipe))):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tgd.client.cluster import Cluster, Device, Graph
+from tgd.client.cluster.interrupts import uninterrupted
+from tgd.client.cluster.locks import Lock
 from tgd.client.cluster.parts import Standing
 from tgd.client.cluster.spans import spanned
 from tgd.client.kernels.choices import CHOICES, compile_as_chosen
 from tgd.client.lazy.schedule_cache import recall_or_compile
+from tgd.client.lazy.values import devices_of
 from tgd.compiler.ir.ops import Op, Split
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.library import Library
@@ -58,7 +59,7 @@ class Planner:
     """One for each cluster."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.lock = threading.RLock()  # held from looking at who shares a graph's nodes until they are settled
+        self.lock = Lock()  # held from looking at who shares a graph's nodes until they are settled
         self.cluster = cluster
         self._library = Library(compile_as_chosen)
         self._version = CHOICES.version
@@ -73,22 +74,21 @@ class Planner:
 
     @spanned("compile")
     def compile(self, structure: Structure) -> Schedule:
-        with self._compiling() as library:
-            return recall_or_compile(structure, lambda: compile_schedule(structure, library))
+        return self._compiled(lambda: recall_or_compile(structure, lambda: compile_schedule(structure, self._library)))
 
     @spanned("compile")
     def refreshed(self, schedule: Schedule) -> Schedule:
-        with self._compiling() as library:
-            return replace(schedule, items=library.refreshed(schedule.items, schedule.kernels))
+        items, kernels = schedule.items, schedule.kernels
+        return self._compiled(lambda: replace(schedule, items=self._library.refreshed(items, kernels)))
 
-    @contextmanager
-    def _compiling(self) -> Iterator[Library]:
+    def _compiled(self, make: Callable[[], Schedule]) -> Schedule:
         with self.lock:
             if self._version != CHOICES.version:
                 self._version = CHOICES.version
                 self._library.clear()
-            yield self._library
+            schedule = uninterrupted.abortable(make)
             self.cluster._compiles = self._library.rendered
+            return schedule
 
     def plan(self, structure: Structure) -> Plan:
         if plan := self._plans.get(structure):
@@ -99,6 +99,11 @@ class Planner:
         while self._entries > _MAX_ENTRIES and len(self._plans) > 1:
             self._entries -= len(self._plans.popitem(last=False)[0].entries) + _PLAN_COST
         return plan
+
+
+def lock_of(node: UOp) -> Lock:
+    """While it is held, no other thread and no signal handler computes or saves a value of this node's cluster."""
+    return Planner.of(devices_of(node)[0]).lock
 
 
 def bound_to(placeholders: Sequence[Buffer], bindings: dict[Buffer, Buffer], origin: str = "") -> tuple[Buffer, ...]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from tgd.client.cluster.interrupts import uninterrupted
 from tgd.client.cluster.spans import spanned
 from tgd.client.lazy.constants import settle_constants
-from tgd.client.lazy.plans import Plan, Planner, bound_to, to_read, value_of
-from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, output, settle
+from tgd.client.lazy.plans import Plan, Planner, bound_to, lock_of, to_read, value_of
+from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, output, send_unsent, settle
 from tgd.compiler.ir.ops import Lineage, Op, Split
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.compile import Schedule
@@ -49,15 +49,17 @@ def realize(roots: Sequence[UOp], live: Live, is_read: bool = False) -> None:
     if _promised:
         _collect_promises()
     for planner, group in _by_cluster(roots).items():
-        with planner.lock:
-            if bound := _bind(planner, group, live):
-                found = (bound.results.get(storage_of(root)) for root in group if is_read)
-                prefetch = [buffer for result in found if result for buffer in to_read(result.buffers, result.split)]
-                with uninterrupted:  # or an update in place could be run, and then be run again
-                    bound.plan.replay(bound.bindings, bound.values, prefetch)
-                    for node, result in bound.results.items():
-                        settle(node, result.buffers, result.split, result.keeps_past)
-                        _promised.pop(node, None)
+        planner.lock.run(partial(_realize, planner, group, live, is_read))
+
+
+def _realize(planner: Planner, roots: list[UOp], live: Live, is_read: bool) -> None:
+    if bound := _bind(planner, roots, live):
+        found = (bound.results.get(storage_of(root)) for root in roots if is_read)
+        prefetch = [buffer for result in found if result for buffer in to_read(result.buffers, result.split)]
+        bound.plan.replay(bound.bindings, bound.values, prefetch)
+        for node, result in bound.results.items():
+            settle(node, result.buffers, result.split, result.keeps_past)
+            _promised.pop(node, None)
 
 
 def schedule(roots: Sequence[UOp], live: Live) -> list[ExecItem]:
@@ -81,8 +83,9 @@ def schedules(roots: Sequence[UOp]) -> list[Schedule]:
 def _collect_promises() -> None:
     for node, result in list(_promised.items()):
         if _versions(result.buffers) != result.versions:
-            settle(node, result.buffers, result.split, result.keeps_past)
-            del _promised[node]
+            with lock_of(node):
+                if _promised.pop(node, None):
+                    settle(node, result.buffers, result.split, result.keeps_past)
 
 
 def _by_cluster(roots: Sequence[UOp]) -> dict[Planner, list[UOp]]:
@@ -110,6 +113,7 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
     values = {name: value_of(argument) for name, argument in flat.arguments.items()}
     plan = planner.plan(flat.structure(roots, [*held, *(node for node in past if node.device)]))
     nodes = {position: node for node, position in flat.positions.items()}
+    send_unsent([nodes[position] for position in plan.schedule.inputs])
     bindings: dict[Buffer, Buffer] = {}
     for position, slot in plan.schedule.inputs.items():
         bindings.update(zip(slot.buffers, buffers_of(nodes[position])))

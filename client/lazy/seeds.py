@@ -9,7 +9,7 @@ import threading
 
 class RandomState:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may draw too
         self.seed = secrets.randbits(64)
         self.draws = 0
 

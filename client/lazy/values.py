@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, cast
 
 from msgspec import Struct
 
 from tgd.client.cluster import Device
+from tgd.client.cluster.locks import Lock, unlocked
 from tgd.compiler.ir.ops import Custom, Lineage, Op, Shape, Split, Stored
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
@@ -52,6 +53,7 @@ class Twin(Struct, frozen=True, eq=False):
 
 
 DETACHED = Cut(Lineage.NONE)
+_sending = Lock()
 
 
 def mark(node: UOp, note: Cut | Watch | Twin) -> UOp:
@@ -106,11 +108,23 @@ def is_unsent(node: UOp) -> bool:
 def buffers_of(node: UOp) -> tuple[Buffer, ...]:
     """Those of a BUFFER node, by device."""
     if not isinstance(node.arg.storage, tuple):
-        unsent: Unsent = node.arg.storage
-        sent = unsent.send(devices_of(node), node.shape, node.arg.split)
-        node.settle(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
+        send_unsent([node])
     buffers: tuple[Buffer, ...] = node.arg.storage
     return buffers
+
+
+def send_unsent(nodes: Iterable[UOp]) -> None:
+    """Gives these BUFFER nodes buffers, if they have none. Other threads go on meanwhile."""
+    if unsent := [node for node in nodes if not isinstance(node.arg.storage, tuple)]:
+        unlocked(lambda: list(map(_send, unsent)))
+
+
+def _send(node: UOp) -> None:
+    if not isinstance(contents := node.arg.storage, tuple):
+        sent = contents.send(devices_of(node), node.shape, node.arg.split)
+        with _sending:
+            if is_unsent(node):  # or another thread has been faster, and may have updated its buffers in place
+                node.settle(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
 
 
 def split_of(node: UOp) -> tuple[Split, Shape] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self, cast
 
+from tgd.client.lazy.plans import lock_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.lazy.values import Cut, Past, Twin, Watch, buffers_of, is_computed, is_differentiable, is_unsent
 from tgd.client.tensor.base import live_values
@@ -24,10 +25,11 @@ class Autograd(CustomKernels):
 
         A target has `requires_grad`, or was made directly, from data or by a function such as `Tensor.ones`.
         """
-        order, nodes = _ancestry(self.uop), [target.uop for target in targets]
-        for target in targets:
-            target._check_can_be_target(order)
-        found = self._differentiate(order, set(nodes).__contains__, gradient)
+        with lock_of(self.uop):
+            order, nodes = _ancestry(self.uop), [target.uop for target in targets]
+            for target in targets:
+                target._check_can_be_target(order)
+            found = self._differentiate(order, set(nodes).__contains__, gradient)
         for target, node in zip(targets, nodes):
             if node not in found and not materialize_grads:
                 raise ValueError(
@@ -52,18 +54,19 @@ class Autograd(CustomKernels):
 
         Unless `retain_graph`, values on the way then forget their past as soon as they are computed.
         """
-        order = _ancestry(self.uop)
-        if not any(map(_is_watched, order)) and self.uop.lineage is Lineage.NONE:
-            raise ValueError("backward() found no tensor with requires_grad=True behind this one")
-        found = self._differentiate(order, _is_watched, gradient)
-        if not retain_graph:
-            ours = toposort([*order, *(grad.uop for grad in found.values())], is_differentiable)
-            # Another forward pass shares the nodes that it has in common with this one.
-            theirs = toposort(
-                (node for node in live_values() if is_differentiable(node) and node not in ours), is_differentiable
-            )
-            for node in ours.keys() - theirs.keys():
-                _spend(node)
+        with lock_of(self.uop):  # a node that was computed meanwhile would lose its place in the order
+            order = _ancestry(self.uop)
+            if not any(map(_is_watched, order)) and self.uop.lineage is Lineage.NONE:
+                raise ValueError("backward() found no tensor with requires_grad=True behind this one")
+            found = self._differentiate(order, _is_watched, gradient)
+            if not retain_graph:
+                ours = toposort([*order, *(grad.uop for grad in found.values())], is_differentiable)
+                # Another forward pass shares the nodes that it has in common with this one.
+                theirs = toposort(
+                    (node for node in live_values() if is_differentiable(node) and node not in ours), is_differentiable
+                )
+                for node in ours.keys() - theirs.keys():
+                    _spend(node)
         leaves = [
             (leaf, grad)
             for node, grad in found.items()

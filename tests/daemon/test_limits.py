@@ -1,5 +1,6 @@
 """What one client may take of a host, and what happens past that."""
 
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import reduce
@@ -11,6 +12,8 @@ from support.daemons import eventually, secure, spinning
 
 import tgd
 from tgd import ExecItem, Tensor
+from tgd.client.cluster.hosts import Host
+from tgd.client.cluster.inquiry import inquire
 from tgd.runtime.expr import Apply
 from tgd.runtime.wire.base import CHUNK, INLINE, MAX_QUEUED, MAX_SOURCE, MAX_STEPS, WINDOW
 
@@ -86,6 +89,47 @@ def test_a_client_that_runs_ahead_is_held_back(daemon):
         cluster.close()
         with pytest.raises(tgd.Error, match="closed"):
             writer.result(30)
+
+
+@pytest.fixture(scope="module")
+def patient():
+    with tgd.local(hosts=2, devices=2, timeout=200) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("work", ["eager", "jit", "file"])
+def test_a_thread_that_waits_for_credit_holds_up_no_other(patient, tmp_path, work):
+    (busy, beside, elsewhere, *_), size = patient.devices, WINDOW + 4 * CHUNK
+    x, progress = Tensor([1], busy), []
+    (x + 1).item()
+    if work == "file":
+        tgd.save({"x": Tensor(np.zeros(size, "u1"), busy)}, tmp_path / "large.safetensors")
+    step = {
+        "eager": lambda: (x + 1).realize(),
+        "jit": tgd.jit(lambda: x + 1),
+        "file": lambda: (tgd.load(tmp_path / "large.safetensors", busy)["x"][:1] + 1).realize(),
+    }[work]
+    link, steps = busy._link, 1 if work == "file" else 600
+    with ThreadPoolExecutor(2) as pool:
+        # An engine that is stopped returns no credit.
+        with stopped_engine(busy):
+            ahead = pool.submit(lambda: [progress.append(step()) for _ in range(steps)])
+            eventually(lambda: link.sleepers)
+            assert pool.submit(lambda: (Tensor([1], elsewhere) + 1).item()).result(30) == 2
+            sent = pool.submit(lambda: (Tensor([2], beside) + 1).realize()).result(30)
+            assert not ahead.done()
+        ahead.result(60)
+    assert (sent.item(), progress[-1].item()) == (3, 1 if work == "file" else 2)
+
+
+@contextlib.contextmanager
+def stopped_engine(device):
+    [status] = inquire([Host.parse(device.host)], 10)
+    (engine := psutil.Process(status.clients[0].engine)).suspend()
+    try:
+        yield
+    finally:
+        engine.resume()
 
 
 def test_small_transfers_do_not_pile_up_behind_a_long_kernel():

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tgd.client.lazy.plans import lock_of
 from tgd.client.lazy.values import split_of
 from tgd.client.tensor import Tensor
 from tgd.nn.state import get_state_dict, load_state_dict
@@ -54,15 +55,16 @@ class Optimizer(ABC):
         graded = [(number, param, grad) for number, param in enumerate(self.params) if (grad := param.grad) is not None]
         if not graded:
             raise ValueError("no parameter has a gradient: call backward() before step()")
-        self._advance()
-        rate = self._lr.detach().reshape()
-        for number, param, grad in graded:
-            for states in self._per_param:
-                if states[number].device != param.device:  # the parameter has been moved
-                    states[number].replace(self._laid_out(states[number], param))
-            exact = _state_type(param)
-            value = self._updated(number, param.detach().cast(exact), grad.cast(exact), rate.to(param.device))
-            param.assign(value.cast(param.dtype))
+        with lock_of(self.params[0].uop):  # no checkpoint is to hold half of a step
+            self._advance()
+            rate = self._lr.detach().reshape()
+            for number, param, grad in graded:
+                for states in self._per_param:
+                    if states[number].device != param.device:  # the parameter has been moved
+                        states[number].replace(self._laid_out(states[number], param))
+                exact = _state_type(param)
+                value = self._updated(number, param.detach().cast(exact), grad.cast(exact), rate.to(param.device))
+                param.assign(value.cast(param.dtype))
         Tensor.realize(*self.params, *self.buffers, *get_state_dict(self._state()).values())
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tgd.client.cluster import Cluster, Device
+from tgd.client.cluster.interrupts import uninterrupted
 from tgd.client.files import load as safe_load
 from tgd.client.files import save as safe_save
 from tgd.client.lazy.values import devices_of
@@ -90,7 +91,8 @@ def load_state_dict(
         Tensor.realize(*values.values())
     if verbose:
         print(f"loaded {len(values)} of {len(targets)} tensors")
-    loaded = [targets[name].replace(value) for name, value in values.items()]
+    with uninterrupted:
+        loaded = [targets[name].replace(value) for name, value in values.items()]
     values.clear()  # so that they can be repacked in place
     repack(model)
     return loaded
