@@ -188,6 +188,10 @@ class Arithmetic(Movement):
     def cast(self, dtype: DTypeLike) -> Self:
         return self._wrap(self.uop.cast(as_dtype(dtype)))
 
+    def astype(self, dtype: DTypeLike, *, copy: builtins.bool = True) -> Self:
+        """`cast`, by NumPy's name. With `copy=False`, a tensor that has the type already is itself the result."""
+        return self.cast(dtype) if copy or as_dtype(dtype) is not self.dtype else self
+
     def bitcast(self, dtype: DTypeLike) -> Self:
         """The same bytes as another type. Between sizes, the last axis grows or shrinks, lowest byte first."""
         old, new = self.dtype, as_dtype(dtype)

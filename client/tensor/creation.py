@@ -29,6 +29,13 @@ def read_options(options: Options, default: DType) -> tuple[DType, Home]:
     return default if dtype is None else as_dtype(dtype), pick_device(options.get("device"))
 
 
+def _numeric_options(options: Options, default: DType, operation: str) -> tuple[DType, Home]:
+    dtype, device = read_options(options, default)
+    if dtype is dtypes.bool:
+        raise TypeError(f"{operation} makes numbers, not bools")
+    return dtype, device
+
+
 class Creation(Functions):
     __slots__ = ()
 
@@ -94,7 +101,7 @@ class Creation(Functions):
         if isinstance(start, UOp) or isinstance(stop, UOp):
             if step != 1:
                 raise ValueError("arange between Variables needs a step of 1")
-            dtype, device = read_options(options, dtypes.int32)
+            dtype, device = _numeric_options(options, dtypes.int32, "arange")
             return cls._iota(tidy(stop - start), device)._binary(Op.ADD, start)._made(dtype, options)
         if all(hasattr(number, "__index__") for number in (start, stop, step)):
             count, exact = (
@@ -103,13 +110,13 @@ class Creation(Functions):
             )
         else:
             count, exact = max(0, math.ceil((stop - start) / step)), dtypes.float32
-        dtype, device = read_options(options, exact)
+        dtype, device = _numeric_options(options, exact, "arange")
         exact = dtypes.float64 if exact.is_float and dtype is dtypes.float64 else exact
         return (cls._iota(count, device).cast(exact) * step)._binary(Op.ADD, start)._made(dtype, options)
 
     @classmethod
     def linspace(cls, start: float, stop: float, steps: int, **options: Unpack[Options]) -> Self:
-        dtype, device = read_options(options, dtypes.float32)
+        dtype, device = _numeric_options(options, dtypes.float32, "linspace")
         [count] = as_shape((steps,))
         at = cls._iota(count, device).cast(dtypes.float64 if dtype is dtypes.float64 else dtypes.float32)
         step = (stop - start) / max(steps - 1, 1)

@@ -115,7 +115,7 @@ class Functions(Arithmetic):
                 return self._pair(x)[0]._whole_power(int(exponent))
             if exponent in (1, 2, 3, 4, -1, -2):
                 whole = int(exponent)
-                return self._precisely(lambda y: y._whole_power(whole) if whole > 0 else 1 / y._whole_power(-whole))
+                return self._precisely(lambda y: (y if whole > 0 else 1 / y)._whole_power(abs(whole)))
             if exponent in (0.5, -0.5):
                 return self.sqrt() if exponent > 0 else self.rsqrt()
         if not is_integral:
@@ -149,8 +149,16 @@ class Functions(Arithmetic):
     def clamp(self, min_: Operand = None, max_: Operand = None) -> Self:
         if min_ is None and max_ is None:
             raise ValueError("clamp needs a lower bound, an upper bound, or both")
-        raised = self if min_ is None else (self < min_).where(min_, self)
-        return raised if max_ is None else (raised > max_).where(max_, raised)
+        raised = self if min_ is None else self._bounded(self < min_, min_)
+        return raised if max_ is None else raised._bounded(raised > max_, max_)
+
+    def _bounded(self, is_beyond: Self, bound: Operand) -> Self:
+        """A bound that is NaN gives NaN, though nothing is beyond it."""
+        if isinstance(limit := self._operand(bound), UOp):
+            is_beyond = is_beyond | self._wrap(limit).isnan() if limit.dtype.is_float else is_beyond
+        elif math.isnan(limit):
+            is_beyond = is_beyond | True
+        return is_beyond.where(bound, self)
 
     clip = clamp
 

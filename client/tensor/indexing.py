@@ -183,7 +183,7 @@ class Indexing(Joining):
     def gather(self, dim: int, index: Self) -> Self:
         """The element at `index[i, j, ...]` along `dim`, and at `i, j, ...` along the others."""
         if not self.ndim:
-            return self.reshape(1).gather(0, index.reshape(1)).reshape(index.shape)
+            return self.reshape(1).gather(dim, index.reshape(1)).reshape(index.shape)
         return self._cropped_to(index, self._axis(dim), "gather")._then(Op.GATHER, self._axis(dim), index.uop)
 
     def _scatter(self, axis: int, index: Self, new: Self, op: Op | None) -> Self:
@@ -192,6 +192,8 @@ class Indexing(Joining):
     def _scatter_part(self, dim: int, index: Self, src: Operand, op: Op | None) -> Self:
         """The index may cover only a corner of the other axes."""
         axis = self._axis(dim)
+        if isinstance(src, TensorBase) and src.dtype is not self.dtype:
+            raise TypeError(f"cannot scatter {src.dtype} into a tensor of {self.dtype}: cast it first")
         corner = self._cropped_to(index, axis, "scatter")
         new = self._tensor(src, self.dtype)
         new = new._cropped_to(index, None, "scatter") if new.ndim else new.expand(index.shape)
@@ -218,10 +220,6 @@ class Indexing(Joining):
             return result
         counts = self.full_like(int(include_self), dtype=dtypes.int32).scatter(dim, index, 1, "add").maximum(1)
         return result / counts if self.dtype.is_float else (result // counts).cast(self.dtype)
-
-    def masked_select(self, mask: Self) -> Self:
-        """The elements where the mask is true. It waits for the mask, on which the result's size depends."""
-        return self[mask.expand(self.shape)]
 
 
 class _MaskAxis(Struct):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tgd.client.lazy.tracing import require_natural
-from tgd.client.lazy.values import reshaped
+from tgd.client.lazy.values import Twin, is_computed, mark, reshaped
 from tgd.client.tensor.base import Axes, spread_out
 from tgd.client.tensor.exchange import Exchange
 from tgd.compiler.ir.ops import Lattice, Op, Shape, Size, Windows
+from tgd.compiler.ir.uop import UOp
 from tgd.compiler.sizes import exact_quotient, product, tidy
 
 
@@ -85,6 +88,23 @@ class Movement(Exchange):
         at = self._axis(dim)
         return self.reshape(*self.shape[:at], *sizes, *self.shape[at + 1 :])
 
+    def _standing_for(self, function: Callable[..., Self], *inputs: Self) -> Self:
+        """This value, with the gradients of a function of those inputs that gives the same, but more slowly.
+
+        They are not kept alive, since a tensor that something still holds cannot share or give up its memory.
+        """
+        nodes = [weakref.ref(_unshaped(tensor.uop)) for tensor in (self, *inputs)]
+        shapes, wrap = [tensor.shape for tensor in inputs], self._wrap
+
+        @functools.cache
+        def twin() -> UOp | None:
+            found = [node for ref in nodes if (node := ref()) is not None]
+            if len(found) < len(nodes) or is_computed(found[0]):
+                return None
+            return function(*(wrap(reshaped(node, shape)) for node, shape in zip(found[1:], shapes))).uop
+
+        return wrap(mark(self.uop, Twin(twin, self.uop.lineage)))
+
     def _slice(self, lattice: Lattice) -> Self:
         is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)
         return self.clone() if is_whole else self._then(Op.SLICE, lattice)
@@ -135,15 +155,19 @@ class Movement(Exchange):
         return self.split(-(-self._fixed(self._axis(dim), "chunk") // chunks), dim)
 
     def repeat(self, *repeats: Any) -> Self:
+        """Tiles the tensor, by a count for each axis. Further counts, which come first, add axes."""
         counts = spread_out(repeats)
-        counts = (1,) * (self.ndim - len(counts)) + counts
+        if len(counts) < self.ndim or -1 in counts:
+            raise ValueError(f"repeat needs a count of 0 or more for each axis of shape {self.shape}, not {counts}")
         shape = (1,) * (len(counts) - self.ndim) + self.shape
         spaced = self.reshape([part for size in shape for part in (1, size)])
         tiled = spaced.expand([part for pair in zip(counts, shape) for part in pair])
         return tiled.reshape([product(pair) for pair in zip(counts, shape)])
 
     def repeat_interleave(self, repeats: int, dim: int | None = None) -> Self:
-        x, at = (self.flatten(), 0) if dim is None or not self.ndim else (self, self._axis(dim))
+        if repeats == -1:  # which `expand` would take for "as it is"
+            raise ValueError("an element cannot be repeated -1 times")
+        x, at = self.flatten() if dim is None or not self.ndim else self, self._axis(dim or 0)
         before, size, after = x.shape[:at], x.shape[at], x.shape[at + 1 :]
         return x.unsqueeze(at + 1).expand(*before, size, repeats, *after).reshape(*before, size * repeats, *after)
 
@@ -176,13 +200,24 @@ class Movement(Exchange):
 
     def unfold(self, dim: int, size: int, step: int) -> Self:
         """Windows along one axis, as a new last axis."""
-        return self.movedim(dim, -1)._windows([operator.index(size)], [step], [1]).movedim(-2, self._axis(dim))
+        axis, size = self._axis(dim), operator.index(size)
+        if not self.ndim:
+            return self.reshape(1).unfold(0, size, step).narrow(0, 0, 1).squeeze(0)
+        if size == 0 and step > 0:
+            count = self._fixed(axis, "unfold") // step + 1
+            return self.narrow(axis, 0, 0).reshape(*self.shape[:axis], count, *self.shape[axis + 1 :], 0)
+        return self.movedim(axis, -1)._windows([size], [step], [1]).movedim(-2, axis)
 
-    def diagonal(self) -> Self:
-        if self.ndim != 2:
-            raise ValueError(f"diagonal needs a matrix, not shape {self.shape}")
-        rows, columns = self._fixed(0, "diagonal"), self._fixed(1, "diagonal")
-        return self.flatten()._then(Op.SLICE, Lattice((0,), (columns + 1,), (min(rows, columns),)))
+    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+        """The elements at `i` along `dim1` and `i + offset` along `dim2`, as a last axis in the place of those two."""
+        if self.ndim < 2 or (first := self._axis(dim1)) == (second := self._axis(dim2)):
+            raise ValueError(f"a diagonal needs two different axes of shape {self.shape}, not {dim1} and {dim2}")
+        rows, columns = self._fixed(first, "a diagonal"), self._fixed(second, "a diagonal")
+        row, column = max(-offset, 0), max(offset, 0)
+        count = max(min(rows - row, columns - column), 0)
+        others = [axis for axis in range(self.ndim) if axis not in (first, second)]
+        flat = self.permute(*others, first, second).flatten(-2)
+        return flat._slice(flat._lattice(len(others), row * columns + column if count else 0, count, columns + 1))
 
     def diag(self) -> Self:
         """A square matrix with this vector on its diagonal."""
@@ -198,3 +233,9 @@ class Movement(Exchange):
         shape = [line.shape[0] for line in lines]
         grids = [line.reshape(-1, *[1] * (len(lines) - 1 - at)).expand(shape) for at, line in enumerate(lines)]
         return tuple(grid.T if indexing == "xy" else grid for grid in grids)
+
+
+def _unshaped(node: UOp) -> UOp:
+    while node.op is Op.RESHAPE:
+        node = node.src[0]
+    return node

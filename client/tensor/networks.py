@@ -7,9 +7,12 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Self
 
+from tgd.client.tensor.arithmetic import result_type
 from tgd.client.tensor.base import Axes
 from tgd.client.tensor.spatial import Spatial
 from tgd.runtime import dtypes
+
+_LEAST_VARIANCE = 1e-12
 
 
 class Networks(Spatial):
@@ -85,13 +88,24 @@ class Networks(Spatial):
 
     def huber_loss(self, Y: Self, reduction: str = "mean", delta: float = 1.0) -> Self:
         size = (self - self._matching(Y)).abs()
-        return (size < delta).where(0.5 * size * size, delta * (size - 0.5 * delta))._reduced(reduction)
+        near = size.clamp(max_=delta)  # or an infinite error would make the square's gradient NaN
+        return (size < delta).where(0.5 * near * near, delta * (size - 0.5 * delta))._reduced(reduction)
 
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
-        def bounded_log(p: Self) -> Self:
-            return p.eq(0).where(-100, p.eq(0).where(1, p).log().maximum(-100))
+        """As in PyTorch, a logarithm stops at -100, and the slope's denominator p(1 - p) at 1e-12."""
 
-        return (-(self._matching(Y) * bounded_log(self) + (1 - Y) * bounded_log(1 - self)))._reduced(reduction)
+        def losses(p: Self) -> Self:
+            y, fixed = self._matching(Y).cast(p.dtype), p.detach()
+            variance = fixed * (1 - fixed)
+            is_steep = variance < _LEAST_VARIANCE
+            inner = is_steep.where(fixed, p)
+            value = -(y * inner.log().maximum(-100) + (1 - y) * (-inner).log1p().maximum(-100))
+            # These two are zero. They carry the slopes that `value` lacks: the target's is infinite at 0 and 1.
+            along_p = is_steep.where((p - fixed) * (fixed - y.detach()) / _LEAST_VARIANCE, 0)
+            along_y = variance.eq(0).where(y - y.detach(), 0).sqrt() * (1 - 2 * fixed)
+            return value + along_p + along_y
+
+        return self.cast(result_type(self.uop, Y.uop))._precisely(lambda p: losses(p)._reduced(reduction))
 
     def binary_crossentropy_logits(self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None) -> Self:
         positive = self._matching(Y) * (1 if pos_weight is None else pos_weight)

@@ -1,16 +1,20 @@
-"""Scans and sorts, in O(n) and O(n log² n) work."""
+"""Scans and selections, in O(n) work, and sorts, in O(n log² n)."""
 
 from __future__ import annotations
 
 import math
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
+
+from tgd.client.tensor.base import as_shape
 from tgd.client.tensor.indexing import Indexing
 from tgd.compiler.algebra import identity
+from tgd.compiler.ir import derive
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.runtime import dtypes
-from tgd.runtime.dtypes import DTypeLike
+from tgd.runtime.dtypes import DTypeLike, Number
 
 _RUN = 16  # a scan works out runs of this many directly, and then scans their totals
 
@@ -19,10 +23,11 @@ class Ordering(Indexing):
     __slots__ = ()
 
     def _scan(self, op: Op, axis: int) -> Self:
-        if not self.ndim or self.shape[self._axis(axis)] in (0, 1):
+        axis = self._axis(axis)
+        if not self.ndim or self.shape[axis] in (0, 1):
             return self.clone()
         x, neutral = self.movedim(axis, -1), identity(op, self.dtype)
-        size = self._fixed(self._axis(axis), "a scan")
+        size = self._fixed(axis, "a scan")
         if size <= _RUN:
             is_earlier = x._positions(-1) <= x._positions(-1).unsqueeze(-1)
             return x.unsqueeze(-2).masked_fill(~is_earlier, neutral)._fold(op, -1, False).movedim(-1, axis)
@@ -37,6 +42,7 @@ class Ordering(Indexing):
         return self._accumulate(dtype, lambda x: x._scan(Op.MUL, axis))
 
     def _running_extreme(self, op: Op, axis: int) -> tuple[Self, Self]:
+        axis = self._axis(axis)
         if not self.ndim:
             return self.clone(), self.zeros_like(dtype=dtypes.int32)
         x = self.contiguous()
@@ -60,6 +66,44 @@ class Ordering(Indexing):
             return x.movedim(-1, axis)
 
         return self._precisely(compute)
+
+    def _true_positions(self, size: int) -> Self:
+        """Where the first `size` true elements are in this mask, flattened. Past the last, -1."""
+        flat = self.flatten()
+        places = flat._positions(0)
+        ranks = flat.where(flat.cumsum(0, places.dtype) - 1, -1)
+        return places._tensor(-1, places.dtype).expand(as_shape((size,)))._scatter(0, ranks, places, None)
+
+    def masked_select(self, mask: Self, size: int | None = None, fill_value: Number = 0) -> Self:
+        """The elements where the mask is true. It waits for the mask, on which the result's size depends.
+
+        Given a `size`, it does not wait, and so can be jitted: the result is cut to that, or filled up.
+        """
+        if mask.dtype is not dtypes.bool:
+            raise TypeError(f"masked_select needs a mask of bools, not of {mask.dtype}")
+        shape = derive.broadcast(self.shape, mask.shape)
+        values, mask = self.expand(shape).flatten(), mask.expand(shape).flatten()
+        if size is None:
+            return values[mask]
+        found = mask._true_positions(size)
+        return values._take(0, found).masked_fill(found < 0, fill_value)
+
+    def nonzero(self, size: int | None = None, fill_value: int = 0, *, as_tuple: bool = False) -> Any:
+        """A row with the position of each element that is not zero, or with `as_tuple`, a vector for each axis.
+
+        It waits for this tensor, unless given a `size`, as `masked_select` does.
+        """
+        mask = self.bool().flatten() if as_tuple and not self.ndim else self.bool()
+        if size is None:
+            rows = type(self)(
+                np.argwhere(mask.numpy()), self.device, dtypes.int32 if int(mask.numel()) < 1 << 31 else None
+            )
+        else:
+            found = mask._true_positions(size).unsqueeze(1)
+            sizes = [max(mask._fixed(axis, "nonzero"), 1) for axis in range(mask.ndim)]
+            columns = [found // math.prod(sizes[axis + 1 :]) % extent for axis, extent in enumerate(sizes)]
+            rows = found[:, :0].cat(*columns, dim=1).masked_fill(found < 0, fill_value)
+        return tuple(rows.T) if as_tuple else rows
 
     def _sort_key(self) -> Self:
         """Unsigned integers in the same order as the elements, with NaN last."""
@@ -94,6 +138,7 @@ class Ordering(Indexing):
 
     def argsort(self, dim: int = -1, descending: bool = False) -> Self:
         """Equal elements keep their order, and NaN is greater than all else."""
+        dim = self._axis(dim)
         if not self.ndim:
             return self.zeros_like(dtype=dtypes.int32)
         key = self._sort_key().movedim(dim, -1)

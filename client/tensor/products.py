@@ -84,12 +84,10 @@ class Products(Random):
         """Takes the diagonal wherever a label repeats."""
         for second, label in enumerate(labels):
             if (first := labels.index(label)) < second:
-                size = self._fixed(first, "a diagonal")
-                if self.shape[second] != size:
+                if self.shape[second] != self.shape[first]:
                     raise ValueError(f"label {label!r} stands for axes of different sizes in shape {self.shape}")
-                others = [axis for axis in range(self.ndim) if axis not in (first, second)]
-                diagonal = self.permute(*others, first, second).flatten(-2)[..., :: size + 1]
-                return diagonal._on_diagonals("".join(labels[axis] for axis in others) + label)
+                others = labels[:first] + labels[first + 1 : second] + labels[second + 1 :]
+                return self.diagonal(0, first, second)._on_diagonals(others + label)
         return self, labels
 
 

@@ -93,7 +93,7 @@ class Reductions(Creation):
 
     def _first_extreme(self, op: Op, axis: int | None, keepdim: bool) -> Self:
         if axis is None or not self.ndim:
-            found = self.flatten()._first_extreme(op, 0, False)
+            found = self.flatten()._first_extreme(op, axis or 0, False)
             return found.reshape([1] * self.ndim) if keepdim else found
         x = self.detach().contiguous()  # both passes have to see the very same bits
         is_extreme = x.eq(x._fold(op, axis, keepdim=True)) | x.isnan()
@@ -125,6 +125,9 @@ class Reductions(Creation):
             return powers / powers.sum(axis, keepdim=True)
 
         return self.cast(dtype or self.dtype)._precisely(compute)
+
+    def softmin(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        return (-self.cast(dtype or self.dtype)._as_float()).softmax(axis)
 
     def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         def compute(x: Self) -> Self:

@@ -10,11 +10,13 @@ from typing import Any, Self, TypeAlias
 
 from tgd.client.tensor.products import Products
 from tgd.compiler.ir.ops import Lattice, Lineage, Op
+from tgd.compiler.sizes import product
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DTypeLike
 
 Sizes: TypeAlias = int | Sequence[int]
 Pairs: TypeAlias = list[tuple[int, int]]
+Window: TypeAlias = tuple[list[int], list[int], list[int]]  # sizes, strides and dilations
 
 
 class Spatial(Products):
@@ -88,7 +90,7 @@ class Spatial(Products):
 
     def _pooling(
         self, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes, padding: Sizes, ceil_mode: bool
-    ) -> tuple[tuple[list[int], list[int], list[int]], Pairs, Pairs]:
+    ) -> tuple[Window, Pairs, Pairs]:
         """The arguments of `_windows`, the padding, and what `ceil_mode` adds to it."""
         rank = len(kernel_size) if isinstance(kernel_size, Sequence) else 2
         if not 0 < rank <= self.ndim:
@@ -110,17 +112,51 @@ class Spatial(Products):
         dilation: Sizes = 1,
         padding: Sizes = 0,
         ceil_mode: bool = False,
-    ) -> Self:
+        return_indices: bool = False,
+    ) -> Any:
+        """With `return_indices`, also where each maximum is in the pooled axes, flattened."""
         window, pairs, extras = self._pooling(kernel_size, stride, dilation, padding, ceil_mode)
         pairs = [(before, after + extra) for (before, after), (_, extra) in zip(pairs, extras)]
-        axes = list(range(-len(pairs), 0))
-        if self.uop.lineage is not Lineage.LIVE:
-            return self._pad_spatial(pairs, self.dtype.min)._windows(*window).max(axes)
-        # As in PyTorch, the first of equal elements takes the whole gradient.
+        if self.uop.lineage is Lineage.LIVE:
+            values, indices = self._pooled_with_indices(window, pairs)
+            return (values, indices) if return_indices else values
+        values = self._pad_spatial(pairs, self.dtype.min)._windows(*window).max(range(-len(pairs), 0))
+        if self.dtype.is_float:
+            values = values._standing_for(lambda x: x._pooled_with_indices(window, pairs)[0], self)
+        return (values, self._pooled_with_indices(window, pairs)[1]) if return_indices else values
+
+    def _pooled_with_indices(self, window: Window, pairs: Pairs) -> tuple[Self, Self]:
+        """As in PyTorch, one element has the index and the whole gradient: the first of equals, or the last NaN."""
+        axes, space = range(-len(pairs), 0), self.shape[-len(pairs) :]
         windows = self.contiguous()._pad_spatial(pairs, self.dtype.min)._windows(*window)
-        order = self._iota(count := math.prod(window[0]), self.device).reshape(window[0])
-        first = (windows.eq(windows.max(axes, keepdim=True)) | windows.isnan()).where(order, count).min(axes, True)
-        return order.eq(first).where(windows, 0).sum(axes)
+        nowhere = int(product(space))
+        places = self._iota(nowhere, self.device).reshape(space)._pad_spatial(pairs, nowhere)._windows(*window)
+        ranks = windows.isnan().where(~places, windows.eq(windows.max(axes, keepdim=True)).where(places, nowhere))
+        best = ranks.min(axes, keepdim=True)
+        return ranks.eq(best).where(windows, 0).sum(axes), best.maximum(~best).squeeze(axes)
+
+    def max_unpool2d(
+        self,
+        indices: Self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        output_size: Sequence[int] | None = None,
+    ) -> Self:
+        """Zeros, with each of a pool's maxima back at its index. `output_size` is that of the pool's input."""
+        window, pairs, _ = self._pooling(kernel_size, stride, dilation, padding, ceil_mode=False)
+        if indices.shape != self.shape:
+            raise ValueError(f"indices of shape {indices.shape} do not fit values of shape {self.shape}")
+        lead, strides = self.ndim - len(pairs), window[1]
+        spans = zip(self.shape[lead:], *window, pairs)
+        least = [(int(size) - 1) * s + d * (k - 1) + 1 - sum(pair) for size, k, s, d, pair in spans]
+        space = least if output_size is None else list(output_size[-len(pairs) :])
+        # With any other size, the indices would mean other places.
+        if len(space) < len(least) or any(abs(size - low) >= s for size, low, s in zip(space, least, strides)):
+            raise ValueError(f"a size of {output_size} does not pool to shape {self.shape}: it has to be near {least}")
+        zeros = self._tensor(0, self.dtype).expand(*self.shape[:lead], math.prod(space))
+        return zeros.scatter(-1, indices.flatten(lead), self.flatten(lead)).unflatten(-1, space)
 
     def avg_pool2d(
         self,
@@ -155,8 +191,9 @@ class Spatial(Products):
         def resize(x: Self) -> Self:
             for axis, new in enumerate(size, self.ndim - len(size)):
                 old, at = self._fixed(axis, "interpolate"), self._iota(new, self.device).cast(dtypes.int64)
-                if not is_linear:
-                    x = x._take(axis, (2 * at + (mode != "nearest")) * old // (2 * new))
+                if not is_linear:  # in float32, whose rounding decides which element PyTorch takes
+                    centres = at.float() + (0 if mode == "nearest" else 0.5)
+                    x = x._take(axis, (centres * (old / new)).int().minimum(old - 1))
                     continue
                 # The position in the input, as an exact fraction.
                 above, below = (

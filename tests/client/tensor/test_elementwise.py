@@ -50,6 +50,10 @@ test_two_operands = agrees_with_torch(
         "mod's gradient": Case([floats(16, low=-9, high=9), floats(16, low=1)], operator.mod),
         "floor division is exact": Case([np.float32([1, 6, -1])], lambda x: x // 0.1, has_gradient=False),
         "atan2": Case([floats(16), floats(16)], lambda a, b: a.atan2(b)),
+        "clamp by tensors": Case(
+            [LEFT, RIGHT], lambda a, b: (a.clamp(b), a.clamp(None, b), a.clamp(math.nan)), has_gradient=False
+        ),
+        "a negative power's gradient": Case([MIXED], lambda x: x**-2),
         "copysign": Case([floats(16), floats(16)], lambda a, b: a.copysign(b)),
         "logaddexp": Case([LEFT, RIGHT], lambda a, b: a.logaddexp(b), has_gradient=False),
         "logaddexp's gradient": Case([FINITE, FINITE[::-1].copy()], lambda a, b: a.logaddexp(b)),
@@ -116,6 +120,17 @@ def test_types_mix_as_in_torch(cluster, first):
             assert f"torch.{(ours * other).dtype}" == str((theirs * reference).dtype)
     assert f"torch.{(ours * 2.5).dtype}" == str((theirs * 2.5).dtype)
     assert (ours * 2).dtype == ("int32" if first == "bool" else first)
+
+
+def test_types_have_their_short_names(cluster):
+    for name in ("half", "float", "double", "short", "int", "long"):
+        assert f"torch.{getattr(dtypes, name)}" == str(getattr(torch, name))
+    assert (dtypes.default_float, dtypes.default_int) == (Tensor(1.0).dtype, Tensor(1).dtype)
+    with pytest.raises(AttributeError, match="always float32"):
+        dtypes.default_float = dtypes.half
+    x = Tensor([1.5])
+    assert_same(x.astype(np.int8), np.float32([1.5]).astype(np.int8))
+    assert x.astype(dtypes.float, copy=False) is x is not x.astype(dtypes.float)
 
 
 def test_casts_agree_with_numpy(cluster):

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import torch
 from numpy import s_
 from support.reference import Case, agrees_with_torch, assert_same, floats, integers
 
+import tgd
 from tgd import Tensor
 
 X = floats(4, 5, 6)
@@ -98,8 +100,40 @@ test_gradients = agrees_with_torch(
             [X, INDEX, SOURCE[:, :4].copy()], lambda x, i, s: x.scatter_reduce(2, i, s, "mean", include_self=False)
         ),
         "masked_select": Case([X], lambda x: x.masked_select(x[0] > 0)),
+        "masked_select broadcasts both": Case([X[0, :, :1], X[0, 0] > 0], lambda x, mask: x.masked_select(mask)),
+        "masked_select of a size": Case(
+            [X[0]],
+            lambda x: (x.masked_select(x > 0, size=30, fill_value=-1), x.masked_select(x > 0, size=3)),
+            lambda x: (torch.cat([x[x > 0], -torch.ones(30)])[:30], x[x > 0][:3]),
+        ),
     }
 )
+
+
+@pytest.mark.parametrize("array", [np.float32([[[0, np.nan, 2]], [[-0.0, 0, 1]]]), X[:0], np.int32(3), np.False_])
+def test_nonzero_is_pytorchs(cluster, array):
+    ours, theirs = Tensor(array), torch.tensor(array)
+    assert_same(ours.nonzero(), theirs.nonzero())
+    for axis, reference in zip(ours.nonzero(as_tuple=True), theirs.nonzero(as_tuple=True), strict=True):
+        assert_same(axis, reference)
+    assert_same(ours.nonzero(size=4, fill_value=-1), theirs.nonzero_static(size=4, fill_value=-1))
+
+
+def test_a_selection_of_a_given_size_can_be_jitted(cluster):
+    select = tgd.jit(lambda x: (x.masked_select(x > 1, size=2), x.nonzero(size=2)))
+    assert [part.tolist() for part in select(Tensor([0, 5, 0]))] == [[5, 0], [[1], [0]]]
+    assert [part.tolist() for part in select(Tensor([2, 3, 4]))] == [[2, 3], [[0], [1]]]
+
+
+def test_a_source_or_a_mask_of_another_type_is_refused(cluster):
+    x, index = Tensor([1, 2]), Tensor([0, 1])
+    for mistake in (
+        lambda: x.scatter(0, index, x / 2),
+        lambda: x.scatter_reduce(0, index, x.long(), "sum"),
+        lambda: x.masked_select(index),
+    ):
+        with pytest.raises(TypeError, match="int32"):
+            mistake()
 
 
 def test_an_embedding_costs_the_rows_that_it_reads(cluster):

@@ -25,6 +25,10 @@ test_movement = agrees_with_torch(
         "unfold": Case([M], lambda x: x.unfold(1, 3, 2)),
         "triangles": Case([M], lambda x: (x.triu(1), x.tril(-1))),
         "diagonals": Case([M], lambda x: x.diagonal().diag()),
+        "a diagonal of any two axes": Case(
+            [X], lambda x: (x.diagonal(1, 3, 1), x.diagonal(-1, dim1=-3, dim2=-1), x.diagonal(7), x.diagonal(-2))
+        ),
+        "windows of nothing": Case([M], lambda x: (x.unfold(0, 0, 3), x[:0].unfold(0, 0, 1), x[0, 0].unfold(0, 1, 2))),
         "meshgrid": Case(
             [floats(3), floats(4)],
             lambda a, b: a.meshgrid(b, indexing="xy"),
@@ -98,6 +102,16 @@ def test_a_thousand_tensors_stack(cluster):
         (ValueError, lambda x: x.pad((3, 0), "reflect")),
         (ValueError, lambda x: x.cat(x.T)),
         (ValueError, lambda x: x.split([1, 2])),
+        (ValueError, lambda x: x.repeat(2)),
+        (ValueError, lambda x: x[:1].repeat(-1, 1)),
+        (ValueError, lambda x: x[:1].repeat_interleave(-1, 0)),
+        (IndexError, lambda x: x[0, 0].repeat_interleave(2, 1)),
+        (ValueError, lambda x: x.diagonal(0, 1, -1)),
+        (ValueError, lambda x: x.unfold(0, 0, 0)),
+        (TypeError, lambda x: Tensor.stack((x, x), x)),
+        (TypeError, lambda x: Tensor.cat([x, x], x)),
+        (TypeError, lambda x: Tensor.linspace(0, 1, 3, dtype=bool)),
+        (TypeError, lambda x: Tensor.arange(3, dtype=bool)),
         (IndexError, lambda x: x.narrow(1, 2, 2)),
         (ValueError, lambda x: Tensor.zeros(-1)),
         (TypeError, lambda x: Tensor.zeros(1.5)),

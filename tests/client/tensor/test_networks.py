@@ -55,7 +55,19 @@ def resize(size, mode, **options):
     )
 
 
+def unpool(*args, output_size=None, **options):
+    def both_ways(library):
+        def run(x):
+            pooled = library.max_pool2d(x, *args, **options, return_indices=True)
+            return library.max_unpool2d(*pooled, *args, **options, output_size=output_size)
+
+        return run
+
+    return Case([IMAGE], both_ways(Tensor), both_ways(F))
+
+
 IMAGE = floats(2, 2, 7, 6)
+HOLES = np.float32([[[[-math.inf, -math.inf, 1], [-math.inf, math.nan, math.nan], [2, 2, 2]]]])
 
 test_spatial = agrees_with_torch(
     {
@@ -71,12 +83,23 @@ test_spatial = agrees_with_torch(
         "max pool, ceil mode": pool("max_pool", IMAGE, (2, 2), dilation=2, ceil_mode=True),
         "max pool in 1d": pool("max_pool", floats(2, 3, 9), (2,)),
         "max pool with no batch": Case([IMAGE[0]], lambda x: x.max_pool2d(2), lambda x: F.max_pool2d(x, 2)),
+        "max pool's indices": pool("max_pool", HOLES, 2, 1, padding=1, return_indices=True),
+        "max pool's indices, dilated": pool(
+            "max_pool", IMAGE.round(), (2, 3), 2, dilation=(2, 1), ceil_mode=True, return_indices=True
+        ),
+        "unpool": unpool(2),
+        "unpool to a size": unpool(3, 2, padding=1, output_size=(2, 2, 7, 6)),
         "average pool": pool("avg_pool", IMAGE, 2),
         "average pool, ceil mode": pool("avg_pool", IMAGE, 3, 2, padding=1, ceil_mode=True),
         "average of the inside": pool("avg_pool", IMAGE, 3, 2, padding=1, count_include_pad=False),
         "bilinear": resize((10, 4), "bilinear"),
         "aligned corners": resize((3, 11), "bilinear", align_corners=True),
         "nearest": resize((10, 4), "nearest"),
+        "nearest rounds as float32": Case(
+            [floats(1, 1, 26, 2)],
+            lambda x: (x.interpolate((22, 82), "nearest"), x.interpolate((11, 41), "nearest-exact")),
+            lambda x: (F.interpolate(x, (22, 82)), F.interpolate(x, (11, 41), mode="nearest-exact")),
+        ),
         "nearest-exact": resize((9, 5), "nearest-exact"),
     }
 )
@@ -96,6 +119,7 @@ def loss(ours, theirs, *inputs, **options):
 
 
 SCORES, LABELS, CHANCES = floats(6, 5), integers(6, low=0, high=5, dtype=np.int64), floats(6, 5, low=0.05, high=0.95)
+SURE, TARGETS = np.meshgrid(np.float32([0, 1, 1e-13, 1e-11, 1e-8, 1 - 2**-24]), np.float32([0, 1, 0.3]))
 MASK = np.array([[True, False, True, True], [False] * 4, [True] * 4])
 
 test_layers_and_losses = agrees_with_torch(
@@ -120,12 +144,22 @@ test_layers_and_losses = agrees_with_torch(
         "sparse": loss("sparse_categorical_crossentropy", F.cross_entropy, SCORES, LABELS, reduction="none"),
         "nll": loss("nll_loss", F.nll_loss, SCORES, LABELS),
         "binary": loss("binary_crossentropy", F.binary_cross_entropy, CHANCES, CHANCES[::-1].copy()),
+        "binary, when sure": loss("binary_crossentropy", F.binary_cross_entropy, SURE, TARGETS, reduction="none"),
+        "huber, far off": loss("huber_loss", F.huber_loss, np.float32([math.inf, 1, -1, 0]), np.zeros(4, "float32")),
         "binary logits": loss("binary_crossentropy_logits", F.binary_cross_entropy_with_logits, SCORES * 60, CHANCES),
         "mse": loss("mse_loss", F.mse_loss, SCORES, CHANCES),
         "l1": loss("l1_loss", F.l1_loss, SCORES, CHANCES),
         "huber": loss("huber_loss", F.huber_loss, SCORES, CHANCES),
     }
 )
+
+
+def test_the_first_of_a_pools_equals_takes_the_gradient_of_a_tensor_that_did_not_ask_for_one(cluster):
+    x = Tensor.ones(1, 2, 4)
+    [gradient] = x.max_pool2d(2).sum().gradient(x)
+    assert gradient.tolist() == [[[1, 0, 1, 0], [0] * 4]]
+    values, indices = Tensor(np.int8([[[-128, -128]]])).max_pool2d(2, padding=1, return_indices=True)
+    assert (values.dtype, values.tolist(), indices.tolist()) == ("int8", [[[-128, -128]]], [[[0, 1]]])
 
 
 def test_a_label_that_names_no_class_shows(cluster):
@@ -154,6 +188,8 @@ def test_a_large_matmul_in_every_layout(cluster):
         lambda x: x.mse_loss(x[0]),
         lambda x: x.binary_crossentropy(x[0]),
         lambda x: x.binary_crossentropy_logits(x[0]),
+        lambda x: x.max_unpool2d(x[0].int()),
+        lambda x: x.max_unpool2d(x.int(), output_size=(4, 8)),
         lambda x: x.interpolate((4,), "cubic"),
     ],
 )

@@ -44,6 +44,7 @@ test_reductions = agrees_with_torch(
         "logsumexp": Case([X * 50], lambda x: x.logsumexp(1)),
         "logsumexp's edges": values_only([ODD], lambda x: x.logsumexp(1)),
         "softmax": Case([X * 30], lambda x: (x.softmax(-1), x.softmax(0))),
+        "softmin": Case([X * 30], lambda x: x.softmin(1), lambda x: torch.nn.functional.softmin(x, 1)),
         "log_softmax": Case([X], lambda x: x.log_softmax(1)),
         "softmax's edges": values_only([ODD], lambda x: x.softmax(1)),
         "empty axes": values_only([EMPTY], lambda x: (x.sum(1), x.prod(1), x.mean(1), x.any(1), x.all(1), x.sum(0))),
@@ -70,6 +71,13 @@ test_scans_and_sorts = agrees_with_torch(
         "empty": values_only([EMPTY], lambda x: (x.cumsum(1), *x.sort(1))),
     }
 )
+
+
+@pytest.mark.parametrize("name", ["cumsum", "cumprod", "cummax", "logcumsumexp", "argmax", "argsort", "sort", "sum"])
+def test_a_scalar_has_only_one_axis_to_name(cluster, name):
+    for axis in (1, -2):
+        with pytest.raises(IndexError, match="out of range"):
+            getattr(Tensor(1.0), name)(axis)
 
 
 def test_long_sums_stay_accurate(cluster):

@@ -94,7 +94,9 @@ def max_pool(
     storage_order: int = 0,
     strides: Ints | None = None,
 ) -> Tensor:
-    return x.max_pool2d(kernel_shape, *_window(x, kernel_shape, strides, dilations, pads, auto_pad), bool(ceil_mode))
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    pooled: Tensor = x.max_pool2d(kernel_shape, *window, bool(ceil_mode))
+    return pooled
 
 
 # Does the part of a window that hangs over the padding count? The standard does not say, and runtimes differ. PyTorch,
