@@ -12,7 +12,7 @@ from tgd.compiler import UOp, Variable
 from tgd.compiler.ir.ops import Size
 from tgd.models.kernels.prompt_attention import attend_many
 from tgd.models.kernels.token_attention import attend_one
-from tgd.models.kernels.writing import cpu_target
+from tgd.models.kernels.writing import cpu_target, standing_for
 from tgd.runtime.devices import Target
 
 
@@ -74,7 +74,7 @@ def _by_kernels(
     if length != 1:
         q = _enter(q, k, v, start, cache, rotation)
         mixed = attend_many(q.unflatten(2, (heads, -1)), cache.keys, cache.values, start, window, target).flatten(2)
-        return mixed._standing_for(lambda q, *kv: _by_scores(q, Cache(*kv), start, window), q, cache.keys, cache.values)
+        return standing_for(mixed, lambda q, *kv: _by_scores(q, Cache(*kv), start, window), q, cache.keys, cache.values)
 
     def plainly(part: int, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, *tables: Tensor) -> Tensor:
         own = Cache(keys, values)
@@ -84,7 +84,7 @@ def _by_kernels(
     new, old, tables = (q, k, v), (cache.keys, cache.values), rotation or ()
     mixed, *kv = attend_one([x.reshape(batch, heads, -1, size) for x in new], old, tables, start, window, target)
     results = enumerate([mixed.reshape(batch, 1, -1), *kv])
-    mixed, keys, values = (x._standing_for(partial(plainly, part), *new, *old, *tables) for part, x in results)
+    mixed, keys, values = (standing_for(x, partial(plainly, part), *new, *old, *tables) for part, x in results)
     cache.keys.replace(keys)
     cache.values.replace(values)
     return mixed

@@ -13,7 +13,7 @@ from tgd.compiler.schedule.structure import storage_of
 from tgd.models.formats import BLOCK, FORMATS, NIBBLE_ZERO, pack
 from tgd.models.kernels.activations import Rounded, rounded
 from tgd.models.kernels.panels import Panels
-from tgd.models.kernels.writing import cpu_target
+from tgd.models.kernels.writing import cpu_target, standing_for
 from tgd.nn.state import Repacked
 from tgd.runtime import dtypes
 
@@ -116,7 +116,7 @@ class Rows:
         def in_floats(x: Tensor, gains: Tensor | None = None) -> Tensor:
             return Rows(x, gains, eps).floats @ matrix.unpack().flatten(0, -2).T
 
-        return panels.multiply(self._rounded)._standing_for(in_floats, *inputs)
+        return standing_for(panels.multiply(self._rounded), in_floats, *inputs)
 
 
 def _unpacked(scales: Tensor, codes: Tensor) -> Tensor:
