@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tgd.runtime.address import Address
+from tgd.runtime.address import Address, unquoted
 from tgd.runtime.wire.admission import HostStatus
 
 _COUNTERS = {
@@ -49,7 +49,8 @@ class _Collector(Collector):
 
 def publish(where: str, status: Callable[[], HostStatus]) -> str:
     """Serves on HOST:PORT, or on a PORT of the loopback, from a thread. Returns the URL."""
-    address = Address.parse(f"127.0.0.1:{where.strip()}" if where.strip().isdecimal() else where, 9470)
+    where = unquoted(where)
+    address = Address.parse(f"127.0.0.1:{where}" if where.isdecimal() else where, 9470)
     if address.port is None:
         raise ValueError("--metrics takes PORT or HOST:PORT")
     registry = CollectorRegistry()

@@ -6,12 +6,23 @@ import ipaddress
 import os
 import re
 import socket
+import string
 from dataclasses import dataclass
 
 from tgd.runtime.tokens import redacted
 
 DEFAULT_PORT = 7470
-_TCP = re.compile(r"(?:(?:tgd|tcp)://)?(?:\[(?P<v6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?/?", re.ASCII)
+_TCP = re.compile(
+    r"(?:(?:tgd|tcp)://)?(?:\[(?P<v6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?/?", re.ASCII | re.IGNORECASE
+)
+_FILE = re.compile(r"(?:ipc://|(?=/))(?P<path>.+)", re.DOTALL | re.IGNORECASE)
+_GAP = re.compile(r"\s*([:/\[\]])\s*")
+_WRAPPING = "\"'`“”„‘’«»<>\ufeff\u200b\xa0" + string.whitespace
+
+
+def unquoted(text: str) -> str:
+    """Without the quotes and spaces that come along when it is pasted from a mail, a chat or a file of settings."""
+    return text.strip(_WRAPPING).strip()
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +32,17 @@ class Address:
 
     @staticmethod
     def parse(text: str, default_port: int | None = None) -> Address:
-        text = text.strip()
-        if text.startswith(("ipc://", "/")) and (path := text.removeprefix("ipc://")):
-            return Address(os.path.abspath(path), None)
-        match = _TCP.fullmatch(f"[{text}]" if _is_ipv6(text) else text)
-        if not match or int(match["port"] or 0) > 65535 or not (_is_ipv6(match["v6"]) or _is_name(match["name"])):
+        text = unquoted(text)
+        if file := _FILE.fullmatch(text):
+            return Address(os.path.abspath(file["path"]), None)
+        match = _TCP.fullmatch(f"[{text}]" if _ip_version(text) == 6 else _GAP.sub(r"\1", text))
+        if not (
+            match and int(match["port"] or 0) < 65536 and (_ip_version(match["v6"]) == 6 or _is_name(match["name"]))
+        ):
             forms = "HOST, HOST:PORT, [IPV6]:PORT or ipc:///PATH"
             raise ValueError(f"{redacted(text)!r} is not an address: write {forms}")
-        return Address(match["v6"] or match["name"], int(match["port"] or default_port or DEFAULT_PORT))
+        host, mark, interface = (match["v6"] or match["name"]).partition("%")
+        return Address(host.lower() + mark + interface, int(match["port"] or default_port or DEFAULT_PORT))
 
     @property
     def is_ipv6(self) -> bool:
@@ -40,6 +54,11 @@ class Address:
         if self.port is None:
             return f"ipc://{self.location}"
         return f"tcp://[{self.location}]:{self.port}" if self.is_ipv6 else f"tcp://{self.location}:{self.port}"
+
+    @property
+    def is_name(self) -> bool:
+        """Whether it takes a look-up to dial."""
+        return self.port is not None and _ip_version(self.location) is None
 
     def resolve(self) -> list[Address]:
         """What a name stands for, IPv4 first. Raises OSError if it stands for nothing."""
@@ -74,8 +93,8 @@ def _is_name(text: str | None) -> bool:
     )
 
 
-def _is_ipv6(text: str | None) -> bool:
+def _ip_version(text: str | None) -> int | None:
     try:
-        return ipaddress.ip_address(text or "").version == 6
+        return ipaddress.ip_address(text or "").version
     except ValueError:
-        return False
+        return None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 
-from tgd.runtime.address import Address
+from tgd.runtime.address import Address, unquoted
 
 
 def hosts() -> list[str]:
@@ -48,7 +48,7 @@ def viz() -> Path | None:
 def split_hosts(text: str) -> list[str]:
     """Splits at commas, except those that continue a choice of devices, as in `gpu1#0,2,gpu2`."""
     found: list[str] = []
-    for part in filter(None, map(str.strip, text.split(","))):
+    for part in filter(None, map(unquoted, text.split(","))):
         if part.isdecimal() and found and "#" in found[-1]:
             found[-1] += f",{part}"
         else:

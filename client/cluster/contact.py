@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import secrets
 import sys
+import time
 from collections.abc import Iterator, Sequence
 
 import zmq
 
 from tgd.client.cluster.hosts import Host
 from tgd.runtime.address import Address
-from tgd.runtime.errors import HostLost, ProtocolError
+from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.admission import FromSupervisor, Refused, ToSupervisor
 from tgd.runtime.wire.base import Failure
 from tgd.runtime.wire.channel import attempt_life
 from tgd.runtime.wire.codec import Decoder, encode
+from tgd.runtime.wire.lookup import Lookup
 
 _decode: Decoder[FromSupervisor] = Decoder(FromSupervisor)
 _ROUND = 0.25  # seconds between attempts
@@ -59,18 +61,16 @@ class Contact:
         self._silence = self._until_next = self._until_dial = 0.0
         self._failures_in_a_row = self._rounds = 0
         self._attempts: list[_Attempt] = []
-        try:
-            self._addresses = host.address.resolve()
-            self._dial(self._addresses)
-        except (OSError, zmq.ZMQError) as error:
-            self.close()
-            raise HostLost(f"{host.name} cannot be dialled: {error.strerror}") from None
+        self._addresses: list[Address] = []
+        self._lookup = Lookup(host.address)
 
     def exchange(self, message: ToSupervisor, interval: float, elapsed: float) -> FromSupervisor | None:
         """Repeats a message at an interval, and gives the latest answer, if there is a new one."""
         self._silence += elapsed
         self._until_next -= elapsed
         self._until_dial -= elapsed
+        if not (self._addresses or self._dial_first()):
+            return None
         answer = self.listen()
         if not self.failure and self._silence >= self._timeout:
             hint = "" if self.reached else "; is `tgd serve` running there?"
@@ -116,6 +116,21 @@ class Contact:
 
     def close(self) -> None:
         self._keep_only([])
+
+    def _dial_first(self) -> bool:
+        """Whether it has dialled. The name server gets the whole timeout, and then so does the host."""
+        error: OSError | zmq.ZMQError | None = self._lookup.error
+        if self._lookup.found:
+            self._addresses, self._silence = self._lookup.found, 0.0
+            try:
+                self._dial(self._addresses)
+                return True
+            except zmq.ZMQError as refusal:
+                error = refusal
+        if error or self._silence >= self._timeout:
+            reason = error.strerror if error else f"the look-up of its name has not ended in {self._timeout:g} s"
+            self._fail(Failure("HostLost", f"cannot be dialled: {reason}"))
+        return False
 
     def _hear(self, frame: memoryview) -> FromSupervisor:
         self._silence = 0.0
@@ -166,4 +181,7 @@ class Contact:
 
 def await_any(contacts: Sequence[Contact]) -> None:
     """Returns when one of them has something to hear, or after a moment."""
-    zmq.zmq_poll([(attempt.socket, zmq.POLLIN) for contact in contacts for attempt in contact._attempts], 20)
+    if watched := [(attempt.socket, zmq.POLLIN) for contact in contacts for attempt in contact._attempts]:
+        zmq.zmq_poll(watched, 20)
+    else:
+        time.sleep(0.005)

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from tgd.runtime import records, settings
-from tgd.runtime.address import Address
+from tgd.runtime.address import Address, unquoted
 from tgd.runtime.errors import AuthError
 from tgd.runtime.tokens import Token, redacted
 
@@ -33,17 +33,17 @@ class Host(Struct, frozen=True):
     def parse(text: str) -> Host:
         if not isinstance(text, str):
             raise TypeError(f"a host is given as a str, not as a {type(text).__name__}")
-        location, mark, picks = map(str.strip, text.partition("#"))
+        location, mark, picks = map(unquoted, text.partition("#"))
         if mark and not re.fullmatch(r"\d+(\s*,\s*\d+)*", picks, re.ASCII):
             raise ValueError(f"{redacted(text)!r} is not a choice of devices: write them as numbers, as in gpu1#0,2")
-        alias = read_alias(location)
+        alias = read_alias(location := _as_added(location))
         address, token = split_token(alias.address if alias else location)
         picked = tuple(dict.fromkeys(map(int, picks.split(",")))) if mark else None
         return Host(location if alias else str(address), address, token, picked)
 
 
 def split_token(text: str) -> tuple[Address, Token | None]:
-    match = re.fullmatch(r"\s*((?:tgd|tcp)://[^/]+|[^/]*[^/:])/(.+?)[/\s]*", text, re.DOTALL)
+    match = re.fullmatch(r"((?:tgd|tcp)://[^/]+|[^/]*[^/:])/(.+?)[/\s]*", unquoted(text), re.DOTALL | re.IGNORECASE)
     if not match or not (match[1].strip() and match[2].strip()):
         return Address.parse(text), None
     address = Address.parse(match[1])
@@ -73,6 +73,12 @@ def alias_path(name: str) -> Path:
     if name.isdecimal():
         raise ValueError(f"{name} cannot be an alias, since it would read as a device's number")
     return records.named(_folder(), name)
+
+
+def _as_added(name: str) -> str:
+    """The spelling of the alias that this is, if there is just one but for capitals."""
+    alike = [alias for alias in aliases() if alias.lower() == name.lower()] if records.is_name(name) else []
+    return alike[0] if len(alike) == 1 else name
 
 
 def _folder() -> Path:

@@ -15,13 +15,8 @@ from tgd.runtime.wire.base import VERSIONS
 def inquire(hosts: Sequence[Host], timeout: float) -> list[HostStatus | Error]:
     """All are asked at once."""
     answers: dict[int, HostStatus | Error] = {}
-    contacts: dict[int, Contact] = {}
+    contacts = {number: Contact(host, timeout) for number, host in enumerate(hosts)}
     try:
-        for number, host in enumerate(hosts):
-            try:
-                contacts[number] = Contact(host, timeout)
-            except Error as error:
-                answers[number] = error
         stopwatch = Stopwatch()
         while waiting := {number: contact for number, contact in contacts.items() if number not in answers}:
             elapsed = stopwatch.lap()

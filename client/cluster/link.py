@@ -54,7 +54,7 @@ class Link:
         self.has_cache = welcome.has_cache
         keys = welcome.offset, welcome.ticket, host.token.host_key if host.token else None
         self.channel: Channel[wire.Report] = Channel(lease.key, _decode, Door(str(reached), *keys), timeout)
-        # A name may stand for another number there. But an engine looks up only IPv4.
+        # A name may stand for another number there. But an engine of release 0.1.0 looks up only IPv4.
         self.peer_door = Door(welcome.advertised or str(reached if reached.is_ipv6 else host.address), *keys)
         self.meetings: dict[Link, bytes] = {}  # with other engines, and the key of each
         self.unheard: set[bytes] = set()  # the meetings in which this engine hears nothing

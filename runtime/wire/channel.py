@@ -24,6 +24,7 @@ from tgd.runtime.wire.admission import Relay
 from tgd.runtime.wire.base import MAX_FRAME, Message
 from tgd.runtime.wire.codec import Decoder, encode
 from tgd.runtime.wire.door import Door
+from tgd.runtime.wire.lookup import Lookup
 from tgd.runtime.wire.stream import Ack, Answer, Knock, Packet, Part, Stream, Switch, Whole
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ class Channel(Generic[T]):
         self._key = key
         self._decode = decode
         self._door = door
+        self._lookup = _look_up(door)
         self._watch = watch
         self._turn = (0, 0)
         self._waited = 0.0  # since the last word or the last switch
@@ -136,9 +138,9 @@ class Channel(Generic[T]):
         for socket, attempt in list(self.dialled.items()):
             if attempt.route != self.route and (attempt.life < 0 or not self._would_take(attempt.route)):
                 self._hang_up(socket)
-        if self._door and self._is_lost and self._until_dial <= 0:
+        if self._door and self._lookup and not self._lookup.is_pending and self._is_lost and self._until_dial <= 0:
             self._until_dial = self.interval
-            self._dial(self._door)
+            self._dial(self._door, self._lookup)
             self._attempts += 1
         for attempt in self.dialled.values():
             if attempt.route != self.route:
@@ -211,9 +213,10 @@ class Channel(Generic[T]):
                 sockets.send(*route, part, data[start : start + _PART])
         sockets.send(*route, encode(Whole(len(header), len(payload or b""))))
 
-    def _dial(self, door: Door) -> None:
-        with contextlib.suppress(ValueError):  # an address that cannot be dialled is one that never answers
-            daemon = Address.parse(door.daemon)
+    def _dial(self, door: Door, lookup: Lookup) -> None:
+        if self._attempts or self.route:
+            lookup.repeat()
+        for daemon in lookup.found:
             self._attempt(daemon.at_offset(door.offset), door.token, None)
             if daemon.port is not None:
                 self._attempt(daemon, door.token, encode(Relay(sockets.public_key(door.ticket))))
@@ -228,3 +231,9 @@ class Channel(Generic[T]):
         del self.dialled[socket]
         self._watch(socket, 0)
         socket.close()
+
+
+def _look_up(door: Door | None) -> Lookup | None:
+    with contextlib.suppress(ValueError):  # an address that cannot be dialled is one that never answers
+        return Lookup(Address.parse(door.daemon)) if door else None
+    return None

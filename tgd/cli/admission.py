@@ -47,7 +47,7 @@ def add(
     with contextlib.suppress(FormatError):
         if (earlier := hosts.read_alias(alias)) and earlier.shell:
             raise ValueError(f"{alias} was started by `tgd up`: first run `tgd down {alias}`, or `tgd forget {alias}`")
-    text = sys.stdin.read().lstrip("\ufeff") if address == "-" else address
+    text = sys.stdin.read() if address == "-" else address
     records.write(path, hosts.Alias(hosts.join_token(*hosts.split_token(text))))
 
 

@@ -16,7 +16,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from tgd.runtime import records
-from tgd.runtime.address import DEFAULT_PORT, Address
+from tgd.runtime.address import DEFAULT_PORT, Address, unquoted
 from tgd.runtime.errors import AuthError, Error, HostLost
 from tgd.runtime.tokens import Token, redacted
 
@@ -36,14 +36,14 @@ def up(
 
     jobs: dict[str, Callable[[], str]] = {}
     for machine in machines:
-        alias, _, destination = machine.strip().rpartition("=")
+        alias, _, destination = map(unquoted, machine.rpartition("="))
         if not re.fullmatch(r"[^\s-]\S*", destination):
             raise ValueError(f"{machine!r} is not a machine for ssh: write HOST or USER@HOST")
         alias = alias or destination.rpartition("@")[2]
         alias_path(alias)
         if alias in jobs:
             raise ValueError(f"{alias} is given twice")
-        flags = [Address(bind.strip("[]"), port).endpoint, *shlex.split(serve)]
+        flags = [Address(unquoted(bind).strip("[]"), port).endpoint, *shlex.split(serve)]
         jobs[alias] = partial(_start, alias, (*shlex.split(ssh), destination), command, flags)
     _side_by_side(jobs)
 
