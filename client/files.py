@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import json
 import os
-import secrets
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from tgd.compiler.shard.pieces import starts_of
 from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer
+from tgd.runtime.drafts import draft_of
 from tgd.runtime.errors import FormatError
 
 _PIECE = 8 << 20
@@ -162,27 +162,17 @@ def save(
     tensors = _as_of_now(tensors)
     # The widest types go first, which keeps every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    path = Path(path).resolve()
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(_header(ordered, metadata))
-            if tensors:
-                Tensor.realize(*tensors.values())
-            for _, tensor in ordered:
-                if not is_static(tensor.shape) or split_of(tensor.uop):
-                    file.write(tensor.numpy().tobytes())
-                    continue
-                buffer = buffers_of(storage_of(tensor.uop))[0]
-                for start in range(0, buffer.size, _PIECE):
-                    file.write(buffer.view(start, min(_PIECE, buffer.size - start)).read())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+    with draft_of(Path(path).resolve()) as file:
+        file.write(_header(ordered, metadata))
+        if tensors:
+            Tensor.realize(*tensors.values())
+        for _, tensor in ordered:
+            if not is_static(tensor.shape) or split_of(tensor.uop):
+                file.write(tensor.numpy().tobytes())
+                continue
+            buffer = buffers_of(storage_of(tensor.uop))[0]
+            for start in range(0, buffer.size, _PIECE):
+                file.write(buffer.view(start, min(_PIECE, buffer.size - start)).read())
 
 
 def _as_of_now(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

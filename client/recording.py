@@ -18,6 +18,7 @@ import msgspec
 
 from tgd.compiler import tracking
 from tgd.compiler.recording import Place, Recording, RuleInfo
+from tgd.runtime.drafts import naming
 
 
 @contextlib.contextmanager
@@ -69,7 +70,8 @@ def _write(recording: Recording, path: Path) -> None:
     whole = msgspec.to_builtins(msgspec.structs.replace(recording, rules=rules))
     # Unlike msgspec's encoder, this one takes the lone surrogates of a file name that is not UTF-8.
     text = json.dumps(whole, ensure_ascii=False, separators=(",", ":"))
-    path.write_text(text, "utf-8", "replace")
+    with naming(path):
+        path.write_text(text, "utf-8", "replace")
 
 
 def _source(place: Place) -> str:

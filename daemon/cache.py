@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -15,7 +16,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from tgd.runtime.records import make_private
+from tgd.runtime.drafts import make_private
+
+log = logging.getLogger("tgd")
 
 
 class WeightCache:
@@ -27,7 +30,7 @@ class WeightCache:
         self._total = self._root / "total"  # never less than the size of all pieces
         self._folder = self._root / f"for-{client}"
         self._load_start = self._last_use = 0
-        self._is_full = False
+        self._is_full = self._has_complained = False
 
     def fetch(self, digest: bytes, size: int) -> bytes | None:
         self._note_use()
@@ -38,14 +41,25 @@ class WeightCache:
             if len(data) == size and blake3(data).digest() == digest:
                 self._touch(path)
                 return data
+            path.unlink()  # so that even a full cache has room for it again
         return None
 
     def keep(self, data: memoryview) -> None:
         self._note_use()
         if self._is_full or len(data) > self.limit:
             return
+        try:
+            self._keep(data)
+        except BlockingIOError:
+            self._is_full = True
+        except OSError as error:
+            if not self._has_complained:
+                self._has_complained = True
+                log.warning("cannot write to %s: %s. Weights will be sent again", self._root, error.strerror)
+
+    def _keep(self, data: memoryview) -> None:
         path, draft = self._folder / blake3(data).hexdigest(), self._folder / "draft"
-        with contextlib.suppress(OSError), self._locked() as lock:
+        with self._locked() as lock:
             if (total := self.used() + len(data)) > self.limit or not os.pread(lock, 1, 0):
                 total = self._evict(len(data)) + len(data)
             self._is_full = total > self.limit
@@ -106,7 +120,6 @@ class WeightCache:
                     break
                 except BlockingIOError:
                     if time.monotonic() > deadline:
-                        self._is_full = True
                         raise
                     time.sleep(0.001)
             yield lock

@@ -28,6 +28,7 @@ from tgd.runtime.address import Address
 from tgd.runtime.backends.discovery import discover
 from tgd.runtime.backends.offers import Offer
 from tgd.runtime.devices import format_bytes
+from tgd.runtime.drafts import make_private
 from tgd.runtime.invitations import Invitations
 from tgd.runtime.wire import sockets
 
@@ -170,7 +171,7 @@ def _claim_path(path: Path, is_private: bool) -> Iterator[None]:
     if path.exists() and not path.is_socket():
         raise ValueError(f"cannot listen on {path}: it exists, and is not a socket")
     os.umask(0o077)  # engines inherit it, so only this user can open any of the sockets
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_private(path.parent)
     lock_path = path.with_name(f"{path.name}.lock")
     with lock_path.open("w") as lock:
         try:

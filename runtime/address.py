@@ -12,9 +12,7 @@ from dataclasses import dataclass
 from tgd.runtime.tokens import redacted
 
 DEFAULT_PORT = 7470
-_TCP = re.compile(
-    r"(?:(?:tgd|tcp)://)?(?:\[(?P<v6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?/?", re.ASCII | re.IGNORECASE
-)
+_TCP = re.compile(r"(?i:(?:tgd|tcp)://)?(?:\[(?P<v6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?/?", re.ASCII)
 _FILE = re.compile(r"(?:ipc://|(?=/))(?P<path>.+)", re.DOTALL | re.IGNORECASE)
 _GAP = re.compile(r"\s*([:/\[\]])\s*")
 _WRAPPING = "\"'`“”„‘’«»<>\ufeff\u200b\xa0" + string.whitespace
@@ -36,9 +34,8 @@ class Address:
         if file := _FILE.fullmatch(text):
             return Address(os.path.abspath(file["path"]), None)
         match = _TCP.fullmatch(f"[{text}]" if _ip_version(text) == 6 else _GAP.sub(r"\1", text))
-        if not (
-            match and int(match["port"] or 0) < 65536 and (_ip_version(match["v6"]) == 6 or _is_name(match["name"]))
-        ):
+        is_host = match and (_ip_version(match["v6"]) == 6 or _is_name(match["name"]))
+        if not (match and is_host) or int(match["port"] or 0) > 65535:
             forms = "HOST, HOST:PORT, [IPV6]:PORT or ipc:///PATH"
             raise ValueError(f"{redacted(text)!r} is not an address: write {forms}")
         host, mark, interface = (match["v6"] or match["name"]).partition("%")
@@ -89,7 +86,7 @@ def _is_name(text: str | None) -> bool:
     """A piece of a token is none, so that it goes neither into a message nor to a name server."""
     text = text or ""
     return not text.isdecimal() and all(
-        0 < len(label) < (64 if label == label.lower() else 40) for label in text.rstrip(".").split(".")
+        0 < len(label) < (64 if label == label.lower() else 40) for label in text.removesuffix(".").split(".")
     )
 
 

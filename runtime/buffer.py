@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from tgd.runtime.devices import OPENCL_C, DeviceInfo
-from tgd.runtime.wire.base import MAX_SOURCE
+from tgd.runtime.wire.base import MAX_SOURCE, WINDOW
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer as BytesLike
@@ -65,11 +65,18 @@ class Buffer:
 
         With `cache`, the host keeps the data in its weight cache, and what it has there already is not sent.
         """
+        self.check_fits()
         raw = _as_bytes(data)
         if len(raw) > self.size:
             raise ValueError(f"cannot write {len(raw)} bytes to {self}")
         (self.base or self)._version += 1
         self.device._write(self, raw, cache)
+
+    def check_fits(self) -> None:
+        """Raises OutOfMemory if a large buffer that was never written has got no memory. It asks the host."""
+        whole = self.base or self
+        if not whole._version and whole.size > min(WINDOW, self.device.info.max_allocation):
+            self.view(0, 0).read()
 
     def read(self) -> bytearray:
         """The contents, once all work that writes them is done."""

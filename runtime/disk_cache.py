@@ -13,8 +13,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from tgd.runtime.drafts import make_private
 from tgd.runtime.errors import CacheError
-from tgd.runtime.records import make_private
 
 _PARTS = 16
 _BLOCK = 4096  # the least that a file takes

@@ -15,7 +15,8 @@ def python_command(module: str) -> list[str]:
 
 
 def engine_environment() -> dict[str, str]:
-    return {"GLIBC_TUNABLES": _HUGE_PAGES, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    # pyopencl's caches are not checked, and it fails if it cannot write them.
+    return {"GLIBC_TUNABLES": _HUGE_PAGES, **os.environ, "OPENBLAS_NUM_THREADS": "1", "PYOPENCL_NO_CACHE": "1"}
 
 
 def line(message: msgspec.Struct) -> bytes:

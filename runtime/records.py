@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
-import tempfile
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from tgd.runtime.drafts import draft_of, make_private
 from tgd.runtime.errors import FormatError
 from tgd.runtime.tokens import redacted
 
@@ -51,18 +50,5 @@ def read(path: Path, kind: type[R]) -> R:
 def write(path: Path, record: Record, may_replace: bool = True) -> None:
     """Without `may_replace`, raises FileExistsError rather than lose what is there, also in a race."""
     make_private(path.parent)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as draft:  # which has mode 0600
-        try:
-            draft.write(msgspec.json.encode(record) + b"\n")
-            draft.flush()
-            os.fsync(draft.fileno())
-            (os.replace if may_replace else os.link)(draft.name, path)
-        finally:
-            Path(draft.name).unlink(missing_ok=True)
-
-
-def make_private(folder: Path) -> None:
-    """Makes what is missing of a path, for this user alone."""
-    for part in (*reversed(folder.parents), folder):
-        if not part.is_dir():
-            part.mkdir(0o700, exist_ok=True)
+    with draft_of(path, 0o600, may_replace) as file:
+        file.write(msgspec.json.encode(record) + b"\n")

@@ -19,8 +19,9 @@ from tgd.client.cluster import Cluster
 from tgd.client.cluster.daemons import Daemon
 from tgd.client.cluster.hosts import Host, join_token
 from tgd.client.cluster.opening import LEASE, TIMEOUT, check_seconds
-from tgd.runtime import records, settings
+from tgd.runtime import settings
 from tgd.runtime.address import Address
+from tgd.runtime.drafts import make_private
 from tgd.runtime.errors import DeviceError, HostLost
 from tgd.runtime.invitations import Invitations
 
@@ -94,7 +95,7 @@ class _Node:
     def start(self, options: list[str]) -> str:
         # Keys of its own, so that it admits this one client. The weight cache is the node's, and outlives it.
         home = Path(self._home.name)
-        records.make_private(settings.cache())
+        make_private(settings.cache())
         (home / "cache").symlink_to(settings.cache())
         token = Invitations(home).invite("ray")
         flags = ["--listen", Address(ray.util.get_node_ip_address(), 0).endpoint]

@@ -45,7 +45,9 @@ class Daemon:
             return Address.parse(line.removeprefix(READY))
         status = self._process.wait()
         self._log.seek(self._log_start)
-        reason = self._log.read().strip().removeprefix("tgd: ") or f"exit status {status}"
+        place = self._log.name if isinstance(self._log.name, str) else tempfile.gettempdir()
+        silence = f"exit status {status}, and its log is empty: is the disk of {place} full?"
+        reason = self._log.read().strip().removeprefix("tgd: ") or silence
         raise DeviceError(f"the daemon did not start: {reason}")
 
     def terminate(self) -> None:

@@ -1,14 +1,11 @@
 """The results of searches, on disk: a JSON file for each model of device and its driver.
 
-A file that cannot be read costs a new search, and nothing else.
+A damaged file or entry costs a new search, and nothing else.
 """
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Literal
@@ -21,6 +18,7 @@ from tgd.compiler.ir.ops import Opt, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.runtime import settings
 from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.drafts import draft_of, make_private
 
 
 class Winner(Struct):
@@ -39,6 +37,7 @@ class _File(Struct):
     device: str
     driver: str
     kernels: dict[str, Winner]
+    checks: dict[str, str] | None = None  # by kernel. Release 0.1.0 writes none
 
 
 _loaded: dict[Path, dict[str, Winner]] = {}
@@ -56,26 +55,28 @@ def find(ast: UOp, info: DeviceInfo) -> Winner | None:
 
 def keep(ast: UOp, info: DeviceInfo, winner: Winner) -> None:
     """Adds to the file as it is now, since another process may have searched too."""
-    path, temporary = _path(info), None
+    path = _path(info)
     _loaded[path] = kernels = _loaded.get(path, {}) | _read(path) | {_key(ast, info): winner}
+    checks = {key: _check(key, winner) for key, winner in kernels.items()}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-            temporary = file.name
-            file.write(msgspec.json.encode(_File(1, info.name, info.driver, kernels)))
-        os.replace(temporary, path)
+        make_private(path.parent)
+        with draft_of(path) as file:
+            file.write(msgspec.json.encode(_File(1, info.name, info.driver, kernels, checks)))
     except OSError as error:
         warnings.warn(f"cannot save to {path.parent} ({error.strerror}): tuning will last until exit", stacklevel=1)
-        if temporary:
-            with contextlib.suppress(OSError):
-                os.unlink(temporary)
 
 
 def _read(path: Path) -> dict[str, Winner]:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_File).kernels
+        file = msgspec.json.decode(path.read_bytes(), type=_File)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
         return {}
+    checks = file.checks
+    return {key: won for key, won in file.kernels.items() if checks is None or checks.get(key) == _check(key, won)}
+
+
+def _check(key: str, winner: Winner) -> str:
+    return _digest(repr((key, winner.kernel, winner.opts, float(winner.speedup))))
 
 
 def _path(info: DeviceInfo) -> Path:

@@ -52,6 +52,7 @@ def upload(array: npt.NDArray[Any], dtype: DType | None, device: Device) -> UOp:
     if array.dtype.kind in "cOSUMm":
         raise TypeError(f"cannot make a tensor of {array.dtype} values")
     buffer = device.alloc(array.size * dtype.itemsize)
+    buffer.check_fits()
     # Rearranged or converted a few rows at a time, so that a large or mapped array is never copied whole.
     rows = np.atleast_1d(array)
     if array.size:

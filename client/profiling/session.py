@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from tgd.client.cluster.core import OPEN, WATCHERS
 from tgd.client.profiling.summary import summarize, tabulate
 from tgd.client.profiling.timeline import Timeline
 from tgd.client.profiling.trace import write_trace
+from tgd.runtime.drafts import draft_of
 from tgd.runtime.errors import Error
 from tgd.runtime.events import MAX_EVENTS
 
@@ -40,13 +40,8 @@ def profile(path: str | os.PathLike[str], *, summary: bool = True, limit: int = 
     finally:
         timeline = watcher.stop()
         facts = summarize(timeline)
-        draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            with draft.open("wb") as file:
-                write_trace(file, timeline, facts)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with draft_of(path) as file:
+            write_trace(file, timeline, facts)
         if summary:
             print(tabulate(facts), file=sys.stderr)
 

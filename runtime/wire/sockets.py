@@ -26,7 +26,7 @@ def public_key(secret: bytes) -> bytes:
 
 
 def dial(address: Address, token: Token | None = None, monitor: str | None = None) -> Socket:
-    """`address` is not a name: see `lookup.py`. `monitor` is an inproc endpoint on which to hear of handshakes that fail."""
+    """By number, as `Lookup` finds it. `monitor` is an inproc endpoint on which to hear of handshakes that fail."""
     socket = _open(zmq.DEALER, address)
     try:
         socket.reconnect_ivl = 20

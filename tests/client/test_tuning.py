@@ -128,6 +128,16 @@ def test_winners_belong_to_a_kernel_a_model_and_a_driver():
     assert not any(winners.find(kernel(1), msgspec.structs.replace(SMALL, **{f: "other"})) for f in ("name", "driver"))
 
 
+def test_a_damaged_winner_is_forgotten_alone(home):
+    one, two = (UOp(Op.PARAM, tgd.dtypes.int32, (), Param(0, size)).load(0).store(1).sink() for size in (1, 2))
+    winners.keep(one, SMALL, winners.Winner("one", [("UPCAST", 0, 2)], 2.0))
+    winners.keep(two, SMALL, sound := winners.Winner("two", [("UPCAST", 0, 4)], 2))
+    [path] = home.glob("cache/tuning/*")
+    path.write_text(path.read_text().replace("0,2]", "0,8]"))
+    restart()
+    assert (winners.find(one, SMALL), winners.find(two, SMALL)) == (None, sound)
+
+
 def test_the_beam_finds_the_best_of_a_known_landscape():
     out, i = UOp(Op.PARAM, tgd.dtypes.float32, (), Param(0, 64)), UOp.range(64, 0)
     ast = out.load(i).store(1).end(i).sink()

@@ -63,6 +63,7 @@ def test_a_full_disk_costs_only_an_upload(tmp_path, model):
         with secure(tmp_path) as daemon:
             assert share_sent(daemon.invited, model) > 1
             assert 0.5 < share_sent(daemon.invited, model) < 0.8
+            assert f"cannot write to {disk / 'weights-1'}: No space left" in daemon.log()
             assert all(path.name == blake3(path.read_bytes()).hexdigest() for path in pieces(disk))
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
@@ -88,6 +89,14 @@ def test_it_keeps_within_its_limit_and_drops_what_was_used_longest_ago(tmp_path)
     (tmp_path / "weights-1" / "total").write_text("nonsense, and longer than any number that is written here")
     session().keep(memoryview(blocks[10]))
     assert session().used() == 100 * len(held()) == 800
+
+
+def test_a_folder_that_cannot_be_written_is_named_once(tmp_path, caplog):
+    (tmp_path / "weights-1").touch()
+    cache = WeightCache(tmp_path, 800)
+    for data in (b"one", b"two"):
+        cache.keep(memoryview(data))
+    assert caplog.messages == [f"cannot write to {tmp_path / 'weights-1'}: Not a directory. Weights will be sent again"]
 
 
 def test_a_later_load_of_one_session_makes_room(tmp_path):

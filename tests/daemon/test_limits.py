@@ -58,6 +58,19 @@ def test_running_out_spoils_only_what_depends_on_it(daemon):
         assert small.sum().item() == 4096
 
 
+def test_an_upload_that_cannot_fit_is_refused_before_it_is_sent(daemon):
+    with tgd.connect(daemon.invited) as cluster:
+        held = use(cluster, 16 * MIB)
+        for shape in ((1 << 20, 1 << 20), (1, 1 << 40), (40 * MIB,)):
+            with pytest.raises(tgd.OutOfMemory, match=r"cannot hold .* \(test_limits.py:\d+\)"):
+                Tensor(np.broadcast_to(np.uint8(1), shape))
+        with pytest.raises(tgd.OutOfMemory):
+            cluster.devices[0].alloc(40 * MIB).write(bytes(40 * MIB))
+        assert cluster.stats()["bytes_sent"] < MIB
+        held.free()
+        assert Tensor(np.broadcast_to(np.uint8(1), 40 * MIB)).numpy().all()
+
+
 def test_clients_are_served_side_by_side_up_to_the_cap(daemon):
     clusters = [tgd.connect(daemon.invited) for _ in range(4)]
     try:

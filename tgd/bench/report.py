@@ -13,6 +13,7 @@ from rich.text import Text
 from tgd.bench import compute, links
 from tgd.client.cluster import Cluster
 from tgd.runtime.devices import format_bytes
+from tgd.runtime.drafts import naming
 
 Report = dict[str, Any]
 
@@ -96,7 +97,8 @@ def plot(report: Report, path: Path) -> None:
     scaling.plot(counts, [row["speedup"] for row in report["training"]], marker="o", label="measured")
     scaling.set(title="Data-parallel training", xlabel="devices", ylabel="speed-up", xticks=counts, ylim=0)
     scaling.legend()
-    figure.savefig(path)
+    with naming(path):
+        figure.savefig(path)
 
 
 def _matrix(report: Report) -> list[list[float]]:

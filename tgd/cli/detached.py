@@ -11,8 +11,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from tgd.runtime import records, settings
+from tgd.runtime import settings
 from tgd.runtime.address import Address
+from tgd.runtime.drafts import make_private
 from tgd.runtime.invitations import Invitations
 
 
@@ -25,7 +26,7 @@ def start_detached(name: str, listen: str, flags: Annotated[list[str] | None, Ar
         raise ValueError("`tgd up` starts only daemons that encrypt")
     port = Address.parse(listen).port
     if not (is_adopted := port in {daemon.port for daemon in running.find()}):
-        records.make_private(settings.home())
+        make_private(settings.home())
         log = settings.home() / f"{socket.gethostname()}.log"
         port = Daemon(["--listen", listen, *(flags or [])], log=log).address().port
     invitations = Invitations(settings.home())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import secrets
 import statistics
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster
+from tgd.runtime.drafts import draft_of
 
 if TYPE_CHECKING:
     from tgd.onnx.values import Array
@@ -112,12 +112,6 @@ def _write(path: Path, array: Array) -> dict[str, Any]:
     import numpy as np
 
     array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array  # which .npy has no name for
-    draft = path.with_name(f".{secrets.token_hex(8)}.npy")
-    try:
-        np.save(draft, array)
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+    with draft_of(path) as file:
+        np.save(file, array)
     return {"file": str(path), "dtype": array.dtype.name, "shape": list(array.shape)}

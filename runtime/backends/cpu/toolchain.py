@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -20,8 +22,8 @@ from blake3 import blake3
 
 from tgd.runtime import settings
 from tgd.runtime.disk_cache import DiskCache
+from tgd.runtime.drafts import make_private
 from tgd.runtime.errors import CompileError
-from tgd.runtime.records import make_private
 
 ZIG = Path(ziglang.__file__).with_name("zig")
 THIS_MACHINE = (
@@ -119,5 +121,7 @@ def _run(arguments: Sequence[str], folder: Path) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CompileError(f"cannot run the C compiler: {error}") from None
     if done.returncode:
+        if re.search("No ?space ?left|Disk ?quota", done.stderr, re.IGNORECASE):  # in clang's words or in Zig's
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         raise CompileError(done.stderr.strip() or f"the C compiler ended with status {done.returncode}")
     return done.stdout

@@ -15,6 +15,7 @@ import pyopencl as cl
 from tgd.runtime.backends import host
 from tgd.runtime.backends.interface import Frame
 from tgd.runtime.backends.offers import Offer, usable_gpu_memory
+from tgd.runtime.backends.opencl.caches import find_folder_for_pocl
 from tgd.runtime.backends.opencl.device import PROBE_SOURCE, Device
 from tgd.runtime.devices import IMAGE_WIDTH, OPENCL_C, DeviceInfo
 from tgd.runtime.errors import DeviceError
@@ -41,6 +42,8 @@ def discover() -> list[Offer]:
             for index, info in enumerate(map(_describe, platform.get_devices())):
                 hardware = "cpu" if info.kind == "cpu" else f"opencl {number} {index}"
                 offers.append(Offer(info, hardware, {"platform": number, "index": index, "shares_memory": False}))
+    if not offers and (problem := find_folder_for_pocl()):
+        raise DeviceError(f"lists no device, and {problem}")
     return offers
 
 
@@ -85,6 +88,7 @@ def _platforms() -> Sequence[cl.Platform]:
     # PoCL would start a thread for each core of the machine, also for those that this daemon may not use.
     for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"):
         os.environ.setdefault(name, str(host.cores()))
+    find_folder_for_pocl()
     try:
         return cl.get_platforms()
     except cl.Error:

@@ -10,7 +10,7 @@ import tgd
 from tgd.client.kernels.trial import Trial
 from tgd.client.lazy.realize import schedules
 from tgd.compiler.kernel.pipeline import compile_kernel
-from tgd.runtime.backends import opencl
+from tgd.runtime.backends import discovery, opencl
 from tgd.runtime.backends.discovery import discover
 from tgd.runtime.backends.interface import Frame
 from tgd.runtime.backends.opencl import platforms
@@ -115,3 +115,14 @@ def test_a_search_goes_on_after_a_refused_launch():
         refused = good._replace(local_size=(32,))  # which is not the size that it was built for
         times = Trial(device, item, good, [1] * len(item.args)).measure([refused, good])
     assert times[0] == math.inf > times[1]
+
+
+@pytest.mark.slow
+def test_pocl_works_without_the_users_cache_folder_or_names_the_one_that_it_needs(tmp_path, monkeypatch):
+    (blocker := tmp_path / "file").touch()
+    monkeypatch.delenv("POCL_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(blocker))
+    assert discovery.discover("opencl", cpu_devices=1).offers
+    monkeypatch.setenv("TGD_HOME", str(blocker))
+    with pytest.raises(DeviceError, match=f"cannot write to {blocker}/pocl"):
+        discovery.discover("opencl", ["cpu"])
