@@ -1,10 +1,13 @@
 """Small graphs against onnxruntime: what is captured, what is precomputed, and where it all runs."""
 
 import gc
+import os
 
 import numpy as np
 import onnx
 import pytest
+import torch
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from support.daemons import serving
 from support.onnx_models import assert_agree, floats, parse, reference
 
@@ -208,6 +211,30 @@ FORMS = {
             }>
         }"""
     ),
+    "a loop of no turns": parse(
+        """g (float[0, 4] x, float[3] s) => (float[3] t, float[?, 4] rows, int64[?] counts, float[?, ?] y,
+            float[?, ?, ?] z) {
+            none = Constant <value_int = 0> ()
+            two = Constant <value_int = 2> ()
+            no = Constant <value = bool {0}> ()
+            t, rows, counts = Loop (none, "", s) <body = b (int64 at, bool go, float[3] old)
+                => (bool more, float[3] new, float[4] row, int64 count) {
+                row = Gather (x, at)
+                new = Neg (old)
+                count = Identity (at)
+                more = Identity (go)
+            }>
+            y = Loop (two, no) <body = c (int64 at, bool go) => (bool more, float[n] row) {
+                row = Gather (x, at)
+                more = Identity (go)
+            }>
+            nothing = SequenceEmpty ()
+            z = Loop (none, "") <body = d (int64 at, bool go) => (bool more, float[2, m] part) {
+                part = SequenceAt (nothing, at)
+                more = Identity (go)
+            }>
+        }"""
+    ),
     "an LSTM over sequences that differ in length": parse(
         """g (float[3, 2, 4] x) => (float[3, 2, 2, 5] y, float[2, 2, 5] h, float[2, 2, 5] c) {
             y, h, c = LSTM <direction = "bidirectional", hidden_size = 5> (x, w, r, "", lengths)
@@ -226,6 +253,48 @@ def test_forms_that_the_node_tests_lack(form):
     assert_agree(model(inputs), reference(FORMS[form])(inputs))
 
 
+def test_a_scan_of_no_turns_gives_empty_outputs_of_the_shapes_that_a_turn_would():
+    graph = parse(
+        """g (float[n] start, float[n, ?] x, float[?, 1, 4] steps)
+            => (float[n] total, int64[n, ?] sums, float[?, 1, 1, 5] y) {
+            total, sums = Scan (start, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [-1],
+                body = step (float[n] old, float[n] new) => (sum, out) {
+                sum = Add (old, new)
+                out = Cast <to = 7> (sum)
+            }>
+            y = RNN <hidden_size = 5> (steps, w, r)
+        }""",
+        w=floats(1, 5, 4),
+        r=floats(1, 5, 5),
+    )
+    results = tgd.onnx.load(graph)({"start": floats(3), "x": floats(3, 0), "steps": floats(0, 1, 4)})
+    assert_agree(results, {"total": floats(3), "sums": np.empty((3, 0), np.int64), "y": floats(0, 1, 1, 5)})
+
+
+@pytest.mark.parametrize("split", [None, "batch", "pipeline"])
+def test_a_gradient_passes_through_a_model_to_its_inputs(hosts, split):
+    model, array = tgd.onnx.load(LAYERS, hosts[:2] if split else hosts[0], split=split), floats(2, 3, 32)
+    w0, w1, w2, gain = (torch.tensor(onnx.numpy_helper.to_array(w)) for w in LAYERS.graph.initializer)
+    theirs = torch.tensor(array, requires_grad=True)
+    ((((theirs * 2) @ w0.T).relu() @ (w1 * gain) @ w2).square().sum() + theirs.sum()).backward()
+
+    def step(x):
+        loss = model({"x": x * 2})["y"].to(x.device).square().sum() + x.sum()
+        return loss.realize().gradient(x)[0]
+
+    for run in (step,) if split else (step, tgd.jit(step)):
+        np.testing.assert_allclose(run(Tensor(array, requires_grad=True)).numpy(), theirs.grad, rtol=1e-4, atol=1e-3)
+
+
+def test_an_operator_that_no_gradient_passes_through_is_named():
+    graph = parse("g (float[3] x) => (float[?] y, float[3] z) { y = Unique (x) z = Mul (x, x) }")
+    model, x = tgd.onnx.load(graph), Tensor([1.0, 2.0, 1.0], requires_grad=True)
+    model({"x": x})["z"].sum().backward()
+    assert x.grad.tolist() == [2, 4, 2]
+    with pytest.raises(TypeError, match="no gradient passes through Unique 'y'"):
+        model({"x": x})["y"].sum().backward()
+
+
 def test_an_input_with_a_default_may_be_left_out():
     model = tgd.onnx.load(parse("g (float[2] x, float[2] w) => (float[2] y) { y = Mul (x, w) }", w=np.float32([2, 3])))
     assert list(model.inputs) == ["x"]
@@ -242,3 +311,24 @@ def test_external_data_is_read_also_through_the_links_of_a_hub_cache(tmp_path):
     for name in ("model.onnx", "data"):
         (snapshot / name).symlink_to((blobs / name).rename(blobs / f"hash of {name}"))
     assert_agree(tgd.onnx.load(snapshot / "model.onnx")(inputs), reference(LAYERS)(inputs))
+
+
+@pytest.mark.parametrize("shared", [["model.onnx"], ["data"], ["model.onnx", "data"]], ids="+".join)
+def test_a_model_or_its_data_may_be_among_the_blobs_that_a_hub_cache_shares(tmp_path, shared):
+    repository, inputs = tmp_path / "models--owner--name", {"x": floats(1, 5, 32)}
+    folder = repository / "snapshots" / "revision" / "onnx"
+    folder.mkdir(parents=True), (repository / "blobs").mkdir()
+    copy = onnx.ModelProto.FromString(LAYERS.SerializeToString())
+    onnx.save(copy, folder / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    for name, digest in (("model.onnx", "a" * 64), ("data", "b" * 64)):
+        blob = (folder / name).rename(repository / "blobs" / digest)
+        (folder / name).symlink_to(os.path.relpath(blob, folder))
+        if name in shared:
+            size = blob.stat().st_size
+            publish_blob_to_shared_store(blob_path=str(blob), xet_hash=digest, cache_dir=tmp_path, expected_size=size)
+            assert blob.is_symlink()
+    assert_agree(tgd.onnx.load(folder / "model.onnx")(inputs), reference(LAYERS)(inputs))
+    (tmp_path / "token").write_bytes((folder / "data").read_bytes())
+    (folder / "data").unlink(), (folder / "data").symlink_to(tmp_path / "token")
+    with pytest.raises(tgd.FormatError, match="outside the model's folder"):
+        tgd.onnx.load(folder / "model.onnx")

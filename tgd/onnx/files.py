@@ -82,11 +82,18 @@ class Source:
             raise outside
         if not (path := self.path.parent / location).is_file():
             raise FormatError(f"{keeps}, which is missing")
-        # In the Hugging Face cache, a model and its data are both links, into one other folder.
-        path = path.resolve()
-        if not path.is_relative_to(self.path.parent.resolve()) and path.parent != self.path.resolve().parent:
+        path, folder = path.resolve(), self.path.parent.resolve()
+        # A model and its data may both be links, into one other folder.
+        if path.parent != self.path.resolve().parent and not any(map(path.is_relative_to, (folder, *_blobs(folder)))):
             raise outside
         return path
+
+
+def _blobs(folder: Path) -> list[Path]:
+    """If the folder is in a snapshot of Hugging Face's cache, where its links lead: the repository's files, and those
+    that the whole cache shares. A model can be among the one and its data among the other."""
+    repositories = (above.parent for above in folder.parents if above.name == "snapshots" and "--" in above.parent.name)
+    return [(owner / "blobs").resolve() for repository in repositories for owner in (repository, repository.parent)]
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -45,6 +45,7 @@ class Graph:
     constants: dict[str, Array | Weight]
     nodes: list[Node]
     outer: set[str]  # what it takes from the graphs around it
+    declared: Sequence[onnx.ValueInfoProto] = ()  # its outputs
 
 
 class Reader:
@@ -74,7 +75,8 @@ class Reader:
         inputs, outputs = ([info.name for info in infos] for infos in (proto.input, proto.output))
         if garbled := [name for name in (*inputs, *outputs) if not isinstance(name, str)]:
             raise self._source.damaged(f"the name {garbled[0]!r} is not UTF-8")
-        return self._body(proto.node, Graph(inputs, outputs, constants, [], set()), {*inputs, *stored}, set(scope))
+        graph = Graph(inputs, outputs, constants, [], set(), proto.output)
+        return self._body(proto.node, graph, {*inputs, *stored}, set(scope))
 
     def function(self, proto: onnx.FunctionProto) -> Graph:
         return self._body(proto.node, Graph([*proto.input], [*proto.output], {}, [], set()), {*proto.input}, set())

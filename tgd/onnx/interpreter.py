@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
+from tgd.client.lazy.values import Twin, mark
+from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Lineage
 from tgd.onnx.files import Source
 from tgd.onnx.graph import Graph, Node, Reader
-from tgd.onnx.operators import ARITHMETIC, Call, Where
-from tgd.onnx.values import Home, Unsupported, Value, dtype_of, is_small, on_client, shape_of
+from tgd.onnx.operators import ARITHMETIC, Body, Call, Where
+from tgd.onnx.values import Home, Unsupported, Value, dtype_of, is_small, on_client, on_device, shape_of
 from tgd.runtime.errors import FormatError
 
 
@@ -30,6 +33,8 @@ def evaluate(graph: Graph, given: Mapping[str, Value], home_of: Callable[[Node],
             raise ValueError(f"{node}: {error}") from error
         if any(node.proto.output[len(results) :]):
             raise ValueError(f"{node} has {len(node.proto.output)} outputs, and gives {len(results)}")
+        if any(_wants_gradient(values[name]) for name in node.operator.read_on_client(node.proto.input)):
+            results = [_with_no_gradient(result, node, home_of(node)) for result in results]
         values.update((name, result) for name, result in zip(node.proto.output, results) if name)
         for name in node.frees:
             values.pop(name, None)
@@ -45,10 +50,28 @@ def _apply(node: Node, values: Mapping[str, Value], home: Home) -> Sequence[Valu
         body = _expansion(node, inputs)
         return evaluate(body, dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs)), lambda _: home)
     attributes = {
-        name: functools.partial(_subgraph, value, values, home) if isinstance(value, Graph) else value
+        name: Body(functools.partial(_subgraph, value, values, home), value.declared)
+        if isinstance(value, Graph)
+        else value
         for name, value in node.attributes.items()
     }
     return operator.apply(Call(node.opset, len(node.proto.output), home), inputs, attributes)
+
+
+def _wants_gradient(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.uop.lineage is Lineage.LIVE
+
+
+def _with_no_gradient(result: Value, node: Node, home: Home) -> Value:
+    """A gradient that reaches this result is refused, since it would be lost on the client."""
+    label = str(node)
+
+    def refuse() -> NoReturn:
+        raise TypeError(f"no gradient passes through {label} of this ONNX model, which reads its input on the client")
+
+    if result is None or isinstance(result, list) or not dtype_of(result).is_float:
+        return result
+    return Tensor(mark(on_device(result, home).uop, Twin(refuse, Lineage.LIVE)))
 
 
 def _subgraph(graph: Graph, around: Mapping[str, Value], home: Home, *inputs: Value) -> list[Value]:

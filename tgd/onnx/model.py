@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,9 +14,11 @@ import onnx.inliner
 
 from tgd.client.cluster import Device
 from tgd.client.jit import jit
+from tgd.client.lazy.values import Twin, mark
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
-from tgd.compiler.ir.uop import toposort
+from tgd.compiler.ir.ops import Lineage
+from tgd.compiler.ir.uop import UOp, toposort
 from tgd.onnx import placement
 from tgd.onnx.files import Source
 from tgd.onnx.graph import Graph, Node, Reader, read_opset
@@ -103,11 +106,33 @@ class Model:
         """An input is an array, a tensor or nested lists. The call does not wait for its results."""
         values = check_inputs(inputs, self.inputs, self._defaulted)
         try:
-            return self._run(values)
+            results = self._run(values)
         except ValueError as error:
             if clash := disagreement(values, self.inputs):
                 raise ValueError(f"the inputs disagree: {clash}. That fails at {error}") from error
             raise
+        lineage = max((x.uop.lineage for x in values.values() if isinstance(x, Tensor)), default=Lineage.NONE)
+        return results if lineage is Lineage.NONE else self._with_gradients(results, values, lineage)
+
+    def _with_gradients(
+        self, results: dict[str, Tensor], values: dict[str, Tensor | Array], lineage: Lineage
+    ) -> dict[str, Tensor]:
+        """A replay keeps nothing for a backward pass, so one that comes builds the graph again, as lazy operations."""
+        forward = self._forward
+        # As they are now: the caller may change its tensors and arrays before then.
+        inputs = {name: x.uop if isinstance(x, Tensor) else x.copy() for name, x in values.items()}
+
+        @functools.cache
+        def again() -> dict[str, UOp]:
+            known = {name: x for name, x in inputs.items() if not isinstance(x, UOp) and name in forward.read_inputs}
+            rest = {name: Tensor(x) if isinstance(x, UOp) else x for name, x in inputs.items() if name not in known}
+            tensors = {name: forward.place(name, x) for name, x in rest.items()}
+            return {name: result.uop for name, result in forward.evaluate(tensors, known).items()}
+
+        def marked(name: str, result: Tensor) -> Tensor:
+            return Tensor(mark(result.uop, Twin(lambda: again()[name], lineage))) if result.dtype.is_float else result
+
+        return {name: marked(name, result) for name, result in results.items()}
 
     def _run(self, values: dict[str, Tensor | Array]) -> dict[str, Tensor]:
         forward = self._forward
@@ -158,16 +183,9 @@ class _Forward:
         return value if isinstance(value, Tensor) else Tensor(value, home[0] if isinstance(home, tuple) else home)
 
     def __call__(self, tensors: dict[str, Tensor], known: dict[str, _Known]) -> dict[str, Tensor]:
-        given: dict[str, Value] = {name: tensor.detach() for name, tensor in tensors.items()}
-        if isinstance(self._home, tuple):
-            # The batch is the first axis of the input with the most axes. Where that is wrong, it costs only transfers.
-            batch = max((tensor.shape for tensor in tensors.values()), key=len, default=())[:1]
-            for name, tensor in tensors.items():
-                is_batched = tensor.shape[:1] == batch and batch not in ((), (1,))
-                given[name] = given[name].shard(self._home, 0 if is_batched else None)
-        given |= {name: value.array() for name, value in known.items()}
+        arrays = {name: value.array() for name, value in known.items()}
         try:
-            results = evaluate(self._graph, given, self._homes.__getitem__)
+            return self.evaluate({name: tensor.detach() for name, tensor in tensors.items()}, arrays)
         except NotKnown as lack:
             below = toposort([lack.node])
             sources = {name: tensor for name, tensor in tensors.items() if tensor.uop in below}
@@ -176,5 +194,14 @@ class _Forward:
             else:
                 self.reads_results = True
             raise
-        outputs = zip(self._graph.outputs, results)
+
+    def evaluate(self, tensors: dict[str, Tensor], arrays: dict[str, Array]) -> dict[str, Tensor]:
+        given: dict[str, Value] = {**tensors, **arrays}
+        if isinstance(self._home, tuple):
+            # The batch is the first axis of the input with the most axes. Where that is wrong, it costs only transfers.
+            batch = max((tensor.shape for tensor in tensors.values()), key=len, default=())[:1]
+            for name, tensor in tensors.items():
+                is_batched = tensor.shape[:1] == batch and batch not in ((), (1,))
+                given[name] = tensor.shard(self._home, 0 if is_batched else None)
+        outputs = zip(self._graph.outputs, evaluate(self._graph, given, self._homes.__getitem__))
         return {name: x if isinstance(x, Tensor) else on_device(x, self._home) for name, x in outputs}

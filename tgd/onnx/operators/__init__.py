@@ -12,9 +12,9 @@ from tgd.onnx.operators import (  # noqa: F401
     shapes,
     spatial,
 )
-from tgd.onnx.operators.registry import NEWEST, OLDEST, OPERATORS, Call, Operator, Where, find_operator
+from tgd.onnx.operators.registry import NEWEST, OLDEST, OPERATORS, Body, Call, Operator, Where, find_operator
 
-__all__ = ["ARITHMETIC", "NEWEST", "OLDEST", "OPERATORS", "Call", "Operator", "Where", "find_operator"]
+__all__ = ["ARITHMETIC", "NEWEST", "OLDEST", "OPERATORS", "Body", "Call", "Operator", "Where", "find_operator"]
 
 # Exporters work shapes out with these, beside those that only rearrange. They run on the client if it knows the inputs.
 _ARITHMETIC = """Abs Add And Cast Ceil Clip CumSum Div Equal Floor Greater GreaterOrEqual Less LessOrEqual Max Min

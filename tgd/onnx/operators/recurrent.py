@@ -40,7 +40,7 @@ def _unrolled(
                 steps[time] = is_running.where(following[0], 0)
                 following = tuple(is_running.where(new, old) for new, old in zip(following, state))
             state = tuple(part.contiguous() for part in following)
-        outputs.append(Tensor.stack(*(steps[time] for time in range(len(x)))))
+        outputs.append(Tensor.stack(*(steps[time] for time in range(len(x)))) if steps else state[0][None][:0])
         finals.append(state)
     sequence, last = Tensor.stack(*outputs, dim=1), [Tensor.stack(*parts, dim=layout) for parts in zip(*finals)]
     return sequence.permute(2, 0, 1, 3) if layout else sequence, *last

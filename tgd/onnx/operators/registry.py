@@ -41,6 +41,13 @@ class Call(NamedTuple):
         return on_device(value, self.home)
 
 
+class Body(NamedTuple):
+    """What a function gets for an attribute that is a graph."""
+
+    run: Callable[..., list[Value]]  # from its inputs to its outputs
+    declared: Sequence[onnx.ValueInfoProto]  # its outputs
+
+
 class Limit(NamedTuple):
     """A form of an operator that is refused, and the test for it, of a node's attributes and its outputs' names."""
 
@@ -71,6 +78,12 @@ class Operator:
         hints = typing.get_type_hints(self.function)
         found = inspect.signature(self.function).parameters
         return {name: (parameter, _required(hints.get(name, Tensor))) for name, parameter in found.items()}
+
+    def read_on_client(self, inputs: Sequence[str]) -> Sequence[str]:
+        """Those of a node's inputs that may be floats, and whose values leave the device."""
+        if self.where is Where.CLIENT:
+            return inputs
+        return [name for name, (_, kind) in zip(inputs, self.parameters.values()) if kind == Array]
 
     def takes(self, attribute: str) -> bool:
         return (

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -27,9 +26,10 @@ Transformation: TypeAlias = Literal[
     "tf_crop_and_resize",
 ]
 
+_TIE = 1e-6  # a point that is this near to the middle between two elements counts as on it
 _ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda points: np.ceil(points - 0.5),
-    "round_prefer_ceil": lambda points: np.floor(points + 0.5),
+    "round_prefer_floor": lambda points: np.ceil(points - 0.5 - _TIE),
+    "round_prefer_ceil": lambda points: np.floor(points + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -43,11 +43,15 @@ def _cubic(distance: T, a: float) -> T:
     return weight
 
 
-def _points(mode: str, old: int, new: int, scale: float, region: Sequence[float]) -> Array:
-    """Where each element of the result lies along an axis of the input."""
-    at = np.arange(new, dtype=np.float64)
+def _points(mode: str, old: int, new: int, scale: np.floating[Any], region: Array) -> Any:
+    """Where each element of the result lies along an axis of the input, worked out in the scale's type.
+
+    A point that should fall on an element lands just before or after it, which decides what is nearest. Runtimes work
+    in float32, so with more digits, or the steps in another order, the neighbour would be taken.
+    """
+    at = np.arange(new, dtype=scale.dtype)
     if mode in ("align_corners", "tf_crop_and_resize"):
-        start, end = region if mode == "tf_crop_and_resize" else (0, 1)
+        start, end = region.astype(scale.dtype) if mode == "tf_crop_and_resize" else (0, 1)
         if new == 1:
             return at + (0 if mode == "align_corners" else (start + end) / 2 * (old - 1))
         return start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
@@ -55,7 +59,29 @@ def _points(mode: str, old: int, new: int, scale: float, region: Sequence[float]
         return (at + (0 if mode == "asymmetric" else 0.5)) / scale
     if mode == "pytorch_half_pixel" and new == 1:
         return at
-    return (at + 0.5) / scale - 0.5 + (old / 2 * (1 - new / (old * scale)) if mode == "half_pixel_symmetric" else 0)
+    if mode == "half_pixel_symmetric":
+        shift = old / 2 * (1 - new / (old * scale))
+        return (shift + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(scale.dtype)
+    return (at + 0.5) / scale - 0.5
+
+
+def _targets(
+    olds: Ints, scales: Array | None, sizes: Ints | None, policy: str, exact: type[np.floating[Any]]
+) -> tuple[Ints, Array]:
+    """The new size and the scale of each axis."""
+    if sizes:
+        factors = np.array([new / old if old else 1 for new, old in zip(sizes, olds, strict=True)], exact)
+        if policy != "stretch":
+            factors[:] = factors.min() if policy == "not_larger" else factors.max()
+            sizes = [int(float(old * factors[0]) + 0.5) for old in olds]
+    elif scales is not None and scales.size:
+        factors = scales.astype(exact)
+        sizes = [int(np.float32(old) * scale) for old, scale in zip(olds, scales, strict=True)]
+    else:
+        raise ValueError("it has neither scales nor sizes")
+    if min(sizes) < 0 or any(new and not old for new, old in zip(sizes, olds)):
+        raise ValueError(f"sizes {olds} cannot be resized to {sizes}")
+    return sizes, factors
 
 
 @operator("Resize")
@@ -79,30 +105,25 @@ def resize(
     """The client works out which elements to take and how to weigh them, one axis at a time."""
     axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
     olds = [shape_of(x)[axis] for axis in axes]
-    if sizes:
-        factors = [new / old for new, old in zip(sizes, olds, strict=True)]
-        if keep_aspect_ratio_policy != "stretch":
-            factors = [min(factors) if keep_aspect_ratio_policy == "not_larger" else max(factors)] * len(axes)
-            sizes = [int(old * factors[0] + 0.5) for old in olds]
-    elif scales is not None and scales.size:
-        factors, sizes = (
-            scales.tolist(),
-            [int(np.float32(old) * scale) for old, scale in zip(olds, scales, strict=True)],
-        )
-    else:
-        raise ValueError("it has neither scales nor sizes")
-    regions = roi.reshape(2, -1).T.tolist() if roi is not None and roi.size else [(0, 1)] * len(axes)
+    exact = np.float64 if x.dtype == "float64" and mode != "nearest" else np.float32
+    sizes, factors = _targets(olds, scales, sizes, keep_aspect_ratio_policy, exact)
+    regions = roi.reshape(2, -1).T if roi is not None and roi.size else np.tile([0, 1], (len(axes), 1))
+    is_cropping = coordinate_transformation_mode == "tf_crop_and_resize"
     result, is_inside = x if mode == "nearest" else x.cast(widened(x).dtype if x.dtype.is_float else "float32"), []
     for axis, old, new, scale, region in zip(axes, olds, sizes, factors, regions):
-        points, trailing = _points(coordinate_transformation_mode, old, new, scale, region), [1] * (x.ndim - 1 - axis)
-        if coordinate_transformation_mode == "tf_crop_and_resize":
+        # As in onnxruntime, which leaves these alone even where the formula would shift them.
+        if not is_cropping and (sizes == olds or (new, scale) == (old, 1)):
+            continue
+        points = _points(coordinate_transformation_mode, old, new, scale, region).astype(np.float64)
+        trailing = [1] * (x.ndim - 1 - axis)
+        if is_cropping:
             is_inside.append(call.tensor(((points >= 0) & (points <= old - 1)).reshape(new, *trailing)))
         if np.array_equal(points, np.arange(old)):
             continue
         if mode == "nearest":
             result = take(result, axis, call.tensor(_ROUNDINGS[nearest_mode](points).clip(0, old - 1).astype(np.int32)))
             continue
-        reach, squeeze = 1 if mode == "linear" else 2, min(scale, 1) if antialias else 1
+        reach, squeeze = 1 if mode == "linear" else 2, min(float(scale), 1) if antialias and new else 1
         taps = np.floor(points) + np.arange(1 - (span := math.ceil(reach / squeeze)), span + 1)[:, None]
         distances = np.minimum(abs(taps - points) * squeeze, reach)
         weights = 1 - distances if mode == "linear" else _cubic(distances, cubic_coeff_a)
