@@ -77,6 +77,8 @@ class Random(Ordering):
     @classmethod
     def randperm(cls, n: int, **options: Unpack[Options]) -> Self:
         dtype, device = read_options(options, dtypes.int32)
+        if n - 1 > (2 ** _PRECISION[dtype] if dtype.is_float else dtype.max):
+            raise ValueError(f"{dtype} cannot hold each number up to {n - 1}")
         return cls._random_bits(as_shape((n,)), device).argsort()._made(dtype, options)
 
     def rand_like(self, **options: Unpack[Options]) -> Self:

@@ -55,7 +55,11 @@ class Reductions(Creation):
     def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
         return self.bool()._fold(Op.AND, axis, keepdim)
 
-    def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
+    def mean(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
+        if dtype is not None:
+            if not as_dtype(dtype).is_float:
+                raise TypeError(f"a mean is a float, not {as_dtype(dtype)}")
+            return self.cast(dtype).mean(axis, keepdim)
         return self._precisely(lambda x: x.sum(axis, keepdim) / self._count(axis))
 
     def var(self, axis: Axes = None, keepdim: bool = False, correction: int = 1) -> Self:

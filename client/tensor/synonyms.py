@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 C = TypeVar("C", bound=type)
 
-_SYNONYMS = (("axis", "axes", "dim", "dims"), ("keepdim", "keepdims"))
+_SYNONYMS = (("axis", "axes", "dim", "dims"), ("keepdim", "keepdims"), ("min_", "min"), ("max_", "max"))
 
 
 def with_synonyms(cls: C) -> C:

@@ -28,7 +28,7 @@ test_functions = agrees_with_torch(
         "quick gelu": Case([FINITE], lambda x: x.quick_gelu(), lambda x: x * (1.702 * x).sigmoid()),
         "sign": Case([MIXED], lambda x: x.sign()),
         "tests": Case([MIXED], lambda x: (x.isnan(), x.isinf(), x.isfinite(), x.logical_not()), has_gradient=False),
-        "clamp": Case([FINITE], lambda x: x.clamp(-1, 1.5)),
+        "clamp": Case([FINITE], lambda x: x.clamp(min=-1, max=1.5)),
         "clamp keeps nan": Case([MIXED], lambda x: x.clamp(-1, 1.5), has_gradient=False),
         "of integers": Case([integers(16, low=1)], lambda x: (x.sqrt(), x.floor(), x / 2, x**3, 2**x, x.sign())),
         "float64": Case([floats(7, dtype=np.float64)], lambda x: (x * 0.1).exp().tanh(), rtol=1e-13, atol=0),

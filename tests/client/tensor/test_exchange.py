@@ -11,6 +11,7 @@ from support.reference import assert_same, floats, integers
 
 import tgd
 from tgd import Tensor
+from tgd.compiler.schedule.structure import flatten
 from tgd.runtime.dtypes import BY_NAME
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -149,9 +150,9 @@ def test_an_axis_and_keepdim_can_be_spelled_as_in_any_library():
     needs |= {"split": {"sizes": 2}, "unflatten": {"sizes": (2, 2)}, "repeat_interleave": {"repeats": 2}}
     needs |= {"scatter": {"index": Tensor([[0]]), "src": 1}}
 
-    def value(result):
+    def form(result):
         first = result[0] if isinstance(result, tuple) else result
-        return getattr(first, "uop", first)
+        return flatten([first.uop]).entries if isinstance(first, Tensor) else first
 
     tried = 0
     for name, method in inspect.getmembers(Tensor, inspect.isfunction):
@@ -160,10 +161,10 @@ def test_an_axis_and_keepdim_can_be_spelled_as_in_any_library():
             if name in ("batchnorm", "scatter_reduce", "shard", "shard_"):
                 continue
             words = ("axis", "dim", "dims")
-            results = [value(method(x, **needs.get(name, {}), **{word: 1})) for word in words]
+            results = [form(method(x, **needs.get(name, {}), **{word: 1})) for word in words]
             assert len(set(results)) == 1, name
             if "keepdim" in parameters:
-                assert value(method(x, dim=1, keepdims=True)).shape == (3, 1), name
+                assert form(method(x, dim=1, keepdims=True)) == form(method(x, axis=1, keepdim=True)), name
             tried += 1
     assert tried > 40
     assert_same(x.mean(dim=1, keepdims=True), M.mean(axis=1, keepdims=True))

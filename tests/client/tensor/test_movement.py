@@ -112,6 +112,7 @@ def test_a_thousand_tensors_stack(cluster):
         (TypeError, lambda x: Tensor.cat([x, x], x)),
         (TypeError, lambda x: Tensor.linspace(0, 1, 3, dtype=bool)),
         (TypeError, lambda x: Tensor.arange(3, dtype=bool)),
+        (ValueError, lambda x: Tensor.randperm(300, dtype="uint8")),
         (IndexError, lambda x: x.narrow(1, 2, 2)),
         (ValueError, lambda x: Tensor.zeros(-1)),
         (TypeError, lambda x: Tensor.zeros(1.5)),

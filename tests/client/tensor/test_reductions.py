@@ -31,6 +31,9 @@ test_reductions = agrees_with_torch(
         ),
         "integer extremes": Case([np.int64([-(2**63)] * 3), np.uint8([255] * 3)], lambda a, b: (a.max(), b.min())),
         "mean": Case([X], lambda x: x.mean(1)),
+        "mean in another type": Case(
+            [X], lambda x: x.mean(1, dtype="float64"), lambda x: x.mean(1, dtype=torch.float64)
+        ),
         "var": Case([X + 100], lambda x: (x.var(-1), x.var(correction=0)), rtol=1e-4),
         "std": Case([np.stack([X[0, 0], np.ones(19, np.float32)])], lambda x: x.std(1)),
         "var of one": values_only([floats(3, 1)], lambda x: x.var(1)),
