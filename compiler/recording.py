@@ -86,3 +86,4 @@ class Recording(Struct):
     calls: list[Call] = field(default_factory=list)
     rules: list[RuleInfo] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
+    cached: dict[str, str] = field(default_factory=dict)  # the sources of kernels that were compiled before it began

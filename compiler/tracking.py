@@ -24,6 +24,7 @@ from tgd.compiler.recording import Call, Form, Item, Node, Place, Recording, Rew
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.items import ExecItem
 from tgd.runtime.origins import user_line
+from tgd.runtime.sources import kernel_source
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,6 +37,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.recording = Recording()
+        self.kernels: set[str] = set()  # whose sources it has
         self._lock = threading.RLock()
         self._counts: Counter[str] = Counter()
         self._numbers: dict[Node, int] = {}
@@ -154,6 +156,7 @@ def note_kernel(name: str, source: str, forms: Mapping[str, UOp], opts: Iterable
     if tracker := TRACKER.get():
         call = tracker.call
         call.kernel, call.source = name, source
+        tracker.recorder.kernels.add(name)
         call.options = [f"{opt.op.name}({opt.axis}, {opt.amount})" for opt in opts]
         call.forms = [Form(form, [tracker.recorder.node(ast)]) for form, ast in forms.items()]
 
@@ -162,6 +165,11 @@ def note_schedule(roots: Iterable[UOp], items: Sequence[ExecItem]) -> None:
     if tracker := TRACKER.get():
         tracker.call.forms = [Form("tensors", [tracker.recorder.node(root) for root in roots])]
         tracker.call.items = list(_items(items))
+        recorder = tracker.recorder
+        for item in items:
+            if item.program and item.name not in recorder.kernels:
+                recorder.kernels.add(item.name)
+                recorder.recording.cached[item.name] = kernel_source(item.program.source, item.name)
 
 
 def _reused(roots: list[UOp], done: dict[UOp, UOp], known: int) -> list[UOp]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import threading
 
+from tgd.client.cluster.names import short_names, shortened
 from tgd.client.cluster.recorder import Event, Haul, Recorder
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.events import Kind
+from tgd.runtime.sources import kernel_source
 
 _PAUSE = 0.1
 _CAPACITY = 1 << 20
@@ -40,22 +41,18 @@ class Printer:
         events = self._haul.events
         taken = sorted(events, key=lambda event: event.start)
         del events[: len(taken)]
+        hosts = short_names(self._haul.offsets)
         for event in taken:
             if event.kind is not Kind.MEMORY:
                 if self._level > 1 and event.source and event.name not in self._shown:
                     self._shown.add(event.name)
                     print(kernel_source(event.source, event.name), file=sys.stderr)
-                print(_line(event), file=sys.stderr)
+                print(_line(event, hosts), file=sys.stderr)
 
 
-def kernel_source(program: str, name: str) -> str:
-    """The kernel's own function. A program that is not laid out as the compiler's are is given whole."""
-    match = re.search(rf"^\w+ void {name}\([^\n]*{{\n(?: [^\n]*\n)*}}$", program, re.MULTILINE)
-    return match[0] if match else program
-
-
-def _line(event: Event) -> str:
+def _line(event: Event, hosts: dict[str, str]) -> str:
     span = max(event.end - event.start, 1)
     rates = f"{event.operations / span:7.1f} GFLOP/s" if event.source else f"{format_bytes(event.bytes):>15}"
     figures = "" if event.kind is Kind.BUILD else f"{rates} {event.bytes / span:6.1f} GB/s"
-    return f"{event.device} {event.name:40} {span / 1000:10.1f} us {figures}  {event.origin}".rstrip()
+    device, name = shortened(event.device, hosts), shortened(event.name, hosts)
+    return f"{device} {name:40} {span / 1000:10.1f} us {figures}  {event.origin}".rstrip()

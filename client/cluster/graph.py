@@ -54,7 +54,7 @@ class Graph:
         self.buffers = frozenset(used) | {buffer.base for buffer in used if buffer.base}
         self.variables = frozenset(variable.name for variable in self._variables)
 
-    @spanned("schedule")
+    @spanned("schedule", mark="replay")
     def replay(
         self,
         buffers: Mapping[Buffer, Buffer] | None = None,

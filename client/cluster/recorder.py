@@ -17,6 +17,7 @@ from msgspec import Struct, field
 from tgd.client.cluster.link import Link
 from tgd.client.cluster.network import Network
 from tgd.client.cluster.replays import Replays
+from tgd.client.cluster.spans import Mark
 from tgd.runtime.errors import Error
 from tgd.runtime.events import ROW_FORMAT, Kind, Row
 from tgd.runtime.expr import evaluate
@@ -39,6 +40,7 @@ class Event(Struct):
     origin: str = ""
     source: str | None = None  # of a kernel's program
     transfer: tuple[int, ...] | None = None  # the same for a send and its receive
+    mark: Mark | None = None
 
 
 class Offset(NamedTuple):
@@ -152,7 +154,7 @@ class Recorder:
             if row.graph:
                 if (found := replays.find(link.number, row)) is None:
                     continue
-                note, values = found
+                note, values, event.mark = found
                 event.name, event.origin, event.source = note.name, note.origin, note.source
                 event.operations = evaluate(note.estimates.operations, values)
                 event.bytes = evaluate(note.estimates.bytes, values)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from tgd.client.cluster.spans import MARK, Mark
 from tgd.runtime.events import Row
 from tgd.runtime.expr import Values
 from tgd.runtime.items import Estimates, ExecItem
@@ -38,18 +39,18 @@ Notes: TypeAlias = Mapping[int, Sequence[Note]]  # by the host's number, and the
 class Replays:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._replays: dict[tuple[int, int], tuple[Notes, Values]] = {}
+        self._replays: dict[tuple[int, int], tuple[Notes, Values, Mark | None]] = {}
 
     def count(self) -> int:
         return len(self._replays)
 
     def add(self, graph: int, number: int, notes: Notes, values: Values) -> None:
         if len(self._replays) < self._capacity + _IN_FLIGHT:
-            self._replays[graph, number] = notes, values
+            self._replays[graph, number] = notes, values, MARK.get()
 
-    def find(self, host: int, row: Row) -> tuple[Note, Values] | None:
+    def find(self, host: int, row: Row) -> tuple[Note, Values, Mark | None] | None:
         found = self._replays.get((row.graph, row.replay))
-        return (found[0][host][row.step], found[1]) if found else None
+        return (found[0][host][row.step], found[1], found[2]) if found else None
 
     def forget_most(self, count: int) -> None:
         """Of the first `count`, those that have surely ended."""

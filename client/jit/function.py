@@ -65,7 +65,7 @@ class _Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None or isinstance(self._function, MethodType) else MethodType(self, instance)
 
-    @spanned("schedule")
+    @spanned("schedule", mark=lambda self: self._name.rpartition("<locals>.")[2])
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if RECORDER.get():
             return self._function(*args, **kwargs)  # it becomes a part of the outer graph

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tgd.client.cluster import Cluster, spans
 from tgd.client.cluster.core import OPEN, WATCHERS
-from tgd.client.profiling.summary import summarize, tabulate
+from tgd.client.profiling.summary import summarize
+from tgd.client.profiling.tables import tabulate
 from tgd.client.profiling.timeline import Timeline
 from tgd.client.profiling.trace import write_trace
 from tgd.runtime.drafts import draft_of
@@ -89,6 +90,6 @@ class _Watcher:
 
     def _note(self, span: spans.Span) -> None:
         if len(self._timeline.spans) < self._limit:
-            self._timeline.spans.append(span)
+            self._timeline.spans.append(span._replace(origin="") if self.may_wait else span)  # that wait is ours
         else:
             self._timeline.haul.dropped["client"] += 1

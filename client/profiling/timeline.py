@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from tgd.client.cluster.recorder import Event, Haul
-from tgd.client.cluster.spans import Span
+from tgd.client.cluster.spans import Mark, Span
 from tgd.runtime.events import Kind
+from tgd.runtime.sources import is_generated, kernel_source
 
 
 @dataclass
@@ -20,6 +21,27 @@ class Timeline:
     devices: dict[str, None] = field(default_factory=dict)  # in order
     haul: Haul = field(default_factory=Haul)
     spans: list[Span] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # of the kernels that have been named
+    _names: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def kernel_name(self, event: Event) -> str:
+        """Hand-written kernels may share a name, and then get a number."""
+        assert event.source
+        key = event.name, "" if is_generated(event.name) else event.source
+        if key not in self._names:
+            count = 1 + sum(name == event.name for name, _ in self._names) if event.name in self.sources else 1
+            self._names[key] = f"{event.name} ({count})" if count > 1 else event.name
+            self.sources[self._names[key]] = kernel_source(event.source, event.name)
+        return self._names[key]
+
+    def marks(self) -> dict[Mark, tuple[int, int]]:
+        """When the work of each began and ended on the devices, in the order of the calls."""
+        found: dict[Mark, tuple[int, int]] = {}
+        for event in self.haul.events:
+            if event.mark:
+                start, end = found.get(event.mark, (event.start, event.end))
+                found[event.mark] = min(start, event.start), max(end, event.end)
+        return dict(sorted(found.items(), key=lambda pair: pair[0].at))
 
     def transfers(self) -> Iterator[tuple[Event, Event]]:
         """Each send with its receive."""

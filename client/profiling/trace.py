@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import msgspec
 
-from tgd.client.cluster.debug import kernel_source
+from tgd.client.cluster.names import shortened
 from tgd.client.cluster.recorder import Event
 from tgd.client.profiling.summary import Summary
 from tgd.client.profiling.timeline import Timeline
@@ -36,7 +35,7 @@ class _Slice:
 
 
 def write_trace(file: BinaryIO, timeline: Timeline, summary: Summary) -> None:
-    trace, haul = _Trace(timeline), timeline.haul
+    trace, haul = _Trace(timeline, summary.hosts), timeline.haul
     file.write(b'{"traceEvents":[\n')
     for number, entry in enumerate(trace.entries()):
         file.write(b",\n" * bool(number) + msgspec.json.encode(entry))
@@ -44,22 +43,23 @@ def write_trace(file: BinaryIO, timeline: Timeline, summary: Summary) -> None:
         {"host": host, "offset_us": offset.ahead / 1000, "uncertainty_us": offset.uncertainty / 1000}
         for host, offset in haul.offsets.items()
     ]
-    own = {"version": VERSION, "sources": trace.sources, "clocks": clocks, "dropped": haul.dropped, "summary": summary}
-    file.write(b'\n],"tgd":' + msgspec.json.encode(own) + b"}\n")
+    own = {"version": VERSION, "sources": timeline.sources, "clocks": clocks, "dropped": haul.dropped}
+    file.write(b'\n],"tgd":' + msgspec.json.encode(own | {"summary": summary}) + b"}\n")
 
 
 class _Trace:
-    def __init__(self, timeline: Timeline) -> None:
-        self.sources: dict[str, str] = {}
+    def __init__(self, timeline: Timeline, hosts: dict[str, str]) -> None:
+        self._hosts = hosts
         self._timeline = timeline
         self._pids = {device: number for number, device in enumerate(timeline.devices, 1)}
         self._client_tracks: dict[str, int] = {activity.upper(): number for number, activity in enumerate(_ACTIVITIES)}
-        self._kernel_name = functools.cache(self._name_kernel)
 
     def entries(self) -> Iterator[Entry]:
         events = [event for event in self._timeline.haul.events if event.device in self._pids]
         slices = {id(event): self._slice(event) for event in events if event.kind is not Kind.MEMORY}
-        ordered = sorted([*self._client_slices(), *slices.values()], key=lambda one: (one.start, -one.end))
+        ordered = sorted(
+            [*self._client_slices(), *self._marks(), *slices.values()], key=lambda one: (one.start, -one.end)
+        )
         _cut_overlaps(ordered)
         yield from self._metadata()
         for one in ordered:
@@ -85,16 +85,17 @@ class _Trace:
     def _slice(self, event: Event) -> _Slice:
         start, end = self._time(event.start), self._time(event.end)
         if event.kind is Kind.BUILD:
-            return _Slice("build", "build", _CLIENT, self._track(f"BUILD on {event.host}"), start, end, {})
+            track = self._track(f"BUILD on {shortened(event.host, self._hosts)}")
+            return _Slice("build", "build", _CLIENT, track, start, end, {})
         span = max(event.end - event.start, 1)
         args = {"bytes": event.bytes, "operations": event.operations, "gbps": round(event.bytes / span, 3)}
         args |= {"gflops": round(event.operations / span, 3)}
         line = {"line": event.origin} if event.origin else {}
         if event.source:
-            name = self._kernel_name(event.name, event.source)
+            name = self._timeline.kernel_name(event)
             return _Slice(name, "kernel", self._pids[event.device], _COMPUTE, start, end, args | line)
-        track = _COMPUTE if event.kind is Kind.STEP else _COPY
-        return _Slice(event.name, "copy", self._pids[event.device], track, start, end, args | line)
+        name, track = shortened(event.name, self._hosts), _COMPUTE if event.kind is Kind.STEP else _COPY
+        return _Slice(name, "copy", self._pids[event.device], track, start, end, args | line)
 
     def _client_slices(self) -> Iterator[_Slice]:
         threads: dict[int, int] = {}
@@ -104,15 +105,23 @@ class _Trace:
             start, end = self._time(max(span.start, self._timeline.start)), self._time(span.end)
             yield _Slice(span.activity, "client", _CLIENT, track, start, end, {"line": span.origin})
 
+    def _marks(self) -> Iterator[_Slice]:
+        """A call's work may begin before an earlier one's has ended. Its slice is the time that it added."""
+        counts: Counter[str] = Counter()
+        marks = []
+        for mark, (start, end) in self._timeline.marks().items():
+            counts[mark.name] += 1
+            name, args = f"{mark.name} {counts[mark.name]}", {"line": mark.origin}
+            marks.append(_Slice(name, "mark", _CLIENT, self._track("CALLS"), self._time(start), self._time(end), args))
+        reached = 0.0
+        for one in sorted(marks, key=lambda one: one.end):
+            if one.start < reached:
+                one.args["overlap_us"], one.start = reached - one.start, reached
+            reached = one.end
+            yield one
+
     def _track(self, name: str) -> int:
         return self._client_tracks.setdefault(name, len(self._client_tracks))
-
-    def _name_kernel(self, name: str, program: str) -> str:
-        """Hand-written kernels may share a name."""
-        source, unique, count = kernel_source(program, name), name, 1
-        while self.sources.setdefault(unique, source) != source:
-            unique = f"{name} ({(count := count + 1)})"
-        return unique
 
     def _time(self, nanoseconds: int) -> float:
         return (nanoseconds - self._timeline.start) * _GRAIN // 1000 / _GRAIN

@@ -12,8 +12,11 @@ from support.daemons import secure, spinning
 
 import tgd
 from tgd import ExecItem, Tensor
+from tgd.client.cluster.names import short_names, shortened
 from tgd.client.cluster.recorder import Event, Offset, Recorder
 from tgd.client.cluster.replays import Note, Replays
+from tgd.client.profiling.summary import summarize
+from tgd.client.profiling.tables import tabulate
 from tgd.client.profiling.timeline import Timeline
 from tgd.runtime.events import Kind, Row
 from tgd.runtime.items import Estimates
@@ -89,6 +92,94 @@ def test_every_entry_of_every_replay_is_there_with_its_figures_and_its_line(clus
         assert sum(value for key, value in device.items() if key != "name") == pytest.approx(trace.summary["seconds"])
     printed = capsys.readouterr()
     assert not printed.out and all(word in printed.err for word in ("GFLOP/s", products[0]["name"], "The bottleneck"))
+
+
+def test_a_kernel_is_ranked_over_all_of_its_lines_in_the_summary():
+    timeline, source = Timeline(0, 30_000_000, {"ipc:///tmp/a/host0#0": None}), "void f() {}"
+    calls = [("once", "a.py:1", 10), *(("often", f"b.py:{span}", span) for span in (2, 3, 6, 4, 5))]
+    for (name, line, span), end in zip(calls, itertools.accumulate(span for *_, span in calls)):
+        start, end = (end - span) * 10**6, end * 10**6
+        event = Event(Kind.STEP, "", "ipc:///tmp/a/host0#0", name, start, start, end, 0, 10**7, line, source)
+        timeline.haul.events.append(event)
+    assert tabulate(summarize(timeline)).splitlines()[2:] == [
+        "kernel  calls      time  share  GFLOP/s  GB/s  line",
+        "often       5  20.00 ms    67%      2.5   0.0  5 lines, the costliest 3:",
+        "            1   6.00 ms    20%      1.7   0.0    b.py:6",
+        "            1   5.00 ms    17%      2.0   0.0    b.py:5",
+        "            1   4.00 ms    13%      2.5   0.0    b.py:4",
+        "once        1  10.00 ms    33%      1.0   0.0  a.py:1",
+        "",
+        "device   compute  transfer  driver  waits for peer  for client",
+        "host0#0     100%        0%      0%              0%          0%",
+        "",
+        "The bottleneck is compute (100% of the time), 67% of it in often, from 5 lines, most of all b.py:6.",
+    ]
+
+
+def test_hand_written_kernels_of_one_name_are_told_apart_and_shown_whole(cluster, tmp_path):
+    device = cluster.devices[0]
+    sources = [f"#define N {n}\n\n__kernel void fill(__global int *x) {{\n  x[0] = N;\n}}" for n in (1, 2)]
+    items = [ExecItem.kernel(device.compile(text), "fill", [device.alloc(4)], global_size=(1,)) for text in sources]
+    with tgd.profile(tmp_path / "t.json", summary=False):
+        cluster.run([*items, items[1]])
+    trace = Trace(tmp_path / "t.json")
+    assert trace.own["sources"] == dict(zip(("fill", "fill (2)"), sources))
+    assert {kernel["name"]: kernel["calls"] for kernel in trace.summary["kernels"]} == {"fill": 1, "fill (2)": 2}
+
+
+def test_a_kernels_source_builds_alone_and_has_no_other_kernels_helpers(cluster, tmp_path):
+    device = cluster.devices[0]
+    x, y = (Tensor(np.ones(size, np.float32), device).realize() for size in (67, 71))
+    with tgd.profile(tmp_path / "t.json", summary=False):
+        Tensor.realize(x.tanh().maximum(0.5).cast(tgd.dtypes.float16), y * y)
+    helped, plain = sorted(Trace(tmp_path / "t.json").own["sources"].values(), key=len, reverse=True)
+    for source in (helped, plain):
+        device.compile(source, device.info.target.format)
+    cluster.synchronize()
+    assert "tanh" in helped and "tanh" not in plain and "half" not in plain
+
+
+def test_transfers_go_by_hosts_and_last_from_sender_to_receiver(cluster, hosts, tmp_path, capsys):
+    sizes = 8 << 20, 64, 16 << 20
+    graph = cluster.capture([ExecItem.copy(hosts[1].alloc(size), hosts[0].alloc(size)) for size in sizes])
+    with tgd.profile(tmp_path / "t.json"):
+        graph.replay()
+    trace, printed = Trace(tmp_path / "t.json"), capsys.readouterr().err
+    first, second = (str(device).rpartition("/")[2] for device in hosts[:2])
+    pairs, [route] = list(trace.transfers()), trace.summary["routes"]
+    assert all(a["name"].endswith(second) and b["name"].endswith(first) for a, b in pairs)
+    assert not any("ipc:" in text for text in (printed, *(event["name"] for event in trace.slices)))
+    span = sum(b["ts"] + b["args"].get("full_duration_us", b["dur"]) - a["ts"] for a, b in pairs)
+    assert (route["source"], route["target"]) == (str(hosts[0]), str(hosts[1]))
+    assert (route["transfers"], route["bytes"]) == (3, sum(sizes))
+    assert route["seconds"] * 1e6 == pytest.approx(span, abs=1)
+    assert "sender to receiver" in printed and "24.0 MiB" in printed
+
+
+def test_sockets_of_one_name_keep_enough_of_their_paths_to_differ():
+    hosts = ["ipc:///a/x/host1", "ipc:///a/y/host1", "ipc:///my files/host10", "ipc:///b/gpu1", "gpu1"]
+    assert shortened(", ".join(hosts), short_names(hosts)) == "x/host1, y/host1, host10, b/gpu1, gpu1"
+
+
+def test_each_call_is_marked_over_its_work_on_the_devices(cluster, hosts, tmp_path):
+    @tgd.jit
+    def step(x):
+        return (x @ x).to(hosts[1]) + 1
+
+    x, graph = Tensor(np.ones((64, 64), np.float32)).realize(), cluster.capture([busy(hosts[2], 1)])
+    with tgd.profile(tmp_path / "t.json", summary=False):
+        line = sys._getframe().f_lineno + 1
+        results = [step(x) for _ in range(3)]
+        cluster.synchronize(), graph.replay(), (results[0] + 1).realize()
+    trace = Trace(tmp_path / "t.json")
+    marks = [event for event in trace.slices if event["cat"] == "mark"]
+    assert [mark["name"] for mark in marks] == ["step 1", "step 2", "step 3", "replay 1"]
+    assert marks[0]["args"]["line"] == f"call (test_profile.py:{line})"
+    products, sums = ([e for e in trace.slices if e["cat"] == "kernel" and e["pid"] == pid] for pid in (1, 3))
+    for mark, first, last in zip(marks[:3], products, sums):
+        assert mark["ts"] - mark["args"].get("overlap_us", 0) == first["ts"]
+        assert mark["ts"] + mark["dur"] == last["ts"] + last["dur"]
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(marks))
 
 
 def test_hosts_whose_clocks_are_seconds_apart_share_one_timeline(tmp_path):

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import codecs
+import gzip
 import itertools
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 
+from tgd.client.profiling.trace import VERSION as TRACE_VERSION
 from tgd.compiler import recording
 from tgd.runtime.errors import FormatError
+from tgd.viz import traces
 
-_TRACE_VERSION = 1
 _MAX_BYTES = 500 << 20  # a browser holds no longer string
+_CUT = "is cut short: was it still being written, or copied in part?"
 _HOW = "Make one with tgd.profile(FILE), `tgd generate --profile FILE` or TGD_VIZ=FILE."
 
 
@@ -29,62 +32,15 @@ class _Header(Struct):
     traceEvents: Raw = Raw()
 
 
-class _Event(Struct, gc=False):
-    ph: str
-    pid: int
-    tid: int = 0
-    name: str = ""
-    cat: str = ""
-    ts: float = 0
-    dur: Annotated[float, Meta(ge=0)] = 0
-    args: dict[str, Any] = {}
-
-
-class _Kernel(Struct):
-    name: str
-    calls: int
-    seconds: float
-
-
-class _Device(Struct):
-    name: str
-    compute: float
-    transfer: float
-    driver: float
-    peer: float
-    client: float
-
-
-class _Summary(Struct):
-    seconds: float
-    bottleneck: str
-    kernels: list[_Kernel]
-    devices: list[_Device]
-
-
-class _Clock(Struct):
-    host: str
-    offset_us: float
-    uncertainty_us: float
-
-
-class _Notes(Struct):
-    sources: dict[str, str]
-    clocks: list[_Clock]
-    dropped: dict[str, int]
-    summary: _Summary
-
-
-class _Trace(Struct):
-    traceEvents: list[_Event]
-    tgd: _Notes
-
-
 def read(path: Path) -> bytes:
-    """The JSON of a trace or a recording. Anything else is a FormatError that says what the file is."""
+    """The JSON of a trace or a recording, gzipped or not. Anything else is a FormatError that says what the file is."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+            data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(_MAX_BYTES + 1)
+    except EOFError:
+        raise FormatError(f"{path} {_CUT}") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
     try:
@@ -96,7 +52,7 @@ def read(path: Path) -> bytes:
     except msgspec.DecodeError as error:
         # A cut within a number is reported as a bad number.
         is_cut = "truncated" in str(error) or not data.rstrip().endswith(b"}")
-        problem = "is cut short: was it still being written, or copied in part?" if is_cut else f"is damaged: {error}"
+        problem = _CUT if is_cut else f"is damaged: {error}"
         raise FormatError(f"{path} {problem}") from None
 
 
@@ -107,8 +63,8 @@ def _checked(data: bytes) -> bytes:
         raise FormatError("is empty")
     header = msgspec.json.decode(data, type=_Header) if data.startswith(b"{") else _Header()
     if header.tgd:
-        _check_version("trace", header.tgd.version, _TRACE_VERSION)
-        msgspec.json.decode(data, type=_Trace)
+        _check_version("trace", header.tgd.version, TRACE_VERSION)
+        data = traces.checked(data, header.traceEvents)
     elif header.tgd_recording is not None:
         _check_version("recording", header.tgd_recording, recording.VERSION)
         _check_references(msgspec.json.decode(data, type=recording.Recording))
