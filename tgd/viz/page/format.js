@@ -28,7 +28,7 @@ export function moment(microseconds, step) {
 }
 
 /** A local daemon goes by its socket, whose folder says nothing. */
-export const withoutFolders = (text) => text.replace(/ipc:\/\/\S*\//g, "");
+export const withoutFolders = (text) => text.replace(/ipc:\/\/[^#]*\//g, "");
 
 /** `simplify.py:54`, for a place in a recording. */
 export const place = ([file, line]) => (file ? `${file.split("/").at(-1)}:${line}` : "");

@@ -3,12 +3,13 @@
 import { element } from "./dom.js";
 
 const NUMBER = /(?<number>\b(?:0x[\da-f]+|\d+\.?\d*(?:e[+-]?\d+)?)[ful]*)/;
+const QUALIFIERS = "(?:__)?(?:kernel|global|local|constant|device|shared|restrict)(?:__)?";
 const words = (kind, list) => new RegExp(`(?<${kind}>\\b(?:${list.replaceAll(" ", "|")})\\b)`);
 const grammar = (...parts) => new RegExp(parts.map((part) => part.source).join("|"), "g");
 
-export const OPENCL = grammar(
+export const C = grammar(
   /(?<comment>\/\/.*|^\s*#.*)/,
-  words("keyword", "(?:__)?(?:kernel|global|local|constant) const restrict static inline for while if else return"),
+  words("keyword", `${QUALIFIERS} const extern static inline INLINE typedef struct for while if else return`),
   words("type", "void bool (?:u?(?:char|short|int|long)|half|float|double)\\d*"),
   NUMBER,
 );
@@ -38,5 +39,5 @@ export function sourceView(text, language, firstLine = 1) {
 /** Scrolls a program that is on the page to one of its kernels. */
 export function revealKernel(view, name) {
   const line = [...view.children].find(({ textContent }) => textContent.includes(`void ${name}(`));
-  if (line && line.offsetTop > view.clientHeight / 2) view.scrollTop = line.offsetTop;
+  if (line && line.offsetTop > view.clientHeight / 4) view.scrollTop = line.offsetTop;
 }

@@ -1,6 +1,6 @@
 // Steps through the rules that fired under one call, showing the graph before and after each.
 
-import { element, keyHints, markCurrent } from "../dom.js";
+import { element, keyHints, markCurrent, onKeys } from "../dom.js";
 import { count, place, plural } from "../format.js";
 import { PYTHON, sourceView } from "../source.js";
 import { GraphView } from "./graph.js";
@@ -16,17 +16,19 @@ export class Stepper {
   #at = 0;
   #open = null; // the rewrite whose steps are listed, and that list
 
-  constructor(rewrites, rules, nodes) {
-    Object.assign(this, { rules, nodes });
+  /** `moved` hears of each change of the `state`. Nothing is shown before `restore`. */
+  constructor(rewrites, rules, nodes, moved) {
+    Object.assign(this, { rules, nodes, moved });
     // A rewrite in which no rule fired is a stop too, when those are asked for.
     this.everyStop = rewrites.flatMap((rewrite) =>
       rewrite.steps.length ? rewrite.steps.map((_, index) => ({ rewrite, index })) : [{ rewrite, index: null }],
     );
     const idle = rewrites.filter(({ steps }) => !steps.length).length;
-    const box = element("input", { type: "checkbox", onchange: () => this.#list(box.checked) });
-    box.checked = idle === rewrites.length;
-    const choice = idle > 0 && element("label.faint", box, ` Show ${count(idle)} in which no rule fired`);
-    this.list = element("nav.steps.scroll", { "aria-label": "Rewrites" });
+    this.isAllIdle = idle === rewrites.length;
+    this.box = element("input", { type: "checkbox", onchange: () => this.#relist() });
+    const choice = idle > 0 && element("label.faint", this.box, ` Show ${count(idle)} in which no rule fired`);
+    const onkeydown = onKeys({ ArrowUp: () => this.step(-1), ArrowDown: () => this.step(1) });
+    this.list = element("nav.steps.scroll", { "aria-label": "Rewrites", tabindex: -1, onkeydown });
     this.stage = element("div.stage.column");
     this.back = element("button", { onclick: () => this.step(-1) }, "← Back");
     this.next = element("button", { onclick: () => this.step(1) }, "Next →");
@@ -41,16 +43,30 @@ export class Stepper {
     );
     const side = element("div.column.side", this.list, choice);
     this.element = element("div.stepper", side, element("div.column", controls, this.stage));
-    this.#list(box.checked);
+  }
+
+  /** For the address: the step as the page counts it, and whether that count takes in the idle rewrites. */
+  get state() {
+    return { step: this.#at > 0 && this.#at + 1, idle: this.box.checked && !this.isAllIdle && 1 };
+  }
+
+  restore({ step, idle }) {
+    this.box.checked = this.isAllIdle || Boolean(idle);
+    this.#list(() => (this.stops[step - 1] ? step - 1 : 0));
   }
 
   step(direction) {
     if (this.stops[this.#at + direction]) this.#show(this.#at + direction);
   }
 
-  #list(withIdle) {
-    const current = this.stops?.[this.#at];
-    this.stops = this.everyStop.filter(({ index }) => withIdle || index !== null);
+  #relist() {
+    const current = this.stops[this.#at];
+    this.#list(() => Math.max(0, this.stops.indexOf(current)));
+  }
+
+  /** `position` finds the stop to show, among the new ones. */
+  #list(position) {
+    this.stops = this.everyStop.filter(({ index }) => this.box.checked || index !== null);
     this.headings = new Map();
     this.stops.forEach(({ rewrite, index }, at) => {
       if (index) return;
@@ -59,7 +75,7 @@ export class Stepper {
     });
     this.list.replaceChildren(element("div", [...this.headings.values()]));
     this.#open = null;
-    if (this.stops.length) this.#show(Math.max(0, this.stops.indexOf(current)));
+    if (this.stops.length) this.#show(position());
     else this.stage.replaceChildren(element("p.empty", "No rule fired."));
   }
 
@@ -67,6 +83,7 @@ export class Stepper {
     this.#at = at;
     const { rewrite, index } = this.stops[at];
     if (this.#open?.rewrite !== rewrite) {
+      if (this.#open?.steps.contains(document.activeElement)) this.list.focus(); // or the keys would leave the list
       this.#open?.steps.remove();
       const entry = ([rule], offset) =>
         element("button.step.code", { onclick: () => this.#show(at - index + offset) }, this.rules[rule].place[2]);
@@ -77,6 +94,7 @@ export class Stepper {
     this.progress.textContent = `${count(at + 1)} of ${count(this.stops.length)}`;
     [this.back.disabled, this.next.disabled] = [at === 0, at === this.stops.length - 1];
     this.stage.replaceChildren(...(index === null ? this.#unchanged(rewrite) : this.#change(rewrite, index)));
+    this.moved();
   }
 
   #caption(rewrite, ...lead) {

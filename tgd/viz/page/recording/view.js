@@ -1,8 +1,9 @@
 // The view of a recording: the tracked calls, and tabs for what the chosen one did.
 
-import { bindKeys, element, markCurrent } from "../dom.js";
+import { followAddress, positionIn, writeAddress } from "../address.js";
+import { bindKeys, element, markCurrent, searchField } from "../dom.js";
 import { count, plural } from "../format.js";
-import { OPENCL, sourceView } from "../source.js";
+import { C, revealKernel, sourceView } from "../source.js";
 import { GraphView } from "./graph.js";
 import { Nodes } from "./nodes.js";
 import { scheduleView } from "./schedule.js";
@@ -10,75 +11,125 @@ import { Stepper } from "./stepper.js";
 
 const stepsOf = ({ rewrites }) => rewrites.reduce((sum, { steps }) => sum + steps.length, 0);
 const titleOf = (call) => call.kernel ?? call.name;
+const CACHED = "It was compiled before the recording began. To see its passes, record the whole program with TGD_VIZ.";
 
-export function showRecording({ calls, rules, nodes: table }, header, main) {
+/**
+ * Adds a call for each kernel that a schedule uses and the recording did not compile. Returns the position of each
+ * kernel's call, and those of all calls as they are listed.
+ */
+function index(calls, cached) {
+  const kernels = new Map(calls.flatMap(({ kernel }, at) => (kernel ? [[kernel, at]] : [])));
+  const [order, placed] = [[], new Set()];
+  [...calls].forEach(({ items }, parent) => {
+    order.push(parent);
+    for (const { kind, name, origin } of items ?? []) {
+      if (kind !== "kernel" || placed.has(name)) continue;
+      if (!kernels.has(name)) {
+        order.push(calls.length);
+        kernels.set(name, calls.length);
+        const source = cached.get(name);
+        calls.push({ kernel: name, parent, source, isCached: true, rewrites: [], forms: [], options: [] });
+      }
+      // A kernel is compiled where a value is read, but the line that made it says more.
+      calls[kernels.get(name)].origin = origin;
+      placed.add(name);
+    }
+  });
+  return { kernels, order };
+}
+
+export function showRecording({ calls, rules, nodes: table, cached = {} }, header, main) {
   if (!calls.length) {
     const advice = "Nothing was recorded: no function with @track_rewrites ran, and no new work was compiled.";
     return main.replaceChildren(element("p.empty", advice));
   }
   const nodes = new Nodes(table);
-  const kernels = new Map(calls.flatMap(({ kernel }, at) => (kernel ? [[kernel, at]] : [])));
-  // A kernel is compiled where a value is read, but the line that made it says more.
-  for (const { name, origin } of calls.flatMap(({ items }) => items ?? []).reverse()) {
-    if (kernels.has(name)) calls[kernels.get(name)].origin = origin;
-  }
+  const { kernels, order } = index(calls, new Map(Object.entries(cached)));
   const entries = calls.map(entry);
-  const list = element("nav.calls.scroll", { "aria-label": "Calls" }, entries);
-  const content = element("section.column");
+  const listed = order.map((at) => entries[at]);
+  const list = element("nav.calls.scroll", { "aria-label": "Calls" }, listed);
+  const content = element("section.call.column");
+  const field = searchField("Find a kernel or a line", search, openMatch);
   let current = {};
 
   function entry(call, at) {
-    const note = `${call.items ? plural(call.items.length, "item") : plural(stepsOf(call), "step")} · ${call.origin}`;
+    const work = call.items ? plural(call.items.length, "item") : plural(stepsOf(call), "step");
+    const note = element("small", `${call.isCached ? "cached" : work} · ${call.origin}`);
     const kind = call.parent === null ? "button" : "button.nested";
     const name = element(call.error ? "span.error" : "span", titleOf(call));
-    return element(kind, { title: titleOf(call), onclick: () => go(at) }, name, element("small", note));
+    return element(kind, { title: titleOf(call), onclick: () => go(at) }, name, note);
   }
 
-  /** The address holds the call and the tab, so that Back works. The tab stays the same where it can. */
+  function save(isNew) {
+    const { at, tab, stepper } = current;
+    writeAddress({ place: `${at}/${encodeURIComponent(tab)}`, ...stepper?.state, find: field.value }, isNew);
+  }
+
+  function restore({ place, find = "", ...step }) {
+    const [position, tab] = place.split("/");
+    filter((field.value = find));
+    show(Math.max(0, positionIn(calls, position)), (name) => encodeURIComponent(name) === tab, step);
+  }
+
+  /** Back returns from there. The tab stays the same where it can. */
   function go(at, tab = current.tab) {
-    if (calls[at]) location.hash = `${at}/${encodeURIComponent(tab)}`;
+    if (at === undefined || (at === current.at && tab === current.tab)) return;
+    show(at, (name) => name === tab, {});
+    save(true);
   }
 
-  function tabsOf(call) {
+  function tabsOf(call, step) {
     const tabs = new Map();
-    const openKernel = ({ name }) => go(kernels.get(name));
-    if (call.items) tabs.set("schedule", () => scheduleView(call.items, openKernel));
+    const attach = (name, view) => tabs.set(name, () => content.append(view()));
+    if (call.items) attach("schedule", () => scheduleView(call.items, (name) => go(kernels.get(name))));
     for (const { name, roots } of call.forms) {
-      tabs.set(name, () => new GraphView(nodes.graph(roots), { focus: roots[0] }).element);
+      attach(name, () => new GraphView(nodes.graph(roots), { focus: roots[0] }).element);
     }
-    tabs.set("rewrites", () => {
-      if (!call.rewrites.length) return element("p.empty", "It did not call graph_rewrite.");
-      return (current.stepper = new Stepper(call.rewrites, rules, nodes)).element;
-    });
-    if (call.source) tabs.set("source", () => sourceView(call.source, OPENCL));
+    if (call.rewrites.length) {
+      tabs.set("rewrites", () => {
+        const stepper = new Stepper(call.rewrites, rules, nodes, () => current.stepper && save());
+        content.append(stepper.element);
+        stepper.restore(step);
+        current.stepper = stepper;
+      });
+    } else if (!call.isCached) attach("rewrites", () => element("p.empty", "It did not call graph_rewrite."));
+    if (call.source) {
+      tabs.set("source", () => revealKernel(content.appendChild(sourceView(call.source, C)), call.kernel));
+    } else if (call.isCached) attach("source", () => element("p.empty", "This recording does not have its source."));
     return tabs;
   }
 
-  function show() {
-    const [position, wanted] = location.hash.slice(1).split("/");
-    const at = /^\d+$/.test(position) && calls[position] ? Number(position) : 0;
-    const [call, tabs] = [calls[at], tabsOf(calls[at])];
+  function show(at, isWanted, step) {
+    const tabs = tabsOf(calls[at], step);
     const names = [...tabs.keys()];
-    current = { at, tab: names.find((name) => encodeURIComponent(name) === wanted) ?? names[0] };
+    current = { at, tab: names.find(isWanted) ?? names[0] };
     const tab = (name) =>
       element("button", { role: "tab", "aria-selected": name === current.tab, onclick: () => go(at, name) }, name);
-    content.replaceChildren(
-      heading(call),
-      element("div.tabs", { role: "tablist" }, names.map(tab)),
-      tabs.get(current.tab)(),
-    );
+    content.replaceChildren(heading(calls[at]), element("div.tabs", { role: "tablist" }, names.map(tab)));
+    tabs.get(current.tab)();
     markCurrent(list, entries[at]);
   }
 
-  function filter({ target }) {
-    const wanted = target.value.trim().toLowerCase();
+  function filter(text) {
+    const wanted = text.trim().toLowerCase();
     for (const entry of entries) entry.hidden = !entry.textContent.toLowerCase().includes(wanted);
   }
 
-  function move(direction) {
-    let at = current.at + direction;
-    while (entries[at]?.hidden) at += direction;
+  function search(text) {
+    filter(text);
+    save();
+  }
+
+  function openMatch() {
+    const at = [current.at, ...order].find((position) => !entries[position].hidden);
     go(at);
+    return at !== undefined;
+  }
+
+  function move(direction) {
+    let place = order.indexOf(current.at) + direction;
+    while (listed[place]?.hidden) place += direction;
+    go(order[place]);
   }
 
   bindKeys({
@@ -86,25 +137,20 @@ export function showRecording({ calls, rules, nodes: table }, header, main) {
     ArrowDown: () => move(1),
     ArrowLeft: () => current.stepper?.step(-1),
     ArrowRight: () => current.stepper?.step(1),
+    "/": () => field.focus(),
+    Escape: () => search((field.value = "")),
   });
   const steps = calls.reduce((sum, call) => sum + stepsOf(call), 0);
   const schedules = calls.filter(({ items }) => items).length;
   const totals = `${plural(schedules, "schedule")} · ${plural(kernels.size, "kernel")} · ${count(steps)} rules fired`;
-  const field = element("input.push", {
-    type: "search",
-    placeholder: "Find a kernel or a line",
-    "aria-label": "Find",
-    oninput: filter,
-  });
-  header.append(element("span.faint", totals), field);
+  header.append(element("span.totals.faint", totals), element("div.tools", field));
   main.className = "recording";
   main.replaceChildren(list, content);
-  addEventListener("hashchange", show);
-  show();
+  followAddress(restore);
 }
 
 function heading(call) {
   const options = call.options.map((option) => element("span.option.code", option));
-  const failure = call.error && element("p.error", call.error);
-  return element("div.heading", element("h2", titleOf(call)), element("span.faint", call.origin), options, failure);
+  const note = call.error ? element("p.error", call.error) : call.isCached && element("p.faint", CACHED);
+  return element("div.heading", element("h2", titleOf(call)), element("span.faint", call.origin), options, note);
 }

@@ -1,7 +1,5 @@
 // A trace's events, indexed for drawing: processes hold tracks, and a track has a row for each depth of nesting.
 
-import { withoutFolders } from "../format.js";
-
 const KERNEL_COLOURS = ["#6ba3f5", "#4cc7ab", "#a891f2", "#f08fb4", "#8fcf63", "#5cc6e8", "#d493e6", "#c6cc55"];
 export const COLOURS = {
   compute: "#6ba3f5",
@@ -16,8 +14,8 @@ const CLIENT_COLOURS = new Map([
   ["WAIT", COLOURS.client],
 ]);
 const ROUNDING = 0.002; // microseconds by which neighbours may seem to overlap
-
-const nameOf = ({ name }) => withoutFolders(String(name));
+const MOST_ROWS = 8; // of a track
+const MARK_COLOUR = "#d9c7a0";
 
 /** The first index from `from` on whose value is above `value`, in a sorted array. */
 export function firstAbove(sorted, value, from = 0) {
@@ -49,7 +47,7 @@ class Row {
     this.ends = new Float64Array(slices.map((slice) => slice.end));
     this.busy = runningTotals(slices, (slice) => slice.end - slice.start);
     this.found = null; // during a search, how many matches come before each slice
-    slices.forEach((slice, index) => Object.assign(slice, { row: this, index }));
+    for (const slice of slices) slice.row = this;
   }
 
   /** The slice nearest to `time`, if one is within `reach`. */
@@ -62,26 +60,36 @@ class Row {
   }
 }
 
+/** Where the rows run out, the slice that would end first is drawn short. It keeps its `duration`. */
 function stack(track) {
   const depths = [];
-  for (const slice of track.slices.sort((a, b) => a.start - b.start || b.end - a.end)) {
-    const free = depths.find((row) => row.at(-1).end <= slice.start + ROUNDING);
-    if (free) free.push(slice);
+  track.slices.sort((a, b) => a.start - b.start || b.end - a.end);
+  track.slices.forEach((slice, index) => {
+    slice.index = index;
+    let row = depths.find((slices) => slices.at(-1).end <= slice.start + ROUNDING);
+    if (!row && depths.length === MOST_ROWS) {
+      row = depths.reduce((a, b) => (b.at(-1).end < a.at(-1).end ? b : a));
+      row.at(-1).end = slice.start;
+    }
+    if (row) row.push(slice);
     else depths.push([slice]);
-  }
+  });
   return depths.map((slices, depth) => new Row(track, depth, slices));
 }
 
 export class Trace {
   processes = [];
   slices = []; // in order of their starts
-  flows = []; // `{from, to}`, each a `{slice, time}`
+  flows = []; // `{from, to}`, a send and its receive
+  marks; // the times at which calls ended, in order
   end = 0;
+  #hosts;
   #processes = new Map();
   #kernels = new Map();
-  #labels = new Map(); // each pair of a name and a line has a number, so that a search compares few texts
+  #labels = new Map(); // slices of one kind, name and line share a label, so that a search compares few texts
 
   constructor({ traceEvents, tgd }) {
+    this.#hosts = Object.entries(tgd.summary.hosts).sort(([a], [b]) => b.length - a.length);
     for (const { name } of tgd.summary.kernels) this.kernelColour(name);
     const flowEvents = traceEvents.filter((event) => !this.#add(event));
     this.processes = [...this.#processes.values()].sort((a, b) => a.order - b.order);
@@ -93,7 +101,14 @@ export class Trace {
       process.memory = samples.length ? { times, sizes, peak: sizes.reduce((a, b) => Math.max(a, b)) } : null;
     }
     this.slices.sort((a, b) => a.start - b.start);
+    this.slices.forEach((slice, number) => (slice.number = number));
+    this.marks = new Float64Array(this.slices.filter(({ kind }) => kind === "mark").map(({ end }) => end)).sort();
     this.#join(flowEvents);
+  }
+
+  /** With the hosts' short names in the place of their sockets. */
+  shortened(text) {
+    return this.#hosts.reduce((result, [host, name]) => result.split(host).join(name), text);
   }
 
   /** The costliest kernels come first, so they differ from one another. */
@@ -101,15 +116,27 @@ export class Trace {
     return KERNEL_COLOURS[numberOf(name, this.#kernels) % KERNEL_COLOURS.length];
   }
 
-  /** Marks the slices whose name or line holds `text`, and returns them. No text ends the search. */
-  search(text) {
-    const wanted = text.toLowerCase();
-    const verdicts = [...this.#labels.keys()].map((label) => label.toLowerCase().includes(wanted));
-    const matches = (slice) => verdicts[slice.label];
+  /**
+   * Marks and returns the calls of a `kernel`, from one `line` if that is given, or else the slices whose name or line
+   * holds `find`. With neither, the search ends.
+   */
+  search({ find = "", kernel, line }) {
+    const text = find.trim().toLowerCase();
+    const isWanted = kernel
+      ? (label) => label.kind === "kernel" && label.name === kernel && (!line || label.line === line)
+      : (label) => `${label.name}\n${label.line}`.toLowerCase().includes(text);
+    for (const label of this.#labels.values()) label.isFound = isWanted(label);
+    const [isSearching, matches] = [Boolean(kernel || text), (slice) => slice.label.isFound];
     for (const row of this.processes.flatMap(({ tracks }) => tracks.flatMap(({ rows }) => rows))) {
-      row.found = text ? runningTotals(row.slices, matches) : null;
+      row.found = isSearching ? runningTotals(row.slices, matches) : null;
     }
-    return text ? this.slices.filter(matches) : [];
+    return isSearching ? this.slices.filter(matches) : [];
+  }
+
+  #label(kind, name, line) {
+    const key = `${kind}\n${name}\n${line}`;
+    if (!this.#labels.has(key)) this.#labels.set(key, { kind, name: this.shortened(name), line, isFound: false });
+    return this.#labels.get(key);
   }
 
   #process(pid) {
@@ -127,35 +154,57 @@ export class Trace {
 
   /** Takes in an event, unless it is the end of a flow, which needs the slices first. */
   #add({ ph, pid, tid, name = "", cat = "", ts = 0, dur = 0, args = {} }) {
+    const length = args.full_duration_us ?? dur; // the file cuts a transfer short where a later one outlasts it
     if (ph === "X") {
-      const track = this.#track(pid, tid);
-      const colour = this.#colour(cat, name, track);
-      const label = numberOf(`${name}\n${args.line ?? ""}`, this.#labels);
-      const slice = { name, kind: cat, start: ts, end: ts + dur, args, colour, label, row: null, index: 0 };
+      const [track, label] = [this.#track(pid, tid), this.#label(cat, name, args.line ?? "")];
+      const slice = {
+        name: label.name,
+        kind: cat,
+        start: ts,
+        end: ts + length,
+        duration: length,
+        args,
+        colour: this.#colour(cat, name, track),
+        label,
+        track,
+        row: null,
+        index: 0, // on its track
+        number: 0, // in the trace
+      };
       track.slices.push(slice);
       this.slices.push(slice);
     } else if (ph === "C" && name === "memory") this.#process(pid).samples.push({ time: ts, size: args.bytes });
-    else if (ph === "M" && name === "process_name") this.#process(pid).name = nameOf(args);
+    else if (ph === "M" && name === "process_name") this.#process(pid).name = this.shortened(args.name ?? "");
     else if (ph === "M" && name === "process_sort_index") this.#process(pid).order = args.sort_index;
-    else if (ph === "M" && name === "thread_name") this.#track(pid, tid).name = nameOf(args);
-    this.end = Math.max(this.end, ts + dur);
+    else if (ph === "M" && name === "thread_name") this.#track(pid, tid).name = this.shortened(args.name ?? "");
+    this.end = Math.max(this.end, ts + length);
     return ph !== "s" && ph !== "f";
   }
 
   #colour(kind, name, track) {
     if (kind === "kernel") return this.kernelColour(name);
     if (kind === "copy") return COLOURS.transfer;
+    if (kind === "mark") return MARK_COLOUR;
     return CLIENT_COLOURS.get(track.name.split(" ")[0]) ?? COLOURS.driver;
   }
 
+  /** The end of a flow is at the start of its slice. Both slices get the `transit` from sender to receiver. */
   #join(events) {
+    const copies = new Map();
+    for (const slice of this.slices) {
+      if (slice.kind !== "copy") continue;
+      if (!copies.has(slice.track)) copies.set(slice.track, new Map());
+      copies.get(slice.track).set(slice.start, slice);
+    }
     const flows = new Map();
     for (const { ph, id, pid, tid = 0, ts } of events) {
-      const rows = this.#process(pid).threads.get(tid)?.rows ?? [];
-      const slice = rows.map((row) => row.near(ts, ROUNDING)).findLast(Boolean);
-      if (slice) flows.set(id, { ...flows.get(id), [ph === "s" ? "from" : "to"]: { slice, time: ts } });
+      const slice = copies.get(this.#processes.get(pid)?.threads.get(tid))?.get(ts);
+      if (slice) flows.set(id, { ...flows.get(id), [ph === "s" ? "from" : "to"]: slice });
     }
-    this.flows = [...flows.values()].filter(({ from, to }) => from && to).sort((a, b) => a.from.time - b.from.time);
-    for (const { from, to } of this.flows) [from.slice.partner, to.slice.partner] = [to.slice, from.slice];
+    this.flows = [...flows.values()].filter(({ from, to }) => from && to);
+    for (const { from, to } of this.flows) {
+      [from.partner, to.partner] = [to, from];
+      from.transit = to.transit = Math.max(0, to.start + to.duration - from.start);
+    }
   }
 }

@@ -7,13 +7,13 @@ export const RULER = 28;
 export const ROW = 22;
 const INK = "#10151f"; // on slices, which are light in both themes
 const DIMMED = 0.15;
-const ARROW_SPACING = 10; // the fewest pixels for each, on average
+const [ARROW_SPACING, MARK_SPACING] = [10, 20]; // the fewest pixels for each, on average
 
 export class Painter {
   /** `frame` has the size, `scroll`, the times `start` and `end`, the `theme`, and what is pointed at or chosen. */
   constructor(context, frame) {
     Object.assign(this, frame, { context, scale: frame.width / (frame.end - frame.start) });
-    const rough = 110 / this.scale;
+    const rough = Math.min(110, frame.width / 5) / this.scale;
     const power = 10 ** Math.floor(Math.log10(rough));
     this.tick = [1, 2, 5, 10].find((factor) => factor * power >= rough) * power;
   }
@@ -26,7 +26,7 @@ export class Painter {
     return row.track.top + row.depth * ROW - this.scroll;
   }
 
-  paint(lanes, flows) {
+  paint(lanes, { flows, marks }) {
     const { context, theme } = this;
     context.font = `11px ${theme.font}`;
     context.textBaseline = "middle";
@@ -39,6 +39,7 @@ export class Painter {
       else if (memory) this.#memory(memory, y + 4, height - 8);
       else this.#box(theme.panel, 0, y, this.width, height);
     }
+    this.#marks(marks);
     this.#flows(flows);
     if (this.hovered) this.#outline(this.hovered, 1);
     if (this.selected) this.#outline(this.selected, 2);
@@ -54,17 +55,22 @@ export class Painter {
   }
 
   *#ticks() {
-    for (let at = Math.floor(this.start / this.tick); at * this.tick < this.end; at++) yield at * this.tick;
+    for (let at = Math.ceil(this.start / this.tick); at * this.tick < this.end; at++) yield at * this.tick;
   }
 
   #ruler() {
     const { context, theme, width } = this;
     this.#box(theme.page, 0, 0, width, RULER);
     this.#box(theme.line, 0, RULER - 1, width, 1);
+    let free = 0; // a label is drawn whole, or not at all
     for (const time of this.#ticks()) {
-      this.#box(theme.line, Math.round(this.x(time)), 10, 1, RULER - 10);
+      const [x, label] = [Math.round(this.x(time)), moment(time, this.tick)];
+      const right = x + 5 + context.measureText(label).width;
+      if (x < free) continue;
+      this.#box(theme.line, x, 10, 1, RULER - 10);
       context.fillStyle = theme.faint;
-      context.fillText(moment(time, this.tick), this.x(time) + 5, 17);
+      if (right <= width) context.fillText(label, x + 5, 17);
+      free = right + 2;
     }
     const shown = Math.max(3, (width * (this.end - this.start)) / this.total);
     if (shown < width - 1) this.#box(theme.accent, Math.min((width * this.start) / this.total, width - 3), 0, shown, 3);
@@ -137,22 +143,29 @@ export class Painter {
     context.globalAlpha = 1;
   }
 
+  /** A line across all lanes where each call ended, once few enough are in view. */
+  #marks(times) {
+    const inView = times.subarray(firstAbove(times, this.start), firstAbove(times, this.end));
+    if (inView.length * MARK_SPACING > this.width) return;
+    for (const time of inView) this.#box(this.theme.text, Math.round(this.x(time)) - 1, 0, 1, this.height, 0.35);
+  }
+
   /** Arrows that would crowd out the slices are left for a closer look. */
   #flows(flows) {
     const isInView = ({ from, to }) =>
-      Math.max(from.time, to.time) > this.start && Math.min(from.time, to.time) < this.end;
+      Math.max(from.start, to.start) > this.start && Math.min(from.start, to.start) < this.end;
     const inView = flows.filter(isInView);
     const haveRoom = inView.length * ARROW_SPACING < this.width;
     for (const { from, to } of inView) {
-      const isChosen = from.slice === this.selected || to.slice === this.selected;
+      const isChosen = from === this.selected || to === this.selected;
       if (haveRoom || isChosen) this.#arrow(from, to, isChosen);
     }
   }
 
   #arrow(from, to, isChosen) {
     const { context, theme } = this;
-    const [x0, x1] = [from, to].map(({ time }) => Math.max(-1e5, Math.min(1e5, this.x(time))));
-    const [top0, top1] = [from, to].map(({ slice }) => this.top(slice.row));
+    const [x0, x1] = [from, to].map(({ start }) => Math.max(-1e5, Math.min(1e5, this.x(start))));
+    const [top0, top1] = [from, to].map(({ row }) => this.top(row));
     const down = top1 >= top0 ? 1 : -1;
     const [y0, y1] = [top0 + ROW / 2, top1 + ROW / 2 - down * (ROW / 2 - 2)];
     context.strokeStyle = context.fillStyle = isChosen ? theme.accent : theme.faint;

@@ -30,17 +30,18 @@ function layOut(trace) {
 
 export class Timeline {
   start = 0;
-  end = 1;
+  end;
   selected = null;
   #hovered = null;
   #range = null; // the pixels that a drag with Shift has covered
   #isDue = false;
-  #saving;
+  #moved;
 
-  /** `pick` hears of the slice that is clicked, or null. */
-  constructor(trace, pick) {
+  /** `pick` hears of the slice that is clicked, or null, and `moved` of a change of the stretch on show. */
+  constructor(trace, pick, moved) {
+    this.#moved = moved;
     this.trace = trace;
-    this.total = Math.max(trace.end, SHORTEST);
+    this.end = this.total = Math.max(trace.end, SHORTEST);
     this.lanes = layOut(trace);
     this.canvas = element("canvas", { role: "img", "aria-label": "Timeline" });
     this.tooltip = element("div.tooltip", { hidden: "" });
@@ -52,7 +53,6 @@ export class Timeline {
     );
     this.element = element("section.timeline", { onscroll: () => this.redraw() }, labels, this.canvas, this.tooltip);
     this.#listen(pick);
-    this.#followAddress();
   }
 
   show(start, end) {
@@ -62,9 +62,7 @@ export class Timeline {
     this.span.textContent = `${duration(span)} in view`;
     this.tooltip.hidden = true;
     this.redraw();
-    clearTimeout(this.#saving);
-    const address = span < this.total ? `#${this.start.toFixed(3)},${this.end.toFixed(3)}` : location.pathname;
-    this.#saving = setTimeout(() => history.replaceState(null, "", address), 200);
+    this.#moved();
   }
 
   showAll() {
@@ -82,9 +80,9 @@ export class Timeline {
     this.show(this.start + shift, this.end + shift);
   }
 
-  zoomTo({ start, end }) {
-    const margin = Math.max(end - start, SHORTEST);
-    this.show(start - margin, end + margin);
+  zoomTo({ start, duration }) {
+    const margin = Math.max(duration, SHORTEST);
+    this.show(start - margin, start + duration + margin);
   }
 
   /** Outlines a slice, and brings it into view. */
@@ -95,7 +93,7 @@ export class Timeline {
     if (slice.end < this.start || slice.start > this.end)
       this.pan((slice.start - this.start) / (this.end - this.start) - 0.5);
     const { scrollTop, clientHeight } = this.element;
-    const top = slice.row.track.top + slice.row.depth * ROW;
+    const top = slice.track.top + slice.row.depth * ROW;
     if (top < scrollTop + RULER || top + ROW > scrollTop + clientHeight)
       this.element.scrollTop = top - clientHeight / 2;
   }
@@ -122,7 +120,7 @@ export class Timeline {
     context.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
     this.theme ??= readTheme(this.element);
     const frame = { width, height, start, end, total, selected, theme: this.theme, scroll: this.element.scrollTop };
-    new Painter(context, { ...frame, hovered: this.#hovered, range: this.#range }).paint(this.lanes, this.trace.flows);
+    new Painter(context, { ...frame, hovered: this.#hovered, range: this.#range }).paint(this.lanes, this.trace);
   }
 
   #time(x) {
@@ -148,7 +146,8 @@ export class Timeline {
   #hover(event) {
     const { time, slice, memory } = event ? this.#at(event) : { slice: null };
     if (slice) {
-      this.#tell(event, slice.name, [duration(slice.end - slice.start), slice.args.line].filter(Boolean).join(" · "));
+      const transit = slice.partner && `${duration(slice.transit)} from sender to receiver`;
+      this.#tell(event, slice.name, [duration(slice.duration), transit, slice.args.line].filter(Boolean).join(" · "));
     } else if (time >= memory?.times[0]) {
       const held = memory.sizes[firstAbove(memory.times, time) - 1];
       this.#tell(event, bytes(held), `at ${moment(time, this.#time(1) - this.start)}`);
@@ -203,17 +202,6 @@ export class Timeline {
       this.theme = null;
       this.redraw();
     });
-  }
-
-  /** The address holds the stretch on show, as `#start,end` in microseconds. */
-  #followAddress() {
-    const follow = () => {
-      const [start, end] = location.hash.slice(1).split(",").map(Number);
-      if (end > start && Number.isFinite(end - start)) this.show(start, end);
-      else this.showAll();
-    };
-    addEventListener("hashchange", follow);
-    follow();
   }
 }
 
