@@ -3,11 +3,13 @@
 import contextlib
 import shutil
 import threading
+from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
 from tgd.viz.server import Viewer
 
+RELEASED = Path(__file__).parents[1] / "fixtures" / "0.1.0"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
 

@@ -3,7 +3,7 @@ import json
 
 from playwright.sync_api import expect
 
-from tgd import UOp, dtypes
+from tgd import Tensor, UOp, dtypes
 from tgd.client.recording import record_rewrites
 from tgd.compiler import Op, PatternMatcher, UPat, graph_rewrite, track_rewrites
 
@@ -116,3 +116,18 @@ def test_a_schedule_leads_to_each_kernels_graphs_and_source(show, run):
     expect(page.locator(".source")).to_contain_text(sources[sums].split("\n\n")[-1])
     page.go_back()
     expect(page.locator("h2")).to_have_text(product)
+
+
+def test_a_kernel_that_was_compiled_earlier_opens_with_its_source(show, cluster, tmp_path):
+    x = Tensor([1.0] * 61, cluster.devices[0]).realize()
+    with record_rewrites() as earlier:
+        (x * x).realize()
+    with record_rewrites(tmp_path / "r.json") as later:
+        (x * x).to(cluster.devices[2]).realize()
+    [(name, source)] = later.cached.items()
+    assert name == earlier.calls[1].kernel and not earlier.cached
+    page = show(tmp_path / "r.json")
+    page.locator(".schedule .node", has_text=name).click()
+    expect(page.locator("h2")).to_have_text(name)
+    expect(page.locator(".source")).to_have_text(source)
+    assert source.split("\n\n")[-1] in earlier.calls[1].source

@@ -1,4 +1,5 @@
 import codecs
+import gzip
 import http.client
 import json
 import re
@@ -56,6 +57,19 @@ def test_a_file_that_an_editor_saved_again_is_read(run, tmp_path):
     trace = json.loads((run / "trace.json").read_text())
     (tmp_path / "t").write_bytes(codecs.BOM_UTF8 + json.dumps(trace, indent=2).replace("\n", "\r\n").encode())
     assert json.loads(files.read(tmp_path / "t")) == trace
+
+
+@pytest.mark.parametrize("name", ["trace.json", "recording.json"])
+def test_a_gzipped_file_is_read_within_the_same_limit(run, tmp_path, name, monkeypatch):
+    (path := tmp_path / "t.gz").write_bytes(packed := gzip.compress((run / name).read_bytes()))
+    assert files.read(path) == files.read(run / name)
+    for content, message in [(packed[:-20], "is cut short"), (packed[:-8] + bytes(8), "is damaged")]:
+        (tmp_path / "bad").write_bytes(content)
+        with pytest.raises(FormatError, match=message):
+            files.read(tmp_path / "bad")
+    monkeypatch.setattr(files, "_MAX_BYTES", len(packed))
+    with pytest.raises(FormatError, match="too much for a browser"):
+        files.read(path)
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,20 @@ def test_a_search_dims_the_rest_and_a_row_of_the_summary_finds_its_kernel(show, 
     assert colour_at(page, *at) == plain
 
 
+def test_a_line_marks_the_end_of_a_call_and_a_crowd_of_transfers_keeps_its_times(show, tmp_path, trace):
+    copy = {"ph": "X", "name": "send", "cat": "copy", "pid": 1, "tid": 1, "dur": 1, "args": {"full_duration_us": 50}}
+    mark = {"ph": "X", "name": "token 1", "cat": "mark", "pid": 0, "tid": 0, "ts": 0, "dur": 60}
+    trace["traceEvents"] = [*(e for e in trace["traceEvents"] if e["ph"] == "M"), mark]
+    trace["traceEvents"] += [copy | {"ts": start} for start in range(50)]
+    (tmp_path / "t").write_text(json.dumps(trace))
+    page = show(tmp_path / "t", "#1,99&find=send&event=1")
+    expect(page.get_by_role("status")).to_have_text("50 found, 2.5 ms")
+    expect(page.locator(".facts")).to_contain_text("Duration50 µs")
+    assert lane(page, "COPY", 1).bounding_box()["height"] == 8 * 22
+    x, y = point(page, lane(page, "COMPUTE", 1), 59 / 98)
+    assert min(max(colour_at(page, x + shift, y)) for shift in (-1.5, -0.5, 0.5)) < 190 < min(colour_at(page, x + 9, y))
+
+
 def test_memory_is_shown_over_time(show, tmp_path, trace):
     counter = {"ph": "C", "name": "memory", "pid": 1}
     samples = [
