@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ import safetensors
 
 from tgd.client.cluster import Device
 from tgd.client.lazy.plans import lock_of
+from tgd.client.lazy.replicas import read_any, survivor_of
 from tgd.client.lazy.tracing import forbid_in_capture
-from tgd.client.lazy.values import buffers_of, split_of, stored
+from tgd.client.lazy.values import buffers_of, is_computed, is_unsent, split_of, stored
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
 from tgd.compiler.ir.ops import Shape, Split
@@ -28,7 +29,7 @@ from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.drafts import draft_of
-from tgd.runtime.errors import FormatError
+from tgd.runtime.errors import Error, FormatError
 
 _PIECE = 8 << 20
 _TYPES = {
@@ -164,15 +165,25 @@ def save(
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     with draft_of(Path(path).resolve()) as file:
         file.write(_header(ordered, metadata))
-        if tensors:
-            Tensor.realize(*tensors.values())
+        try:
+            if tensors:
+                Tensor.realize(*tensors.values())
+        except Error:
+            if not any(survivor_of(tensor.uop) for tensor in tensors.values()):
+                raise
         for _, tensor in ordered:
-            if not is_static(tensor.shape) or split_of(tensor.uop):
-                file.write(tensor.numpy().tobytes())
-                continue
-            buffer = buffers_of(storage_of(tensor.uop))[0]
-            for start in range(0, buffer.size, _PIECE):
-                file.write(buffer.view(start, min(_PIECE, buffer.size - start)).read())
+            file.writelines(_pieces(tensor))
+
+
+def _pieces(tensor: Tensor) -> Iterator[bytes | bytearray]:
+    node = storage_of(tensor.uop)
+    if not (is_computed(node) and is_static(tensor.shape)) or is_unsent(node) or split_of(node):
+        yield tensor.numpy().tobytes()
+        return
+    replicas = buffers_of(node)
+    size = replicas[0].size
+    for start in range(0, size, _PIECE):
+        yield read_any([replica.view(start, min(_PIECE, size - start)) for replica in replicas], Buffer.read)
 
 
 def _as_of_now(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

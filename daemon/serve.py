@@ -12,6 +12,7 @@ import socket as net
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgspec
 import zmq
 
 from tgd.daemon import running
@@ -63,7 +64,8 @@ def serve(options: Options) -> None:
         )
         stack.callback(engines.close)
         cache = WeightCache(settings.cache(), options.cache_size)
-        host = Host(options, socket, bound, gate, invitations, devices, [share.info for share in shares], cache)
+        offered = [msgspec.structs.replace(share.info, takes_guard=True) for share in shares]
+        host = Host(options, socket, bound, gate, invitations, devices, offered, cache)
         supervisor = Supervisor(host, loop, engines)
         if options.metrics is not None:
             _publish_metrics(options.metrics, supervisor)

@@ -46,6 +46,7 @@ class DeviceInfo(Struct, frozen=True):
     compute_capability: int = 0  # of an NVIDIA GPU: 86 for 8.6
     backend: str = "opencl"
     native: Target | None = None  # if it runs another format better than OpenCL C
+    takes_guard: bool = False  # whether its daemon knows that command, which release 0.1.0 does not
 
     @property
     def target(self) -> Target:

@@ -32,6 +32,9 @@ with tgd.connect(*sys.argv[1:]) as cluster:
     step = tgd.jit(lambda t: (t @ t).to(b).relu().sum(0))
     assert all((step(Tensor(x * n, a)).numpy() == (x @ x).sum(0) * n * n).all() for n in (1, 2, 1))
     assert Tensor(x).shard([a, b], 0).sum().item() == x.sum()
+    count = Tensor([0, 1]).shard([a, b])
+    advance = tgd.jit(lambda: count.assign(count + 1).sum())
+    assert [advance().item() for _ in range(2)] == [3, 5]
     for device in (a, b):
         y = Tensor([1, 2], device) + 1
         tgd.RawKernel("__kernel void twice(__global int *y) { y[get_global_id(0)] *= 2; }", "twice").launch(2, y)

@@ -175,7 +175,7 @@ class Contact:
 
     def _fail(self, failure: Failure) -> None:
         name = self.host.name
-        self.failure = self.failure or Failure(failure.kind, f"{name} {failure.text}", f"lost {name}")
+        self.failure = self.failure or Failure(failure.kind, f"{name} {failure.text}").as_loss_of(name)
         self.close()
 
 

@@ -34,6 +34,10 @@ class Device:
         [synced] = self._network.sync([self._link], wait=False, is_counted=False)
         return synced.memory_free[self.index]
 
+    @property
+    def _is_lost(self) -> bool:
+        return self._link.failure is not None
+
     def alloc(self, size: int, origin: str = "") -> Buffer:
         """A buffer of `size` bytes, with arbitrary contents. OutOfMemory names `origin`, or else the caller's line."""
         size = _checked_size(size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from tgd.client.cluster.device import Device
@@ -28,7 +28,8 @@ _TASK_BYTES = 1024
 class Graph:
     """Made by `Cluster.capture`. It keeps the buffers that it was captured with alive."""
 
-    def __init__(self, network: Network, items: Iterable[ExecItem]) -> None:
+    def __init__(self, network: Network, items: Iterable[ExecItem], guarded: Set[Buffer] = frozenset()) -> None:
+        """A replay that a host's loss cuts short leaves the `guarded` buffers as they were, and does not spoil them."""
         self._parts: dict[Link, Part] = {}
         self._network = network
         self._handle = next(network.handles)
@@ -50,6 +51,9 @@ class Graph:
             for link, (capture, size) in captures.items():
                 link.add(capture, size)
                 self._stored_on.append(link)
+                if guarded:
+                    self._parts[link].guard(self._handle, guarded)
+            network.has_guards |= bool(guarded)
         used = [buffer for part in self._parts.values() for buffer in part.slots]
         self.buffers = frozenset(used) | {buffer.base for buffer in used if buffer.base}
         self.variables = frozenset(variable.name for variable in self._variables)

@@ -7,6 +7,7 @@ that lock while it waits.
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import threading
 import weakref
@@ -30,6 +31,8 @@ from tgd.runtime.wire.channel import TICK
 from tgd.runtime.wire.commands import Answer, Command, Forget, Meet, Synced
 from tgd.runtime.wire.waiting import Waiter
 
+log = logging.getLogger("tgd")
+
 # A driver can hold up an engine's thread for as long as a build takes, so its silence is given longer than its host's.
 _ENGINE_PATIENCE = 120.0
 _IDLE_FLUSH = 0.5  # seconds after which frees go out with nothing to ride on
@@ -46,6 +49,7 @@ class Network:
         self.links: list[Link] = []
         self.replays: Replays | None = None  # while engines record
         self.is_closed = self.is_inherited = False
+        self.has_guards = False  # whether any graph has had one
         self._timeout = timeout
         self._reported: set[str] = set()
         self._leases: list[Lease] = []
@@ -228,16 +232,25 @@ class Network:
                 pass
             if link.channel.silence > self._timeout + _ENGINE_PATIENCE:
                 link.fail(Failure("HostLost", f"{link.name} is up, but this client's engine has stopped answering"))
-            for peer, key in list(link.meetings.items()):
-                if link.failure or (key in link.unheard and key in peer.unheard):
-                    self._part(link, peer, link.failure or self._cut_off(link, peer))
             if link.failure:
-                link.close()
+                self._give_up(link, link.failure)
                 continue
+            for peer, key in list(link.meetings.items()):
+                if key in link.unheard and key in peer.unheard and not peer.failure:
+                    self._part(link, peer, self._cut_off(link, peer))
             link.channel.tend(elapsed)
             link.idleness += elapsed
             if link.idleness > _IDLE_FLUSH:
                 link.flush()
+
+    def _give_up(self, link: Link, failure: Failure) -> None:
+        if link.meetings and self.has_guards:  # a read of what was left as it was raises nothing
+            log.warning(
+                "%s. Jitted steps that it has not finished leave the other hosts' state as it was", failure.text
+            )
+        for peer in list(link.meetings):
+            self._part(link, peer, failure.as_loss_of(link.name))
+        link.close()
 
     def _part(self, first: Link, second: Link, failure: Failure) -> None:
         """Each may be waiting for the other's data. They fail those transfers instead."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import TypeAlias
 
 from tgd.client.cluster.link import Link
@@ -44,6 +44,11 @@ class Part:
             self.passed.add(number := self.slot(arg))
             return number
         return arg if isinstance(arg, Symbol) else arg.tobytes()
+
+    def guard(self, handle: int, buffers: Set[Buffer]) -> None:
+        slots = [slot for buffer, slot in self.slots.items() if (buffer.base or buffer) in buffers]
+        if slots and self.link.devices[0].takes_guard:
+            self.link.add(wire.Guard(handle, slots))
 
     def resolve(self, slots: Mapping[Buffer, int], bindings: Mapping[Buffer, Buffer]) -> Resolved:
         """What these slots are bound to."""

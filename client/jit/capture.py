@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tgd.client.cluster.interrupts import handlers_outside
 from tgd.client.jit.captured import Captured, Effect, Input, Ref, Value
+from tgd.client.jit.guarding import guard
 from tgd.client.jit.precomputed import Precomputed
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Recording, Source, Variables
 from tgd.client.jit.splitting import split
@@ -164,6 +165,10 @@ def _compile(recording: Recording, finals: list[_Final], template: Any, precompu
     fixed = {name: value_of(node) for name, node in flat.arguments.items() if name not in arguments}
     schedule = planner.compile(flat.structure(roots, held)) if planner else Schedule([], {}, {}, [])
     schedule = replace(schedule, items=[item.bind({}, fixed) for item in schedule.items])
+    state: frozenset[Buffer] = frozenset()
+    if planner and len(planner.cluster._network.links) > 1:
+        updates = {source.placeholder: changed[at] for at, source in enumerate(sources) if at in changed}
+        schedule, state = guard(schedule, flat, updates, roots)
     everything = schedule.inputs | schedule.results
     slots = {node: everything[at] for node, at in flat.positions.items() if at in everything}
     written = {buffer for slot in schedule.results.values() for buffer in slot.buffers}
@@ -174,7 +179,7 @@ def _compile(recording: Recording, finals: list[_Final], template: Any, precompu
     rebuild(template, returned.append)
     outputs = [slots[storage_of(changed[p.number])] for p in returned if isinstance(p, Ref) and p.number in changed]
     return Captured(
-        Plan(planner, schedule) if planner else None,
+        Plan(planner, schedule, state) if planner else None,
         inputs=[_input(source, slots.get(source.placeholder), written) for source in sources],
         constants={slot: node for node, slot in slots.items() if node.op is Op.BUFFER and node not in placeholders},
         precomputed={slots[node]: value for node, value in ahead.items() if node in slots},

@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from tgd.client.cluster import Device
 from tgd.client.lazy.dlpack import from_dlpack
+from tgd.client.lazy.replicas import read_any
 from tgd.client.lazy.values import buffers_of, stored
 from tgd.compiler.ir.ops import Shape
 from tgd.compiler.ir.uop import UOp
@@ -70,7 +71,7 @@ def download(node: UOp) -> npt.NDArray[Any]:
     storage = storage_of(node)
     buffers, split = buffers_of(storage), storage.arg.split
     if split is None:
-        return _read(buffers[0], node.shape, node.dtype)
+        return read_any(buffers, lambda buffer: _read(buffer, node.shape, node.dtype))
     parts = [_read(b, shape, node.dtype) for b, shape in zip(buffers, part_shapes(storage.shape, split, len(buffers)))]
     whole: npt.NDArray[Any] = np.concatenate(parts, split.axis)
     return whole.reshape(tuple(map(int, node.shape)))

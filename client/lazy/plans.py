@@ -28,8 +28,9 @@ _PLAN_COST = 200
 
 
 class Plan:
-    def __init__(self, planner: Planner, schedule: Schedule) -> None:
+    def __init__(self, planner: Planner, schedule: Schedule, guarded: frozenset[Buffer] = frozenset()) -> None:
         self.planner = planner
+        self._guarded = guarded
         self._schedule = schedule
         self._version = CHOICES.version
         self._graph: Graph | None = None
@@ -51,7 +52,7 @@ class Plan:
         schedule = self.schedule
         for watch in CHOICES.watchers:
             watch(schedule, values)
-        graph = self._graph = self._graph or self.planner.cluster.capture(schedule.items)
+        graph = self._graph = self._graph or Graph(self.planner.cluster._network, schedule.items, self._guarded)
         graph._replay(bindings, {name: values[name] for name in graph.variables}, prefetch, standing)
 
 

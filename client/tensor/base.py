@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
+from tgd.client.lazy.replicas import rescued
 from tgd.client.lazy.tracing import RECORDER
 from tgd.client.lazy.values import DETACHED, Watch, devices_of, is_unsent, mark, stored
 from tgd.compiler.ir.ops import INDEX, Lineage, Op, Place, Shape, Sharding, Size, Split
@@ -252,9 +253,11 @@ def placed(node: UOp, device: Device | tuple[Device, ...], split: Split | None =
     first = device[0] if isinstance(device, tuple) else device
     if Cluster.of(first) is not Cluster.of(devices_of(node)[0]):
         raise ValueError(f"{device} is in another cluster than {node.device}: go through .numpy()")
+    if isinstance(node.device, tuple):
+        node = rescued(node, device if isinstance(device, tuple) else [device])
     if isinstance(device, tuple):
         return UOp(Op.SHARD, node.dtype, (node,), Sharding(device, split))
-    return UOp(Op.COPY, node.dtype, (node,), device)
+    return node if node.device is device else UOp(Op.COPY, node.dtype, (node,), device)
 
 
 def spread_out(args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 from tgd.client.cluster import Cluster, Device
 from tgd.client.lazy import realize as lazy
 from tgd.client.lazy.arrays import download
+from tgd.client.lazy.replicas import survivor_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_sole_owner, reshaped, split_of, stored
 from tgd.client.tensor.base import Devices, TensorBase, as_shape, live_values, pick_device, placed
@@ -22,6 +23,7 @@ from tgd.compiler.shard.pieces import even_sizes
 from tgd.compiler.sizes import capacity
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DTypeLike, as_dtype
+from tgd.runtime.errors import Error
 from tgd.runtime.items import ExecItem
 from tgd.runtime.origins import user_line
 
@@ -188,7 +190,12 @@ class Storage(TensorBase):
     def numpy(self) -> npt.NDArray[Any]:
         """The value, in a new array."""
         forbid_in_capture("reads a tensor's value")
-        self._realize((), is_read=True)
+        try:
+            self._realize((), is_read=True)
+        except Error:
+            if (survivor := survivor_of(self._uop)) is None:
+                raise
+            return self.to(survivor).numpy()
         return download(self._uop)
 
     def tolist(self) -> Any:

@@ -44,7 +44,10 @@ def set_arguments(ledger: Ledger, burst: Burst, run: Run) -> Work:
 
 
 def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
-    if burst.is_proven and _is_sound(ledger, burst, run):
+    if run.guarded and ledger.has_failed and _meets_loss(burst, run):
+        for slot in set(burst.writes) - run.guarded:
+            run.covered(slot).overwrite(run.loss)
+    elif burst.is_proven and _is_sound(ledger, burst, run):
         try:
             yield EnqueueBurst(burst, run)
             ledger.kernels += burst.launches
@@ -59,6 +62,12 @@ def run_burst(ledger: Ledger, burst: Burst, run: Run) -> Work:
         burst.is_proven |= is_clean
     # An error here leaves the device in an unknown state, so it is left to end the session.
     yield Drain(burst.device)
+
+
+def _meets_loss(burst: Burst, run: Run) -> bool:
+    for slot in burst.slots:
+        run.note(run.allocations[slot].failure)
+    return run.loss is not None
 
 
 def _is_sound(ledger: Ledger, burst: Burst, run: Run) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 from tgd.daemon.session.memory import Allocation, Code, Region
 from tgd.daemon.session.ordering import Resource
@@ -13,10 +13,18 @@ from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.expr import MAX_DEPTH, Expr, is_within, length
 from tgd.runtime.items import Symbol, check_launch
+from tgd.runtime.wire.base import Failure
 from tgd.runtime.wire.commands import Capture, Copy, Launch, Receive, Replay, Send, Step
 
 _MAX_SCALAR = 1024
 _LONG = 16  # steps, whose arguments take longer to set than a task does to run
+
+
+class Gate(NamedTuple):
+    """It holds a burst back until all that the replay receives before it has arrived, or has failed to."""
+
+    arrivals: slice  # those since the device's last burst with a gate
+    turn: Resource  # which keeps those bursts in order
 
 
 class Burst:
@@ -34,6 +42,7 @@ class Burst:
         self.is_proven = False  # whether the driver has accepted every step once
         self.prepared: Any = None  # the driver's own form of it
         self.arguments: Resource | None = None  # of its kernels, if a task of its own sets them ahead of time
+        self.gate: Gate | None = None  # if it overwrites a guarded slot
 
 
 Part: TypeAlias = Burst | Copy | Send | Receive  # a Copy here is between devices
@@ -47,7 +56,14 @@ class Run:
     offsets: Sequence[int]
     sizes: Sequence[int]
     replay: Replay
+    guarded: frozenset[int]
     frame: Any = None  # the driver's own form of it
+    arrivals: list[Resource] = field(default_factory=list)  # one for each Receive, if any slot is guarded
+    loss: Failure | None = None  # of a host. A guarded replay does nothing more once it has met one
+
+    def note(self, failure: Failure | None) -> None:
+        if failure and failure.is_loss:
+            self.loss = self.loss or failure
 
     def covered(self, slot: int, size: Expr | None = None) -> Region:
         """What a write leaves valid. Past a length that varies there is nothing to be valid, so that is all of it."""
@@ -70,6 +86,7 @@ class Graph:
             raise ProtocolError("a slot is on a device that there is not")
         self._devices = [device for device, _ in capture.slots]
         self._sizes = [size for _, size in capture.slots]
+        self._guarded: frozenset[int] = frozenset()
         self._handles = [-1] * len(capture.slots)
         self._offsets = [0] * len(capture.slots)
         self._programs = {s.program: find_program(s.program) for s in capture.steps if isinstance(s, Launch)}
@@ -81,6 +98,17 @@ class Graph:
                 if isinstance(part, Burst) and len(part.steps) >= _LONG:
                     part.arguments = Resource()
 
+    def guard(self, slots: Sequence[int]) -> None:
+        if self._guarded or any(slot >= len(self._sizes) for slot in slots):
+            raise ProtocolError("a graph is guarded twice, or in a slot that it does not have")
+        self._guarded, received = frozenset(slots), 0
+        latest: dict[int, Gate] = {}
+        for _, part in self.parts:
+            received += isinstance(part, Receive)
+            if isinstance(part, Burst) and not self._guarded.isdisjoint(part.writes):
+                before = latest.get(part.device) or Gate(slice(0), Resource())
+                part.gate = latest[part.device] = Gate(slice(before.arrivals.stop, received), before.turn)
+
     def bind(self, replay: Replay, buffers: Mapping[int, Allocation]) -> Run:
         try:
             if replay.bindings:
@@ -90,7 +118,7 @@ class Graph:
                 if buffer.device != self._devices[slot] or offset + self._sizes[slot] > buffer.size:
                     raise ProtocolError(f"buffer {handle} does not fit slot {slot} of graph {replay.handle}")
                 self._handles[slot], self._offsets[slot] = handle, offset
-            return Run(list(map(buffers.__getitem__, self._handles)), self._offsets, self._sizes, replay)
+            return Run(list(map(buffers.__getitem__, self._handles)), self._offsets, self._sizes, replay, self._guarded)
         except LookupError:
             raise ProtocolError(f"graph {replay.handle} is replayed with an unknown slot or buffer") from None
 

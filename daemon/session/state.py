@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, assert_never
 
-from tgd.daemon.session import compute
+from tgd.daemon.session import compute, guards
 from tgd.daemon.session.actions import DeviceAction, Drain, Listen, NetworkAction, TellClient
 from tgd.daemon.session.events import Place
 from tgd.daemon.session.graphs import Burst, Graph, Part, Run
 from tgd.daemon.session.ledger import Ledger
 from tgd.daemon.session.memory import Allocation, Block, Code, Region
-from tgd.daemon.session.ordering import Scheduler, Task, Work
+from tgd.daemon.session.ordering import Resource, Scheduler, Task, Work
 from tgd.daemon.session.profile import Profile
 from tgd.daemon.session.transfers import Peer
 from tgd.runtime.devices import DeviceInfo
@@ -170,6 +170,8 @@ class Session:
             case wire.Capture():
                 graph = Graph(command, self._devices, lambda handle: _find(self._programs, handle, "program"))
                 self._graphs[self._fresh(command.handle)] = graph
+            case wire.Guard():
+                _find(self._graphs, command.handle, "graph").guard(command.slots)
             case wire.Sync():
                 tasks = [Task(self._synced(command))]
                 self._scheduler.add(tasks[0], after=self._scheduler.unfinished if command.wait else ())
@@ -198,7 +200,10 @@ class Session:
             return [self._transfer(position, part, run)]
         allocations = run.allocations
         reads = [*[allocations[slot].block for slot in part.only_reads], *part.programs.values()]
-        writes = [allocations[slot].block for slot in part.writes]
+        writes: list[Resource] = [allocations[slot].block for slot in part.writes]
+        if part.gate:
+            reads += run.arrivals[part.gate.arrivals]
+            writes.append(part.gate.turn)
         task = Task(compute.run_burst(self.ledger, part, run), reads, writes, part.device)
         if not part.arguments:
             return [task]
@@ -209,15 +214,18 @@ class Session:
         place = run.replay.handle, run.replay.number, position
         if isinstance(part, wire.Copy):
             target, source = run.region(part.dst, part.size), run.region(part.src, part.size)
-            work = compute.move(self.ledger, target, source, run.covered(part.dst, part.size))
-            return self._task(work, Kind.MOVE, target, source, place)
+            move = partial(compute.move, self.ledger, target, covered=run.covered(part.dst, part.size))
+            return self._task(guards.passing_on(run, source, move), Kind.MOVE, target, source, place)
         peer, transfer = _find(self._peers, part.peer, "peer"), (*place[:2], part.index)
         if isinstance(part, wire.Send):
             source = run.region(part.src, part.size)
-            return self._task(peer.send(transfer, source), Kind.SEND, None, source, place)
+            return self._task(
+                guards.passing_on(run, source, partial(peer.send, transfer)), Kind.SEND, None, source, place
+            )
         target = run.region(part.dst, part.size)
         work = peer.receive(transfer, target, run.covered(part.dst, part.size))
-        return self._task(work, Kind.RECEIVE, target, None, place)
+        task = self._task(work, Kind.RECEIVE, target, None, place)
+        return guards.awaited(run, task, target) if run.guarded else task
 
     def _task(
         self,

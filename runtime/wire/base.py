@@ -47,6 +47,14 @@ class Failure(Message, frozen=True):
     text: str
     id: str = ""
 
+    @property
+    def is_loss(self) -> bool:
+        """Whether it stems from a host that its client has lost for good."""
+        return self.id.startswith("lost ")
+
+    def as_loss_of(self, host: str) -> Failure:
+        return Failure(self.kind, self.text, f"lost {host}")
+
     def exception(self) -> errors.Error:
         kind: type[errors.Error] = getattr(errors, self.kind)
         return kind(self.text)

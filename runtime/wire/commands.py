@@ -100,6 +100,13 @@ class Capture(Message, frozen=True):
     steps: Annotated[list[Step], Meta(max_length=MAX_STEPS)]
 
 
+class Guard(Message, frozen=True):
+    """A replay of this graph that a host's loss cuts short is to leave these slots as they were."""
+
+    handle: Count
+    slots: list[Count]
+
+
 class Replay(Message, frozen=True):
     handle: Count
     number: Count
@@ -143,9 +150,8 @@ class Clock(Message, frozen=True):
     request: Count
 
 
-Command: TypeAlias = (
-    Alloc | Free | Write | Recall | Read | Build | Capture | Replay | Sync | Meet | Forget | Record | Collect | Clock
-)
+_OnHandles: TypeAlias = Alloc | Free | Write | Recall | Read | Build | Capture | Guard | Replay
+Command: TypeAlias = _OnHandles | Sync | Meet | Forget | Record | Collect | Clock
 
 
 class Batch(Message, frozen=True):
