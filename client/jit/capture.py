@@ -94,8 +94,16 @@ def capture(
         token = RECORDER.set(recording)
         try:
             template = _trace(function, call, leaves, recording, sizes, outcome)
+            if recording.outsider:
+                raise recording.outsider
+        except BaseException as error:
+            recording.abandon()
+            if recording.outsider and recording.outsider is not error and isinstance(error, Exception):
+                raise recording.outsider from error
+            raise
         finally:
             RECORDER.reset(token)
+            recording.is_over = True
     count = len(recording.sources)
     recording.stand_ins.clear()
     survivors: dict[int, Tensor] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import traceback
 import weakref
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from tgd.client.lazy.values import Cut, Watch, is_computed, mark, reshaped, spli
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import UNREAD
 from tgd.compiler.ir.ops import INDEX, Bounded, Lineage, Op
-from tgd.compiler.ir.uop import UOp, substitute
+from tgd.compiler.ir.uop import UOp, substitute, toposort
 from tgd.compiler.sizes import is_static, map_sizes, tidy, variables
 from tgd.runtime import dtypes
 from tgd.runtime.errors import CaptureError
@@ -52,7 +53,7 @@ class Source:
 
 def kind_of(tensor: Tensor, sizes: Variables | None = None) -> tuple[Any, ...]:
     """What a graph assumes about a tensor: its shape, its split, and more. `sizes` takes the values out of those."""
-    node, layout = tensor._uop, None
+    node, layout = tensor._real()._uop, None
     if isinstance(node.device, tuple):
         if not is_computed(node):
             tensor._realize((), is_read=False)  # its split is not known until then
@@ -89,30 +90,36 @@ class Recording:
         self._sizes = sizes
         self._numbers: dict[int, int] = {}  # by the id of each original, and of each stand-in
         self._closed_over: set[int] = set()
+        self._lock = threading.RLock()  # a thread that is given the function's context takes part in the capture
+        self.is_over = False
+        self.outsider: CaptureError | None = None  # raised on another thread, where it may go unnoticed
 
     def adopt(self, tensor: Any) -> None:
+        if self.is_over:
+            raise CaptureError(f"a thread or a task that {self.name} started uses tensors after its end: wait for it")
         self.born.append(weakref.ref(tensor))
 
     def stand_in(self, tensor: Any) -> Any:
-        if id(tensor) not in self._closed_over:
+        with self._lock:
+            if id(tensor) in self._closed_over and not self.is_over:
+                return self.stand_ins[self._numbers[id(tensor)]]
+            stand_in = self.reach(tensor, weakref.ref(tensor))
             self._closed_over.add(id(tensor))
-            return self.reach(tensor, weakref.ref(tensor))
-        return self.stand_ins[self._numbers[id(tensor)]]
+            return stand_in
 
     def outer_grad(self, stand_in: Any) -> Any:
         number = self._numbers[id(stand_in)]
         source, grad = self.sources[number], self.originals[number]._grad
-        source.had_no_grad = grad is None
-        source.first_grad = None if grad is None else self.reach(grad, GradientOf(number))
-        return source.first_grad
+        with self._lock:
+            source.had_no_grad = grad is None
+            source.first_grad = None if grad is None else self.reach(grad, GradientOf(number))
+            return source.first_grad
 
     def reach(self, tensor: Tensor, route: Route) -> Tensor:
         """The stand-in for a tensor, which the function came by in this way."""
-        if (number := self._numbers.get(id(tensor))) is not None:
+        if (number := self._numbers.get(id(tensor))) is not None and not self.is_over:
             self.sources[number].routes.append(route)
             return self.stand_ins[number]
-        if tensor._recorder is not None:
-            raise self.refuse("uses a tensor that was left over from a capture that failed")
         kind, node = kind_of(tensor, self._sizes if isinstance(route, Argument) else None), tensor._uop
         split, stored_shape = kind[1] or (None, kind[0])
         placeholder = stored((object(),), stored_shape, node.dtype, node.device, split)
@@ -132,11 +139,34 @@ class Recording:
         self.guards.setdefault(size, f"{complaint} ({_users_line()})")
 
     def random_key(self) -> UOp:
-        self.draws += 1
-        return UOp(Op.SCALAR, dtypes.uint64, (), Draw(self.draws - 1))
+        with self._lock:
+            self.draws += 1
+            return UOp(Op.SCALAR, dtypes.uint64, (), Draw(self.draws - 1))
 
     def refuse(self, what: str) -> CaptureError:
         return CaptureError(f"{self.name} {what} ({_users_line()}), which a replay cannot repeat: do that outside it")
+
+    def refuse_outsider(self) -> CaptureError:
+        if self.is_over:
+            return CaptureError(
+                f"this tensor was left over from a capture of {self.name} that failed, and has no value"
+            )
+        self.outsider = CaptureError(
+            f"{self.name} hands a tensor to another thread ({_users_line()}), whose work the capture cannot see: "
+            "have that thread run it through contextvars.copy_context().run"
+        )
+        return self.outsider
+
+    def abandon(self) -> None:
+        """Tensors that the function made and kept stay usable, unless they depend on what only a replay has."""
+        tensors = [tensor for ref in self.born if (tensor := ref()) is not None]
+        unknown = {source.placeholder for source in self.sources}
+        for node in toposort(tensor._uop for tensor in tensors):
+            if isinstance(node.arg, Draw) or not unknown.isdisjoint(node.src):
+                unknown.add(node)
+        for tensor in tensors:
+            if tensor._uop not in unknown:
+                tensor._leave_capture()
 
 
 def _users_line() -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tgd.client.cluster.spans import spanned
 from tgd.client.lazy.constants import settle_constants
+from tgd.client.lazy.holders import held_nodes
 from tgd.client.lazy.plans import Plan, Planner, bound_to, lock_of, to_read, value_of
 from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, output, send_unsent, settle
 from tgd.compiler.ir.ops import Lineage, Op, Split
@@ -102,12 +103,12 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
     if settle_constants(roots, flat):
         del flat
         return _bind(planner, roots, live)
-    held = flat.shared()
+    held = held_nodes(flat)
     if others := _readers_in_the_way(flat, held, live) + _other_outputs(flat):
         del flat, held
         roots += others
         flat = flatten(roots)
-        held = flat.shared()
+        held = held_nodes(flat)
     # A gradient may yet be asked of these, so all that they were computed from has to stay as it is.
     past = toposort([node for node in held if node.lineage is Lineage.LIVE], is_differentiable)
     values = {name: value_of(argument) for name, argument in flat.arguments.items()}

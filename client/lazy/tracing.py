@@ -32,6 +32,9 @@ class Recorder(Protocol):
     def refuse(self, what: str) -> CaptureError:
         """The error for something that cannot be replayed, with the user's line."""
 
+    def refuse_outsider(self) -> CaptureError:
+        """The error for a use of one of its tensors that is no part of the capture."""
+
 
 RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 

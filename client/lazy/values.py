@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, cast
@@ -52,19 +51,44 @@ class Twin(Struct, frozen=True, eq=False):
     lineage: Lineage = Lineage.NONE
 
 
+class Copy(Struct, frozen=True, eq=False):
+    """A clone of a leaf. It has a gradient of its own, which passes on to the first of `originals` that is left."""
+
+    originals: tuple[weakref.ref[UOp], ...]
+    lineage: Lineage = Lineage.NONE
+
+
 DETACHED = Cut(Lineage.NONE)
 _sending = Lock()
 
 
-def mark(node: UOp, note: Cut | Watch | Twin) -> UOp:
+def mark(node: UOp, note: Cut | Watch | Twin | Copy) -> UOp:
     return UOp(Op.MARK, node.dtype, (node,), note)
+
+
+def copied(node: UOp) -> UOp:
+    """The same value. If a gradient can be asked for it with no flag, it is a node of its own."""
+    if isinstance(node.arg, Copy):  # marks on marks would pile up in a loop
+        return mark(node.src[0], Copy((weakref.ref(node), *(ref for ref in node.arg.originals if ref() is not None))))
+    is_leaf = node.op is Op.BUFFER or isinstance(node.arg, Cut)
+    is_target = is_leaf and node.dtype.is_float and node.lineage is Lineage.NONE
+    return mark(node, Copy((weakref.ref(node),))) if is_target else node
+
+
+def detached(node: UOp) -> UOp:
+    """The same value, as a leaf of its own."""
+    while isinstance(node.arg, Cut | Copy):
+        node = node.src[0]
+    return mark(node, Cut(Lineage.NONE))
 
 
 def stored(
     storage: object, shape: Shape, dtype: DType, device: Any, split: Split | None = None, is_result: bool = False
 ) -> UOp:
     """`storage` is a tuple with a Buffer for each device, or is Unsent."""
-    return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage, split, is_result))
+    # A result may be in an old buffer. So it takes the number that a new one would have had.
+    computed_at = next((device[0] if isinstance(device, tuple) else device)._network.handles) if is_result else 0
+    return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage, split, computed_at))
 
 
 def reshaped(node: UOp, shape: Shape) -> UOp:
@@ -84,7 +108,7 @@ def output(tensors: tuple[UOp, ...], custom: Custom, position: int) -> UOp:
     """One of the tensors, as a custom kernel leaves it."""
     if position not in custom.outputs:
         return tensors[position]
-    # Each gets a tuple of its own, since who holds a node is told from its count of references.
+    # Each gets a tuple of its own, since the sources in a shared one count as held.
     return UOp(Op.CUSTOM, tensors[position].dtype, (*tensors,), custom._replace(position=position))
 
 
@@ -143,13 +167,3 @@ def settle(node: UOp, buffers: tuple[Buffer, ...], split: Split | None, keeps_pa
     else:
         lineage = Lineage.NONE if node.lineage is Lineage.LIVE else node.lineage  # only seen through a detach()
         node.settle(Op.BUFFER, (), value.arg, lineage)
-
-
-def is_sole_owner(holder: Any) -> bool:
-    """Whether nothing but `holder._uop` can see its buffer, which can then be overwritten unnoticed."""
-    # The new object is held as an unshared node is: by one container, and by this list.
-    lone = (object(),)
-    chain: list[Any] = [lone[0], holder._uop]
-    while chain[-1].src:
-        chain.append(chain[-1].src[0])
-    return len(set(map(sys.getrefcount, chain))) == 1

@@ -90,7 +90,7 @@ class Arithmetic(Movement):
             elif op in (Op.MAX, Op.MIN, Op.IDIV, Op.MOD):
                 dtype = dtypes.int64
         if is_number and theirs == _NEUTRAL.get(op) and (op in (Op.ADD, Op.MUL) or not is_reflected):
-            return self._wrap(mine.cast(result))
+            return self.clone() if result is mine.dtype else self.cast(result)
         # A driver turns division and shifts by a constant into something far cheaper.
         is_constant = op in (Op.IDIV, Op.MOD, Op.SHL, Op.SHR) and not is_reflected
         a, b = mine.cast(dtype), as_node(theirs, dtype, is_constant)
@@ -182,7 +182,7 @@ class Arithmetic(Movement):
         """As `assign`, but the value may have another type or device."""
         if value.shape != self.shape:
             raise ValueError(f"cannot replace a tensor of shape {self.shape} with one of shape {value.shape}")
-        self._replace(value.uop)
+        self._replace(value.clone().uop)
         return self
 
     def cast(self, dtype: DTypeLike) -> Self:
@@ -190,7 +190,7 @@ class Arithmetic(Movement):
 
     def astype(self, dtype: DTypeLike, *, copy: builtins.bool = True) -> Self:
         """`cast`, by NumPy's name. With `copy=False`, a tensor that has the type already is itself the result."""
-        return self.cast(dtype) if copy or as_dtype(dtype) is not self.dtype else self
+        return self.cast(dtype) if as_dtype(dtype) is not self.dtype else self.clone() if copy else self
 
     def bitcast(self, dtype: DTypeLike) -> Self:
         """The same bytes as another type. Between sizes, the last axis grows or shrinks, lowest byte first."""

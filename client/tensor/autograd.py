@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 from tgd.client.lazy.plans import lock_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
-from tgd.client.lazy.values import Cut, Past, Twin, Watch, buffers_of, is_computed, is_differentiable, is_unsent
+from tgd.client.lazy.values import Copy, Cut, Past, Twin, Watch, buffers_of, is_computed, is_differentiable, is_unsent
 from tgd.client.tensor.base import live_values
 from tgd.client.tensor.custom import CustomKernels, outputs_by_first
 from tgd.client.tensor.derivatives import derivative
@@ -29,23 +29,27 @@ class Autograd(CustomKernels):
             order, nodes = _ancestry(self.uop), [target.uop for target in targets]
             for target in targets:
                 target._check_can_be_target(order)
+            if len(set(nodes)) < len(set(map(id, targets))):
+                raise ValueError("two of the targets are one value, whose uses cannot be told apart: clone() one first")
             found = self._differentiate(order, set(nodes).__contains__, gradient)
         for target, node in zip(targets, nodes):
             if node not in found and not materialize_grads:
                 raise ValueError(
                     f"no gradient reaches {target!r}: is it a float, was it used, and did it have requires_grad?"
                 )
-        return [found[node] if node in found else target.zeros_like() for target, node in zip(targets, nodes)]
+        # One tensor may be the gradient of several targets, or be the caller's own.
+        return [found[node].clone() if node in found else target.zeros_like() for target, node in zip(targets, nodes)]
 
     def _check_can_be_target(self, order: list[UOp]) -> None:
         """Equal expressions are one node, and a computed one forgets its past, so only a leaf's uses are all known."""
         node = self.uop
         if self._own()._requires_grad:
             return
-        if _parents(node) or node.lineage is not Lineage.NONE:
+        is_shared = _is_result(node) and sum(value is node for value in live_values()) > 1
+        if is_shared or (_parents(node) and not isinstance(node.arg, Copy)) or node.lineage is not Lineage.NONE:
             raise ValueError(f"{self!r} is computed from others: go on from its .detach().requires_grad_() instead")
         forbid_in_capture("asks for the gradient of a tensor without requires_grad")
-        later = (other for other in order if other.op is Op.BUFFER and other.arg.is_result and other is not node)
+        later = (other for other in order if _is_result(other) and other is not node)
         if any(not is_computed(node) or is_unsent(storage_of(node)) or _age(other) > _age(node) for other in later):
             raise ValueError(f"a value that may depend on {self!r} has been computed: give it requires_grad=True first")
 
@@ -75,8 +79,9 @@ class Autograd(CustomKernels):
         # Gradients that pile up unread would keep all of their batches alive.
         if not RECORDER.get() and (earlier := [leaf.grad for leaf, _ in leaves if leaf.grad is not None]):
             Autograd.realize(*earlier)
-        for leaf, grad in leaves:
-            leaf.grad = grad.detach() if leaf.grad is None else leaf.grad + grad.detach()
+        with lock_of(self.uop):  # other threads may be adding to the same gradients
+            for leaf, grad in leaves:
+                leaf.grad = grad.detach() if leaf.grad is None else leaf.grad + grad.detach()
         return self
 
     def _differentiate(self, order: list[UOp], is_target: Callable[[UOp], bool], seed: Self | None) -> dict[UOp, Self]:
@@ -124,6 +129,8 @@ class Autograd(CustomKernels):
 
 def _parents(node: UOp) -> tuple[UOp, ...]:
     """The nodes that a gradient passes on to."""
+    if isinstance(node.arg, Copy):
+        return (next(original for ref in node.arg.originals if (original := ref()) is not None),)
     if node.op is Op.MARK:
         past = node.arg.node if isinstance(node.arg, Past) else node.arg.make() if isinstance(node.arg, Twin) else None
         return () if past is None else (past,)
@@ -145,8 +152,13 @@ def _ancestry(root: UOp) -> list[UOp]:
 
 
 def _age(node: UOp) -> int:
-    """Grows with the time at which a value got its buffer."""
-    return buffers_of(storage_of(node))[0].handle
+    """Grows with the time at which a value was computed, or got its buffer."""
+    storage = storage_of(node)
+    return storage.arg.computed_at or buffers_of(storage)[0].handle
+
+
+def _is_result(node: UOp) -> bool:
+    return node.op is Op.BUFFER and bool(node.arg.computed_at)
 
 
 def _is_watched(node: UOp) -> bool:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from types import FunctionType
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
 from tgd.client.lazy.replicas import rescued
-from tgd.client.lazy.tracing import RECORDER
-from tgd.client.lazy.values import DETACHED, Watch, devices_of, is_unsent, mark, stored
+from tgd.client.lazy.tracing import RECORDER, Recorder
+from tgd.client.lazy.values import DETACHED, Watch, detached, devices_of, is_unsent, mark, stored
+from tgd.client.tensor.training import WithTraining, is_training, train
 from tgd.compiler.ir.ops import INDEX, Lineage, Op, Place, Shape, Sharding, Size, Split
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.shard.distribute import distribute
 from tgd.compiler.sizes import is_static, product, tidy
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, DTypeLike, as_dtype
@@ -35,15 +36,16 @@ def live_values() -> Iterator[UOp]:
     return (tensor._uop for ref in list(_live) if (tensor := ref()) is not None)
 
 
-class TensorBase:
+class TensorBase(metaclass=WithTraining):
     __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_recorder", "_requires_grad", "_uop")
 
-    training: ClassVar[bool] = False
+    training: ClassVar[bool] = cast(bool, property(lambda _: is_training()))
+    train = staticmethod(train)
 
     _uop: UOp
     _grad: Self | None
     _requires_grad: bool | None
-    _recorder: object  # of the capture that it was made in
+    _recorder: Recorder | None  # of the capture that it was made in
     _assigned_at: int | None
     _listeners: tuple[weakref.WeakMethod[Callable[[], None]], ...]  # each is called at its next change
 
@@ -105,8 +107,19 @@ class TensorBase:
 
     def _own(self) -> Self:
         """Where this tensor's state is. A capture works on stand-ins, and leaves the real tensors untouched."""
-        recorder = RECORDER.get()
-        return self if recorder is None or self._recorder is recorder else recorder.stand_in(self)
+        if self._recorder is (recorder := RECORDER.get()):
+            return self
+        return self._real() if recorder is None else recorder.stand_in(self)
+
+    def _real(self) -> Self:
+        """This tensor, unless it belongs to a capture, and so has no value."""
+        if self._recorder:
+            raise self._recorder.refuse_outsider()
+        return self
+
+    def _leave_capture(self) -> None:
+        self._recorder = None
+        _live.add(weakref.ref(self, _live.discard))
 
     def _become(self, node: UOp) -> None:
         own = self._own()
@@ -164,7 +177,11 @@ class TensorBase:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"<Tensor {self.dtype}{list(self.shape)} on {self.device}>"
+        node, layout = self._uop, ""
+        if isinstance(node.device, tuple):
+            split = distribute(list(toposort([node])), [node])[node].split
+            layout = f", split along axis {split.axis}" if split else ", replicated"
+        return f"<Tensor {node.dtype}{list(node.shape)} on {node.device}{layout}>"
 
     @property
     def requires_grad(self) -> bool | None:
@@ -201,17 +218,10 @@ class TensorBase:
     def detach(self) -> Self:
         """The same value, which no gradient passes through."""
         node = self.uop
+        if node.dtype.is_float and not RECORDER.get():
+            return self._wrap(detached(node))
+        # In a capture, only a tensor with `requires_grad` has a gradient. So equal work can stay one node.
         return self._wrap(mark(node, DETACHED) if node.dtype.is_float and node.arg is not DETACHED else node)
-
-    @classmethod
-    @contextmanager
-    def train(cls, mode: bool = True) -> Iterator[None]:
-        """Turns dropout and batch statistics on, for a `with` block or for a decorated function."""
-        before, cls.training = cls.training, mode
-        try:
-            yield
-        finally:
-            cls.training = before
 
     def _axis(self, axis: int, extra: int = 0) -> int:
         """The axis counted from the front. As in PyTorch, a scalar is taken to have one."""

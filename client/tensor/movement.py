@@ -30,7 +30,7 @@ class Movement(Exchange):
             sizes[sizes.index(-1)] = -1 if missing is None else missing
         if product(sizes) != count or any(isinstance(size, int) and size < 0 for size in sizes):
             raise ValueError(f"cannot reshape {node.shape} to {spread_out(shape)}")
-        return self._wrap(reshaped(node, tuple(sizes)))
+        return self.clone() if tuple(sizes) == node.shape else self._wrap(reshaped(node, tuple(sizes)))
 
     view = reshape
 

@@ -12,9 +12,10 @@ import numpy.typing as npt
 from tgd.client.cluster import Cluster, Device
 from tgd.client.lazy import realize as lazy
 from tgd.client.lazy.arrays import download
+from tgd.client.lazy.holders import is_sole_owner
 from tgd.client.lazy.replicas import survivor_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
-from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_sole_owner, reshaped, split_of, stored
+from tgd.client.lazy.values import buffers_of, copied, devices_of, is_computed, reshaped, split_of, stored
 from tgd.client.tensor.base import Devices, TensorBase, as_shape, live_values, pick_device, placed
 from tgd.compiler.ir.ops import OVERWRITES, Op, Shape, Split
 from tgd.compiler.ir.uop import UOp
@@ -47,17 +48,20 @@ class Storage(TensorBase):
             self._realize(others, is_read=False)
         return self
 
-    def _realize(self, others: tuple[Storage, ...], is_read: bool) -> None:
+    def _realize(self, others: tuple[Storage, ...], is_read: bool) -> UOp:
+        """Returns this one's computed value, since another thread may give the tensor a new one at any time."""
         Storage._realizations += 1
-        lazy.realize([tensor._uop for tensor in (self, *others)], live_values, is_read)
-        for tensor in (self, *others):
+        tensors = self, *others
+        lazy.realize(nodes := [tensor._real()._uop for tensor in tensors], live_values, is_read)
+        for tensor, node in zip(tensors, nodes):
             tensor._assigned_at = None
-            buffers_of(storage_of(tensor._uop))
+            buffers_of(storage_of(node))
+        return nodes[0]
 
     def schedule(self, *others: Storage) -> list[ExecItem]:
         """The items that `realize` would run. If `Cluster.run` is given them, the tensors take their results."""
         forbid_in_capture("asks for a schedule")
-        return lazy.schedule([tensor._uop for tensor in (self, *others)], live_values)
+        return lazy.schedule([tensor.uop for tensor in (self, *others)], live_values)
 
     def contiguous(self) -> Self:
         """The same value, stored in a buffer of its own rather than fused into what uses it."""
@@ -65,7 +69,7 @@ class Storage(TensorBase):
 
     def clone(self) -> Self:
         """The same value. Tensors are values, so nothing is copied until one of the two is changed."""
-        return self._wrap(self.uop)
+        return self._wrap(self.uop if RECORDER.get() else copied(self.uop))
 
     __copy__ = clone
 
@@ -77,6 +81,7 @@ class Storage(TensorBase):
     def to(self, device: Devices | None) -> Self:
         """The same value on another device. Between hosts it goes from daemon to daemon.
 
+        On its own device, the result is this very tensor, as in PyTorch: `clone()` it to change only one of them.
         A sharded tensor is gathered. Given several devices that it is not yet on, a tensor is replicated.
         """
         home = pick_device(device)
@@ -191,12 +196,12 @@ class Storage(TensorBase):
         """The value, in a new array."""
         forbid_in_capture("reads a tensor's value")
         try:
-            self._realize((), is_read=True)
+            node = self._realize((), is_read=True)
         except Error:
             if (survivor := survivor_of(self._uop)) is None:
                 raise
             return self.to(survivor).numpy()
-        return download(self._uop)
+        return download(node)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

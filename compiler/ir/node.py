@@ -26,8 +26,11 @@ _interned: dict[object, _Entry] = {}
 
 
 def _forget(entry: _Entry, table: dict[object, _Entry] = _interned) -> None:
-    if table.get(entry.key) is entry:
-        table.pop(entry.key, None)
+    try:
+        if table[entry.key] is entry:  # with no call between the two, at which another thread could take a turn
+            del table[entry.key]
+    except KeyError:
+        pass
 
 
 def _key(op: Op, dtype: DType, src: tuple[Node, ...], arg: Any) -> object:
@@ -37,7 +40,8 @@ def _key(op: Op, dtype: DType, src: tuple[Node, ...], arg: Any) -> object:
 
 class Node:
     __slots__ = (
-        "__weakref__", "_ranges", "arg", "device", "dtype", "hi", "lineage", "lo", "op", "origin", "shape", "src",
+        "__weakref__", "_key", "_ranges", "arg", "device", "dtype", "hi", "lineage", "lo", "op", "origin", "shape",
+        "src",
     )  # fmt: skip
 
     op: Op
@@ -51,6 +55,7 @@ class Node:
     hi: int
     origin: str  # the user's line that first made a tensor of it. It is no part of what the node is
     _ranges: frozenset[Self]
+    _key: object  # also once it is settled, so that every node holds its `src` and its `arg` equally often
 
     def __new__(cls, op: Op, dtype: DType = VOID, src: tuple[Self, ...] = (), arg: Any = None) -> Self:
         key = _key(op, dtype, src, arg)
@@ -69,8 +74,12 @@ class Node:
             if op in CLOSERS:
                 ranges = ranges.difference(src[1:])
         node._ranges = ranges
-        entry = _interned[key] = _Entry(node, _forget)
-        entry.key = key
+        entry = _Entry(node, _forget)
+        node._key = entry.key = key
+        while (first := _interned.setdefault(key, entry)) is not entry:
+            if (twin := first()) is not None:  # another thread has made it meanwhile
+                return twin  # type: ignore[no-any-return]
+            _forget(first)
         return node
 
     @property
@@ -80,10 +89,9 @@ class Node:
 
     def settle(self, op: Op, src: tuple[Self, ...], arg: Any, lineage: Lineage) -> None:
         """Overwrites a tensor with a cheaper form of the same value. It is then equal to no other node."""
-        key = _key(self.op, self.dtype, self.src, self.arg)
-        if (entry := _interned.get(key)) and entry() is self:
-            del _interned[key]
-        self.op, self.src, self.arg, self.lineage = op, src, arg, lineage
+        if (entry := _interned.get(old := self._key)) and entry() is self:
+            del _interned[old]
+        self.op, self.src, self.arg, self.lineage, self._key = op, src, arg, lineage, _key(op, self.dtype, src, arg)
 
     def with_src(self, src: tuple[Self, ...]) -> Self:
         return self if src == self.src else type(self)(self.op, self.dtype, src, self.arg)

@@ -171,7 +171,7 @@ class Stored(NamedTuple):
     device: Home
     storage: Any  # the compiler only tells one from another
     split: Split | None = None
-    is_result: bool = False  # computed, rather than given
+    computed_at: int = 0  # a later result has a greater one; 0 if it was given rather than computed
 
 
 class Lattice(NamedTuple):

@@ -5,7 +5,6 @@ It is a flat tuple, cheap to make and to hash, and is the key under which a sche
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -40,22 +39,6 @@ class Flat:
     def structure(self, roots: Sequence[UOp], held: Sequence[UOp]) -> Structure:
         at = self.positions
         return Structure(self.entries, tuple([at[n] for n in roots]), frozenset([at[n] for n in held]), self.origins)
-
-    def shared(self) -> list[UOp]:
-        """The nodes that have references from outside the graph.
-
-        As in a garbage collector, those are what is left of a node's reference count after the graph's own. An
-        extra reference can only cost a copy, and nobody can hold a node without being counted.
-        """
-        inner = dict.fromkeys(range(-1, len(self.entries)), 0)
-        for _, _, _, sources in self.entries:
-            for position in sources:
-                inner[position] += 1
-        table: dict[Any, int] = self.positions
-        table[object()] = -1  # shows how many references the counting itself makes
-        counts = list(map(sys.getrefcount, table))
-        table.popitem()
-        return [node for (node, at), count in zip(table.items(), counts) if count - inner[at] > counts[-1]]
 
 
 class _Note(NamedTuple):

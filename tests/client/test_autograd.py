@@ -1,3 +1,4 @@
+import copy
 import gc
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from support.reference import assert_same, floats
 
 from tgd import Tensor
+from tgd.compiler.ir.uop import toposort
 
 M, V = floats(4, 4), floats(4)
 
@@ -127,3 +129,56 @@ def test_mistakes_with_gradients(cluster):
             mistake()
     with pytest.raises(TypeError):
         Tensor([1], requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (copy.deepcopy, [2, 3, 5]),
+        (Tensor.detach, [2, 3, 5]),
+        (Tensor, [2, 3, 5]),
+        (Tensor.clone, [10, 3, 5]),
+        (Tensor.contiguous, [10, 3, 5]),
+        (lambda p: p * 1, [10, 3, 5]),
+        (lambda p: p.reshape(1)[:], [10, 3, 5]),
+    ],
+)
+def test_copies_have_gradients_of_their_own(cluster, make, expected):
+    for p in (Tensor([1.0]), Tensor.ones(1).realize()):
+        q, r = make(p), make(p)
+        loss = (p * 2 + q * 3 + r * 5).sum()
+        assert [grad.item() for grad in loss.gradient(p, q, r)] == expected
+        assert loss.gradient(q)[0].item() == 3
+
+
+def test_a_gradient_passes_through_clones_of_clones_which_do_not_pile_up(cluster):
+    p = Tensor([1.0])
+    last = middle = p.clone()
+    for _ in range(100):
+        last = last.clone()
+    assert len(toposort([last.uop])) == 2
+    assert [grad.item() for grad in (p * 2 + middle * 3 + last * 5).sum().gradient(p, middle, last)] == [10, 8, 5]
+
+
+def test_targets_that_cannot_be_told_apart_are_refused(cluster):
+    x = Tensor([1.0])
+    a, b, same = (x * 2).realize(), x * 3, Tensor(x.uop)
+    assert (a * 3).sum().gradient(a)[0].item() == 3
+    twin = (x * 3).realize()
+    for loss, targets in ((b + twin, [b]), (x + same, [x, same])):
+        with pytest.raises(ValueError, match=r"computed from others|one value"):
+            loss.sum().gradient(*targets)
+
+
+def test_a_use_of_a_target_in_an_update_in_place_is_not_overlooked(cluster):
+    total, x = Tensor(V), Tensor(V * 2)
+    total.assign(total + x).realize()
+    with pytest.raises(ValueError, match="has been computed"):
+        (total * x).sum().gradient(x)
+
+
+def test_each_gradient_is_a_tensor_of_its_own(cluster):
+    a, b, seed = Tensor([1.0]), Tensor([2.0]), Tensor([3.0])
+    first, second = (a + b).gradient(a, b, gradient=seed)
+    first *= 2
+    assert [t.item() for t in (first, second, seed)] == [6, 3, 3]

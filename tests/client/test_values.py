@@ -10,7 +10,8 @@ import torch
 from support.reference import assert_same, floats
 
 import tgd
-from tgd import Tensor
+from tgd import Tensor, UOp
+from tgd.compiler import Op
 
 M = floats(6, 8)
 
@@ -215,3 +216,39 @@ def test_what_is_assigned_and_never_read_does_not_pile_up(cluster):
             used.append(cluster.stats()["memory_used"])
     assert used[1] <= used[0]
     assert_same(total, M[0] * 40)
+
+
+def add_in_place(x, w):
+    x.assign(x + w).realize()
+
+
+@pytest.mark.parametrize("update", [add_in_place, tgd.jit(add_in_place)], ids=["eager", "jitted"])
+def test_a_node_that_is_built_on_the_parts_of_another_holds_their_values(cluster, update):
+    x, w = (Tensor([5.0]) * 2).realize(), Tensor([3.0])
+    rebuilt = Tensor(UOp(x.uop.op, x.dtype, x.uop.src, x.uop.arg))
+    update(x, w)
+    x = x.detach()
+    sources = x.uop.src
+    update(x, w)
+    assert [t.item() for t in (rebuilt, Tensor(sources[0]), x)] == [10, 13, 16]
+
+
+def test_a_node_that_shares_the_sources_of_an_update_reads_the_old_value(cluster):
+    x, w = Tensor([10.0]), Tensor([3.0])
+    total = x + w
+    difference = Tensor(UOp(Op.SUB, x.dtype, total.uop.src))
+    x.assign(total)
+    del total
+    assert (x.item(), difference.item()) == (13, 7)
+
+
+def test_a_move_to_its_own_device_is_the_same_tensor(hosts):
+    x = Tensor([1.0], hosts[0])
+    assert x.to(hosts[0]) is x and x.to(hosts[1]) is not x
+
+
+def test_a_sharded_tensor_shows_its_axis(cluster, hosts):
+    x, before = Tensor(M).shard(hosts, 1), cluster.stats()["kernels"]
+    shown = [repr(t).rpartition(", ")[2] for t in (x, x.T * 2, x.sum(1), x.clone().realize().reshape(1, 6, 8))]
+    assert shown == ["split along axis 1>", "split along axis 0>", "replicated>", "split along axis 2>"]
+    assert cluster.stats()["kernels"] - before <= len(hosts)  # those that cut it up

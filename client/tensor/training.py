@@ -1,0 +1,46 @@
+"""Whether dropout and batch statistics are on: for the whole program, or within a block on one thread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_in_block: ContextVar[bool | None] = ContextVar("training", default=None)
+_elsewhere = False
+
+
+def is_training() -> bool:
+    return _elsewhere if (mode := _in_block.get()) is None else mode
+
+
+@contextmanager
+def train(mode: bool = True) -> Iterator[None]:
+    """Turns dropout and batch statistics on in this thread, for a `with` block or for a decorated function."""
+    before = _in_block.get()
+    _in_block.set(bool(mode))
+    try:
+        yield
+    finally:
+        _in_block.set(before)  # a token would be refused where a generator is closed by another thread
+
+
+class WithTraining(type):
+    """Makes `Tensor.training` a property of the class."""
+
+    @property
+    def training(cls) -> bool:
+        return is_training()
+
+    @training.setter
+    def training(cls, mode: bool) -> None:
+        global _elsewhere
+        if _in_block.get() is None:
+            _elsewhere = mode
+        else:
+            _in_block.set(bool(mode))
+
+    @training.deleter
+    def training(cls) -> None:
+        """`mock.patch.object` undoes its work in this way."""
+        cls.training = False
