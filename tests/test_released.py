@@ -76,6 +76,19 @@ def test_the_results_of_a_search_still_apply(tmp_path, monkeypatch):
     assert compile_as_chosen(out.load(each).store(each).end(each).sink(), SMALL).opts == (Opt(OptOps.UPCAST, 0, 5),)
 
 
+def test_a_quantised_cache_entry_opens_as_it_is(released, cluster, tmp_path, monkeypatch):
+    """An entry names its model's path and time of change, so the release has to write it here."""
+    monkeypatch.setenv("TGD_HOME", str(tmp_path))
+    save_tiny_model(tmp_path, num_hidden_layers=1)
+    program = "import sys, tgd.models.quantizing as q; q.quantized([q.Path(sys.argv[1])], 'q4_0', lambda _: 1)"
+    command = [sys.executable, "-P", "-c", program, tmp_path / "model.safetensors"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(released)}, check=True)
+    [entry] = (tmp_path / "cache").glob("*/*")
+    inode, expected = entry.stat().st_ino, tgd.load(entry)["lm_head.weight.codes"].numpy()
+    assert_same(tgd.models.load(tmp_path, cluster.devices[:1], quantize="q4_0").head.codes, expected, 0, 0)
+    assert entry.stat().st_ino == inode
+
+
 def test_a_models_parts_take_and_give_tensors(cluster, tmp_path):
     from tgd.models.decoder import Cache, attend
 

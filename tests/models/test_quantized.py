@@ -4,6 +4,8 @@ import json
 import math
 import os
 import pydoc_data.topics
+import resource
+import shutil
 
 import gguf
 import ml_dtypes
@@ -18,6 +20,7 @@ from support.reference import assert_same, in_8_bits
 import tgd
 from tgd import Tensor
 from tgd.models.blocks import Packed, pack
+from tgd.models.quantizing import quantized
 from tgd.runtime import settings
 
 FORMATS = {"q8_0": gguf.GGMLQuantizationType.Q8_0, "q4_0": gguf.GGMLQuantizationType.Q4_0}
@@ -123,6 +126,44 @@ def test_a_model_is_quantised_once_unless_it_or_the_cached_file_changes(cluster,
     safetensors.numpy.save_file({name: -array for name, array in safetensors.numpy.load_file(source).items()}, source)
     assert (codes() == -first).all()
     assert list(cached.parent.iterdir()) == [cached]
+
+
+@pytest.fixture
+def make_entry(tmp_path):
+    """Gives the cached file of one matrix, and notes what was reported meanwhile."""
+    safetensors.numpy.save_file({"w": np.float32(np.arange(8192).reshape(64, 128))}, source := tmp_path / "source")
+
+    def make():
+        make.reports = {}
+        return quantized([source], "q8_0", lambda name: 1, lambda what, *far: make.reports.update({what: far}))
+
+    return make
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_a_damaged_entry_is_made_again(make_entry, has_checksum):
+    whole = (path := make_entry()).read_bytes()
+    assert make_entry.reports["quantising"] == (8192 * 34 // 32,) * 2
+    flipped = whole[:-5000] + bytes([whole[-5000] ^ 1]) + whole[-4999:]
+    for damaged in (flipped, whole[:-4096] + bytes(4096), whole.replace(b'"I8"', b'"U8"'), whole + b"0", b""):
+        path.write_bytes(damaged)
+        if not has_checksum:
+            shutil.rmtree(settings.cache() / "checksums-1")
+        assert make_entry().read_bytes() == whole
+    make_entry()
+    assert "quantising" not in make_entry.reports
+
+
+def test_a_write_that_fails_midway_names_the_file_and_leaves_nothing(make_entry):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(OSError) as raised:
+            make_entry()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"cannot write {settings.cache() / 'quantized'}" in str(raised.value)
+    assert not list((settings.cache() / "quantized").iterdir())
 
 
 def test_a_state_dict_has_ggmls_layout_and_reaches_captured_graphs_when_it_is_loaded(cluster, tmp_path):
