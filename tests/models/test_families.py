@@ -1,8 +1,12 @@
 """Each kind of model, file and sampling, on tiny models."""
 
+import json
+
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+import transformers
 from scipy import stats
 from support.models import greedy, save_tiny_model
 from support.reference import assert_same
@@ -38,6 +42,54 @@ def test_logits_are_those_of_transformers(hosts, tmp_path, family):
     assert_same(tgd.models.load(tmp_path, hosts[:1])(Tensor(tokens)), reference(torch.tensor(tokens)).logits, atol=1e-3)
 
 
+def change_config(folder, **settings):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+
+
+def test_a_stored_head_is_used_unless_it_is_the_embedding(hosts, tmp_path):
+    save_tiny_model(tmp_path)
+    change_config(tmp_path, tie_word_embeddings=True)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight
+    assert_same(tgd.models.load(tmp_path, hosts[:1]).head, expected, 0, 0)
+    tensors = safetensors.torch.load_file(path := tmp_path / "model.safetensors")
+    safetensors.torch.save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, path)
+    model = tgd.models.load(tmp_path, hosts[:1])
+    assert model.head is model.embedding
+
+
+def test_rope_scaling_wins_and_says_what_it_drops(hosts, tmp_path):
+    save_tiny_model(tmp_path, "qwen3", head_dim=8, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    change_config(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32})
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).model.rotary_emb
+    with pytest.warns(UserWarning, match="rope_theta is 10000 and not 1000000"):
+        model = tgd.models.load(tmp_path, hosts[:1])
+    assert_same(model.blocks[0].rotary.frequencies, expected.inv_freq)
+    assert (model.blocks[0].rotary.gain, model.context) == (pytest.approx(expected.attention_scaling), 128)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "rope_parameters differ"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"layer_types": ["full_attention"]}, "1 layer_types for 32 layers"),
+        ({"layer_types": ["chunked_attention"] * 32}, "chunked_attention"),
+        ({"per_layer_config": {"0": {"sliding_window": 4}}}, "per_layer_config"),
+        ({"is_causal": False}, "is_causal"),
+        ({"transformers_weights": "../other.safetensors"}, "transformers_weights"),
+        ({}, "only pytorch_model.bin"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_by_name(cluster, tmp_path, settings, words):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2"} | settings))
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(tgd.FormatError, match=words):
+        tgd.models.load(tmp_path)
+    with pytest.raises(tgd.FormatError, match="is a PyTorch pickle"):
+        tgd.models.load(tmp_path / "pytorch_model.bin")
+
+
 def test_splits_with_idle_devices_give_the_same_logits(hosts, tmp_path):
     """The tensor split has two key heads for three hosts."""
     expected = save_tiny_model(tmp_path, "qwen2")(torch.tensor([PROMPT])).logits
@@ -62,7 +114,12 @@ def test_generation_stops_at_a_stop_token_or_when_the_context_is_full(hosts, tmp
 
 @pytest.mark.parametrize(
     ("sampling", "weights"),
-    [(Sampling(0.5), [4, 16, 1, 9]), (Sampling(1, top_k=3), [2, 4, 0, 3]), (Sampling(1, top_p=0.6), [0, 4, 0, 3])],
+    [
+        (Sampling(0.5), [4, 16, 1, 9]),
+        (Sampling(1, top_k=3), [2, 4, 0, 3]),
+        (Sampling(1, top_p=0.6), [0, 4, 0, 3]),
+        (Sampling(1, min_p=0.4), [2, 4, 0, 3]),
+    ],
 )
 def test_sampling_draws_from_the_right_distribution(cluster, sampling, weights):
     Tensor.manual_seed(0)

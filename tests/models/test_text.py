@@ -3,11 +3,19 @@ import json
 
 import pytest
 import tokenizers
+import transformers
 from tokenizers import decoders
 
 import tgd
 from tgd.models.hub import ModelFiles
 from tgd.models.text import Tokenizer
+
+MESSAGES = [
+    {"role": "user", "content": "<b>é</b> {{ 1 }}"},
+    {"role": "assistant", "content": None, "reasoning": "hm", "tool_calls": [{"function": {"name": "f"}}]},
+    {"role": "tool", "content": "3"},
+]
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "<né>"}}]
 
 
 @pytest.fixture
@@ -28,11 +36,96 @@ def test_characters_that_span_tokens_stream_whole(folder):
         assert "".join(tokenizer.stream(tokenizer.encode(prompt), tokenizer.encode(text))) == text
 
 
-def test_chat_templates(folder):
-    def chat(template):
-        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "bos_token": "<"}))
-        return Tokenizer(ModelFiles(folder)).encode("a", as_chat=True)
+def write(folder, files):
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(contents if isinstance(contents, str) else json.dumps(contents))
 
-    assert chat("{{ bos_token }} {%- generation -%} {{ messages[0].content }}{% endgeneration %}") == [ord("<"), 256]
-    with pytest.raises(tgd.FormatError, match="chat template"):
-        chat("{{ messages[0].content + 1 }}")
+
+def assert_chats_as_transformers(folder, messages, tools=None):
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = reference.apply_chat_template(messages, tools, add_generation_prompt=True)["input_ids"]
+    assert expected and tgd.models.load_tokenizer(folder).encode(messages, as_chat=True, tools=tools) == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ bos_token }} {%- generation -%} {{ messages[0].content }}{% endgeneration %}",
+        "{% set x = 1 %}\n  {%+ generation %}\n{% set x = 2 %}{{ x }}\n  {% endgeneration %}\n{{ x }}",
+        "{{ tools is none }}{{ documents is none }}{{ add_generation_prompt }}{{ add_bos_token }}{{ pad_token }}",
+        "{{ tools | tojson }}{{ messages | tojson(ensure_ascii=False, indent=1) }}{{ messages | tojson(true) }}",
+        "{{ messages[0] | tojson(separators=(',', ':'), sort_keys=true) }}{{ strftime_now('%C') }}",
+        "{% for m in messages %}{% if 'content' not in m %}{{ m.thinking }}{% break %}{% endif %}{{ m }}{% endfor %}",
+    ],
+)
+def test_a_chat_template_sees_what_it_would_in_transformers(folder, template):
+    config = {"tokenizer_class": "TokenizersBackend", "bos_token": "<", "add_bos_token": True}
+    write(folder, {"tokenizer_config.json": config | {"chat_template": template}})
+    for tools in (None, TOOLS):
+        assert_chats_as_transformers(folder, MESSAGES, tools)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"chat_template.jinja": "file"},
+        {"chat_template.jinja": "file", "additional_chat_templates/tool_use.jinja": "file for tools"},
+    ],
+)
+def test_templates_in_files_win_and_tools_have_their_own(folder, files):
+    templates = [{"name": name, "template": name} for name in ("rag", "tool_use", "default")]
+    write(
+        folder, files | {"tokenizer_config.json": {"tokenizer_class": "TokenizersBackend", "chat_template": templates}}
+    )
+    for tools in (None, TOOLS):
+        assert_chats_as_transformers(folder, MESSAGES, tools)
+
+
+def test_files_saved_on_windows_read_like_clean_ones(folder):
+    write(folder, {"chat_template.jinja": "{{ bos_token }}\n{{ messages[0].content }}\n"})
+    write(folder, {"special_tokens_map.json": {"bos_token": "<é>"}, "tokenizer_config.json": {}})
+    expected = tgd.models.load_tokenizer(folder).encode("a", as_chat=True)
+    for path in folder.iterdir():
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert tgd.models.load_tokenizer(folder).encode("a", as_chat=True) == expected == [258, ord("\n"), 256]
+
+
+def test_spaces_before_punctuation_go_if_the_tokenizer_says_so(tmp_path):
+    words = ["it", "'", "s", "is", "n't", ",", "."]
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "it")).save(
+        str(tmp_path / "tokenizer.json")
+    )
+    config = {"tokenizer_class": "TokenizersBackend", "clean_up_tokenization_spaces": True}
+    write(tmp_path, {"tokenizer_config.json": config})
+    ids = [0, 1, 2, 5, 0, 3, 4, 6]
+    text = "".join(tgd.models.load_tokenizer(tmp_path).stream([], ids))
+    assert text == transformers.AutoTokenizer.from_pretrained(tmp_path).decode(ids) == "it's, it isn't."
+
+
+def test_what_cannot_be_encoded_is_named(folder):
+    write(folder, {"chat_template.jinja": "{{ messages[0].content + '' }}"})
+    tokenizer = tgd.models.load_tokenizer(folder)
+    assert tokenizer.encode([{"role": "user", "content": "a"}]) == [256]
+    for error, words, arguments in [
+        (TypeError, "a message is a dict", (["a", "b"],)),
+        (TypeError, "a list of messages, not a dict", (MESSAGES[0],)),
+        (TypeError, "JSON schema", ("a", True, [print])),
+        (ValueError, "empty", ([], True)),
+        (ValueError, "as_chat", ("a", False, TOOLS)),
+        (ValueError, "UTF-8", ([{"role": "user", "content": "\udc80"}],)),
+        (tgd.FormatError, "chat template", ([{"role": "user", "content": 1}],)),
+    ]:
+        with pytest.raises(error, match=words):
+            tokenizer.encode(*arguments)
+
+
+def test_settings_that_are_not_followed_are_named(folder):
+    for key in ("sanitize_control_tokens", "fast_tokenizer_files"):
+        write(folder, {"tokenizer_config.json": {"chat_template": "a", key: True}})
+        with pytest.raises(tgd.FormatError, match=key):
+            tgd.models.load_tokenizer(folder).encode("a", as_chat=True)
+    write(folder, {"tokenizer_config.json": {"tokenizer_class": "GemmaTokenizer"}})
+    with pytest.warns(UserWarning, match="GemmaTokenizer"):
+        tgd.models.load_tokenizer(folder)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Protocol
 
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
@@ -36,6 +37,7 @@ class Decoder(ABC):
     context: int  # the most positions that it was trained for
     heads: int
     cache_shape: tuple[int, int]  # the heads of keys and values, and their size
+    generation_config: Mapping[str, Any] = MappingProxyType({})  # what its generation_config.json holds
 
     @property
     def device(self) -> Home:

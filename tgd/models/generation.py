@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+import operator
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,40 +15,15 @@ from tgd.client.jit import jit
 from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
 from tgd.models.decoder import Decoder
+from tgd.models.penalties import GenerationConfig, Penalties
+from tgd.models.progress import Report, silent
+from tgd.models.sampling import Sampling
+
+__all__ = ["CHUNK", "Generator", "Sampling", "cache_capacity", "check_prompt"]
 
 CHUNK = 128  # the most tokens of a prompt in one replay
 _LEAST_CHUNK = 64  # below this, reading and packing the weights costs more than using them
 _USUAL_CONTEXT = 2048
-
-
-class Sampling(NamedTuple):
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
-
-    def check(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"the temperature has to be 0 or more, not {self.temperature}")
-        if not self.temperature and (self.top_k, self.top_p) != (None, None):
-            raise ValueError("top-k and top-p apply to sampling, which needs a temperature above 0")
-        if self.top_k is not None and self.top_k < 1:
-            raise ValueError(f"top-k has to be 1 or more, not {self.top_k}")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise ValueError(f"top-p has to be above 0 and at most 1, not {self.top_p}")
-
-    def pick(self, logits: Tensor) -> Tensor:
-        """A token for each row of logits, as (rows, 1), worked out on the device."""
-        if not self.temperature:
-            return logits.argmax(-1, keepdim=True)
-        scaled = (logits - logits.max(-1, keepdim=True)) / max(self.temperature, 1e-30)
-        if self.top_k is None and self.top_p is None:
-            return scaled.softmax(-1).multinomial()
-        count = int(logits.shape[-1])
-        best, tokens = scaled.topk(min(self.top_k or count, count))
-        chances = best.softmax(-1)
-        if self.top_p is not None:
-            chances = (chances.cumsum(-1) - chances < self.top_p).where(chances, 0)
-        return tokens.gather(-1, chances.multinomial())
 
 
 def check_prompt(length: int, context: int) -> None:
@@ -60,14 +38,34 @@ def cache_capacity(positions: int, context: int) -> int:
     return min(context, max(_USUAL_CONTEXT, 1 << (positions - 1).bit_length()))
 
 
-class Generator:
-    """Holds a model's cache and its captured graphs, for one sequence at a time."""
+@dataclass
+class _Run:
+    """One call's sequence, and how it is to go on."""
 
-    def __init__(self, model: Decoder) -> None:
+    tokens: list[int]  # the prompt's, and those that have been read since
+    given: int  # how many are the prompt's
+    limit: int  # the most that there may be
+    sampling: Sampling
+    config: GenerationConfig
+    has_changes: bool  # that the client works out for each token
+    seen: Tensor | None = None
+
+
+class Generator:
+    """Holds a model's cache and its captured graphs, for one sequence at a time.
+
+    A sequence that another has interrupted, from any thread, raises RuntimeError. Generators can share a model.
+    `generation_config` takes the place of the model's generation_config.json.
+    """
+
+    def __init__(self, model: Decoder, generation_config: Mapping[str, Any] | None = None) -> None:
         self.model = model
+        self._settings = model.generation_config if generation_config is None else generation_config
         self._capacity = 0
         self._caches = model.new_caches(0)
-        self._runs = 0
+        self._owner: _Run | None = None  # of the cache
+        self._lock = threading.RLock()
+        self._is_sending = False
 
     def generate(
         self,
@@ -77,14 +75,14 @@ class Generator:
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        *,
+        report: Report | None = None,
     ) -> Iterator[int]:
-        """The tokens that follow the prompt, up to and including one in `stop`, or until the context is full."""
-        sampling, model = Sampling(temperature, top_k, top_p), self.model
-        sampling.check()
-        check_prompt(len(prompt), model.context)
-        if strange := [token for token in prompt if not 0 <= token < model.vocabulary]:
-            raise ValueError(f"the prompt has token {strange[0]}, and the model's go up to {model.vocabulary - 1}")
-        return self._tokens(prompt, min(max_tokens, model.context - len(prompt) + 1), stop, sampling)
+        """The tokens that follow the prompt, up to and including one in `stop`, or until the context is full.
+
+        It applies the model's penalties, and is greedy without a temperature. `report` follows a long prompt.
+        """
+        return self._tokens(self._new_run(prompt, max_tokens, Sampling(temperature, top_k, top_p)), stop, report)
 
     def warm_up(
         self,
@@ -94,54 +92,124 @@ class Generator:
         top_p: float | None = None,
         *,
         tokens: int = 2,
+        report: Report = silent,
     ) -> None:
         """Captures and builds all that a sequence of this length will need, so that its timing shows none of that.
 
         With one of `tokens`, it leaves out what only later tokens need.
         """
-        self._reserve(positions - 1)
-        for _ in self.generate([0], tokens, (), temperature, top_k, top_p):
-            pass
+        run = self._new_run([0], tokens, Sampling(temperature, top_k, top_p))
+        steps = 4 if (goes_on := min(tokens, self.model.context) > 1) else 3
+        with self._turn():
+            report("compiling kernels for the prompt", 0, steps)
+            [(_, hidden)] = self._start(run, positions - 1)
+            report("compiling kernels for the first token", 1, steps)
+            token = self._pick(hidden, run.sampling, self._penalties(run))
+            if goes_on:
+                report("compiling kernels for later tokens", 2, steps)
+                token = self._step(token, self._position.bind(1), run.sampling, self._penalties(run))
+        report("building kernels on the hosts", steps - 1, steps)
+        int(token)
 
-    def _tokens(self, prompt: Sequence[int], count: int, stop: Collection[int], sampling: Sampling) -> Iterator[int]:
-        if count < 1:
+    def _new_run(self, prompt: Sequence[int], max_tokens: int, sampling: Sampling) -> _Run:
+        model = self.model
+        sampling.check()
+        config = GenerationConfig.read(self._settings, model.vocabulary, bool(sampling.temperature))
+        try:
+            tokens = list(map(operator.index, prompt))
+        except TypeError:
+            raise TypeError(
+                f"the prompt is a list of tokens, not {prompt!r:.60}: tokenizer.encode makes one from text or messages"
+            ) from None
+        check_prompt(len(tokens), model.context)
+        if strange := [token for token in tokens if not 0 <= token < model.vocabulary]:
+            raise ValueError(f"the prompt has token {strange[0]}, and the model's go up to {model.vocabulary - 1}")
+        limit = min(len(tokens) + max_tokens, model.context + 1)
+        return _Run(tokens, len(tokens), limit, config.sampling(sampling), config, config.has_changes)
+
+    def _tokens(self, run: _Run, stop: Collection[int], report: Report | None) -> Iterator[int]:
+        if run.limit <= run.given:
             return
-        self._runs = run = self._runs + 1
-        self._reserve(len(prompt) + count - 1)
+        with self._turn():
+            chunks = self._start(run, run.limit - 1)
+            token = self._pick(chunks[-1][1], run.sampling, self._penalties(run))
+        if report and len(chunks) > 1:
+            for done, (_, hidden) in zip([0, *(end for end, _ in chunks)], chunks):
+                report("reading the prompt", done, run.given)
+                hidden.numpy()
+        del chunks
+        for position in range(run.given, run.limit):
+            goes_on = position + 1 < run.limit
+            # If it can be, the next step is sent before this token is read, so the devices never wait for the client.
+            following = self._advance(run, token, position) if goes_on and not run.has_changes else None
+            run.tokens.append(value := int(token))
+            yield value
+            if value in stop or not goes_on:
+                return
+            token = self._advance(run, token, position) if following is None else following
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Work on the cache is sent by one caller at a time. Its results can be waited for without a turn."""
+        with self._lock:
+            if self._is_sending:
+                raise RuntimeError("this Generator is in the middle of a step, so a signal handler needs its own")
+            try:
+                self._is_sending = True
+                yield
+            finally:
+                self._is_sending = False
+
+    def _start(self, run: _Run, positions: int) -> list[tuple[int, Tensor]]:
+        """Sends the prompt. For each chunk, it gives where that ends and the model's output there."""
+        self._owner, model = run, self.model
+        if (capacity := cache_capacity(positions, model.context)) > self._capacity:
+            self._caches, self._position = model.new_caches(capacity), Variable("position", 0, capacity - 1)
+            self._capacity = capacity
+        if run.config.repetition_penalty != 1:
+            run.seen = Tensor(np.bincount(run.tokens, minlength=model.vocabulary)[None] > 0, model.first_device)
         chunk = min(CHUNK, self._capacity)
         # With a few chunks on their way, each host of a pipeline works on one while the next has the one before.
-        stages = len({block.device for block in self.model.blocks})
-        step = chunk if stages == 1 else min(chunk, max(_LEAST_CHUNK, -(-len(prompt) // (2 * stages))))
-        position, length = Variable("position", 0, self._capacity - 1), Variable("length", 1, chunk)
-        for start in range(0, len(prompt), step):
-            part = prompt[start : start + step]
-            padded = Tensor(
-                np.pad(np.array([part], np.int32), ((0, 0), (0, chunk - len(part)))), self.model.first_device
-            )
-            last = self._prefill(padded, position.bind(start), length.bind(len(part)))
-        token = self._pick(last, sampling)
-        for made in range(1, count + 1):
-            if self._runs != run:
-                raise RuntimeError("this Generator has started on another prompt, which overwrote its cache")
-            # The next step is sent before this token is read, so the devices never wait for the client.
-            following = self._step(token, position.bind(len(prompt) + made - 1), sampling) if made < count else token
-            yield (value := int(token))
-            if value in stop:
-                return
-            token = following
+        stages = len({block.device for block in model.blocks})
+        step = chunk if stages == 1 else min(chunk, max(_LEAST_CHUNK, -(-run.given // (2 * stages))))
+        length, outputs = Variable("length", 1, chunk), []
+        for start in range(0, run.given, step):
+            part = run.tokens[start : start + step]
+            padded = Tensor(np.pad(np.array([part], np.int32), ((0, 0), (0, chunk - len(part)))), model.first_device)
+            hidden = self._prefill(padded, self._position.bind(start), length.bind(len(part)))
+            outputs.append((start + len(part), hidden))
+        return outputs
 
-    def _reserve(self, positions: int) -> None:
-        if (capacity := cache_capacity(positions, self.model.context)) > self._capacity:
-            self._capacity, self._caches = capacity, self.model.new_caches(capacity)
+    def _advance(self, run: _Run, token: Tensor, position: int) -> Tensor:
+        with self._turn():
+            if self._owner is not run:
+                raise RuntimeError(
+                    "this Generator has started on another prompt, which overwrote its cache: "
+                    "give each thread a Generator of its own"
+                )
+            return self._step(token, self._position.bind(position), run.sampling, self._penalties(run))
+
+    def _penalties(self, run: _Run) -> Penalties | None:
+        config, model = run.config, self.model
+        if not run.has_changes:
+            return None if run.seen is None else Penalties(config.repetition_penalty, run.seen)
+        changes = Tensor(config.changes(run.tokens, run.given, run.limit, model.vocabulary), model.first_device)
+        return Penalties(config.repetition_penalty, run.seen, changes)
 
     @jit
     def _prefill(self, padded: Tensor, start: UOp, length: UOp) -> Tensor:
         return self.model.hidden(padded[:, :length], start, self._caches)[:, length - 1].to(self.model.device)
 
     @jit
-    def _pick(self, hidden: Tensor, sampling: Sampling) -> Tensor:
-        return sampling.pick(self.model.logits(hidden).to(self.model.first_device))
+    def _pick(self, hidden: Tensor, sampling: Sampling, penalties: Penalties | None) -> Tensor:
+        logits = self.model.logits(hidden).to(self.model.first_device)
+        if penalties is None:
+            return sampling.pick(logits)
+        token = sampling.pick(penalties.apply(logits))
+        penalties.note(token)
+        return token
 
     @jit
-    def _step(self, token: Tensor, position: UOp, sampling: Sampling) -> Tensor:
-        return self._pick(self.model.hidden(token, position, self._caches)[:, 0].to(self.model.device), sampling)
+    def _step(self, token: Tensor, position: UOp, sampling: Sampling, penalties: Penalties | None) -> Tensor:
+        hidden = self.model.hidden(token, position, self._caches)[:, 0].to(self.model.device)
+        return self._pick(hidden, sampling, penalties)

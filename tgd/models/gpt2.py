@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -14,22 +14,38 @@ from tgd.compiler.ir.ops import Size
 from tgd.models.attention import Cache, attend
 from tgd.models.blocks import BLOCK, Matrix, Packed, Rows
 from tgd.models.decoder import Decoder
-from tgd.models.weights import Count, Home, Weights, place
-from tgd.runtime.errors import FormatError
+from tgd.models.weights import Count, Home, Weights, place, read_config, unusable
+
+# The names that other models have for these settings. In a config that has both, they win.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "max_position_embeddings": "n_positions",
+}
 
 
 class Config(Struct):
-    vocab_size: Count
-    n_embd: Count
-    n_head: Count
-    n_layer: Count
+    vocab_size: Count = 50257
+    n_embd: Count = 768
+    n_head: Count = 12
+    n_layer: Count = 12
     n_positions: Count = 1024
     n_inner: Count | None = None
     layer_norm_epsilon: float = 1e-5
     activation_function: Literal["gelu_new", "gelu_pytorch_tanh", "gelu"] = "gelu_new"
     tie_word_embeddings: bool = True
-    scale_attn_weights: Literal[True] = True
-    scale_attn_by_inverse_layer_idx: Literal[False] = False
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+
+    @staticmethod
+    def read(settings: dict[str, Any]) -> Config:
+        config = read_config(
+            settings | {own: settings[key] for key, own in _ALIASES.items() if key in settings}, Config
+        )
+        if config.n_embd % config.n_head:
+            raise unusable("its heads do not divide evenly")
+        return config
 
     @property
     def layers(self) -> int:
@@ -73,10 +89,13 @@ class Affine:
 
 
 class GPT2Block:
-    def __init__(self, config: Config, weights: Weights, name: str, home: Home) -> None:
-        width, inner = config.n_embd, config.n_inner or 4 * config.n_embd
+    def __init__(self, config: Config, weights: Weights, layer: int, home: Home) -> None:
+        name, width, inner = f"h.{layer}", config.n_embd, config.n_inner or 4 * config.n_embd
         head, lanes = width // config.n_head, math.gcd(inner, BLOCK)
         self.config = config
+        # Attention itself divides by the root of the head's size.
+        self.query_gain = 1.0 if config.scale_attn_weights else math.sqrt(head)
+        self.query_gain /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
         self.attention_norm = Affine.take(weights, f"{name}.ln_1", (width,), home)
         # Queries, keys and values are stored side by side. With an axis for that, each can be split by heads.
         merged = f"{name}.attn.c_attn.weight", (width, 3 * width)
@@ -98,22 +117,20 @@ class GPT2Block:
         config = self.config
         h = self.attention_norm(x.layernorm(eps=config.layer_norm_epsilon))
         q, k, v = (part.unflatten(-1, (config.n_head, -1)) for part in self.attention.each(h))
-        x = x + self.output(attend(q, k, v, start, cache))
+        x = x + self.output(attend(q if self.query_gain == 1 else q * self.query_gain, k, v, start, cache))
         h = self.up(self.mlp_norm(x.layernorm(eps=config.layer_norm_epsilon)))
         return x + self.down(h.gelu("none" if config.activation_function == "gelu" else "tanh"))
 
 
 class GPT2(Decoder):
     def __init__(self, config: Config, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> None:
-        if config.n_embd % config.n_head:
-            raise FormatError("the model's config.json is not usable: its heads do not divide evenly")
         weights, table = Weights(tensors, "transformer."), (config.vocab_size, config.n_embd)
         self.vocabulary, self.context, self.heads = config.vocab_size, config.context, config.n_head
         self.cache_shape = config.n_head, config.n_embd // config.n_head
         self.eps = config.layer_norm_epsilon
         self.embedding, self.head = weights.tables("wte.weight", table, front, config.tie_word_embeddings)
         self.positions = weights.take("wpe.weight", (config.n_positions, config.n_embd), front)
-        self.blocks = [GPT2Block(config, weights, f"h.{number}", home) for number, home in enumerate(homes)]
+        self.blocks = [GPT2Block(config, weights, number, home) for number, home in enumerate(homes)]
         self.norm = Affine.take(weights, "ln_f", (config.n_embd,), front)
 
     def embed(self, tokens: Tensor, start: Size) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -9,9 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tgd.runtime.errors import FormatError
+from tgd.client.files import refuse_pickle
+from tgd.runtime import settings
+from tgd.runtime.disk_cache import DiskCache
+from tgd.runtime.errors import CacheError, FormatError
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_LISTING_BYTES = 4 << 20
 
 
 class ModelFiles:
@@ -20,6 +26,7 @@ class ModelFiles:
         self._unreachable: str | None = None  # why the Hub could not be asked
         folder = Path(self.name).expanduser()
         if folder.is_file():
+            refuse_pickle(folder)
             raise FormatError(f"{self.name} is a file: give the folder that holds the model's config.json")
         self._folder = folder if self.name and folder.is_dir() else None
         if self._folder is None and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
@@ -44,51 +51,79 @@ class ModelFiles:
             raise self._lacks(filename)
         return path
 
+    def text(self, filename: str) -> str:
+        path = self.require(filename)
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise FormatError(f"{path} is damaged, or not saved as UTF-8: {error}") from None
+
     def settings(self, filename: str, is_required: bool = False) -> dict[str, Any]:
         """The contents of a JSON file."""
         if (path := self.require(filename) if is_required else self.find(filename)) is None:
             return {}
         try:
-            settings = json.loads(path.read_bytes())
-        except ValueError as error:
+            contents = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
             raise FormatError(f"{path} is damaged: {error}") from None
-        if not isinstance(settings, dict):
+        if not isinstance(contents, dict):
             raise FormatError(f"{path} is damaged: it is not a JSON object")
-        return settings
+        return contents
+
+    def generation_config(self) -> dict[str, Any]:
+        """Older models keep these settings in config.json."""
+        return self.settings("generation_config.json" if self.find("generation_config.json") else "config.json")
 
     def weights(self) -> Path:
         """The one file, or the index of the shards, with all of them at hand."""
-        if path := self.find(_WEIGHTS):
-            return path
-        if (index := self.find(_INDEX)) is None:
-            raise self._lacks(f"{_WEIGHTS} (whole or in shards)")
         self.shards()
-        return index
+        return self._weights
 
     def shards(self) -> list[Path]:
         """The files that hold the weights."""
-        if path := self.find(_WEIGHTS):
-            return [path]
-        shards = self.settings(_INDEX).get("weight_map")
-        return (
-            [self.require(shard) for shard in sorted(set(map(str, shards.values())))]
-            if isinstance(shards, dict)
-            else []
-        )
+        if not self._weights.name.endswith(".index.json"):
+            return [self._weights]
+        shards = self.settings(self._weights.name).get("weight_map")
+        names = set(map(str, shards.values())) if isinstance(shards, dict) else ()
+        return [self.require(name) for name in sorted(names)]
+
+    @cached_property
+    def _weights(self) -> Path:
+        if named := self.settings("config.json").get("transformers_weights"):
+            if not re.fullmatch(r"[^/\\]+\.safetensors(\.index\.json)?", str(named)):
+                raise FormatError(f"transformers_weights of {self.name} is {named!r}, not safetensors in its folder")
+            return self.require(named)
+        if path := self.find(_WEIGHTS) or self.find(_INDEX):
+            return path
+        if pickled := set(_PICKLED).intersection(os.listdir(self._folder) if self._folder else self._listing):
+            raise FormatError(
+                f"{self.name} has no {_WEIGHTS}, only {min(pickled)}. tgd does not read PyTorch's pickles: "
+                "load the model in transformers, and call save_pretrained"
+            )
+        raise self._lacks(f"{_WEIGHTS} (whole or in shards)")
 
     @cached_property
     def _listing(self) -> list[str]:
+        """It is kept for the revision that was downloaded, so that a file which a model lacks costs no request."""
         from huggingface_hub import list_repo_files, try_to_load_from_cache
 
+        listings = DiskCache(settings.cache() / "listings-1", _LISTING_BYTES)
+        config = try_to_load_from_cache(self.name, "config.json")  # whose path names the revision
+        if isinstance(config, str) and (kept := listings.get(config)):
+            return kept.decode().splitlines()
         try:
-            return list_repo_files(self.name)
+            names = list_repo_files(self.name)
         except Exception as error:  # which of many depends on the HTTP library that it is built on
             self._unreachable = reason = _first_line(error)
-            if isinstance(try_to_load_from_cache(self.name, "config.json"), str):
+            if isinstance(config, str):
                 return []  # offline, with what was downloaded before
             raise FormatError(
                 f"{self.name} is not a folder, and the Hugging Face Hub gave no such model: {reason}"
             ) from None
+        if isinstance(config, str):
+            with contextlib.suppress(CacheError):  # the Hub is then asked again
+                listings.put(config, "\n".join(names).encode())
+        return names
 
     def _lacks(self, what: str) -> FormatError:
         if self._unreachable:

@@ -4,88 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
-
-from msgspec import Struct
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
 from tgd.models.attention import Cache, Rotation, attend
 from tgd.models.blocks import BLOCK, Rows
 from tgd.models.decoder import Decoder
-from tgd.models.weights import Count, Home, Weights, read_config
-from tgd.runtime.errors import FormatError
-
-
-class Rope(Struct):
-    rope_theta: float
-    rope_type: Literal["default", "linear", "llama3"] = "default"
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
-
-    def frequencies(self, head_size: int) -> list[float]:
-        plain = [self.rope_theta ** (-pair / head_size) for pair in range(0, head_size, 2)]
-        if self.rope_type != "llama3":
-            return [frequency / self.factor for frequency in plain]
-        # Slow waves are stretched, fast ones are left alone, and those between get a blend of the two.
-        turns = (self.original_max_position_embeddings * frequency / math.tau for frequency in plain)
-        blends = ((count - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor) for count in turns)
-        return [f / self.factor + min(max(blend, 0), 1) * (f - f / self.factor) for f, blend in zip(plain, blends)]
-
-
-class Config(Struct):
-    model_type: str
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
-    max_position_embeddings: Count = 2048
-    rms_norm_eps: float = 1e-6
-    hidden_act: Literal["silu"] = "silu"
-    tie_word_embeddings: bool = False
-    sliding_window: Count | None = None
-    use_sliding_window: Literal[False, None] = None  # Qwen's, which applies to some layers only
-    rope_theta: float = 10000.0
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None  # the newer name of the two above
-
-    @property
-    def layers(self) -> int:
-        return self.num_hidden_layers
-
-    @property
-    def context(self) -> int:
-        return self.max_position_embeddings
-
-    def inputs_axis(self, name: str) -> int | None:
-        """Of the matrix of this name, if it is one to quantise."""
-        return 1
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def shared_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def rope(self) -> Rope:
-        given = self.rope_parameters or self.rope_scaling or {}
-        return read_config({"rope_theta": self.rope_theta, "rope_type": given.get("type", "default"), **given}, Rope)
+from tgd.models.llama_config import Config
+from tgd.models.weights import Home, Weights
 
 
 class Linear:
     """Over several devices, it is split by outputs (axis 0) or by inputs (axis 1)."""
 
-    def __init__(self, weights: Weights, name: str, shape: tuple[int, int], home: Home, axis: int, unit: int) -> None:
+    def __init__(
+        self, weights: Weights, name: str, shape: tuple[int, int], home: Home, axis: int, unit: int, has_bias: bool
+    ) -> None:
         self.weight = weights.matrix(f"{name}.weight", shape, home, axis, unit)
-        has_bias = f"{name}.bias" in weights
+        has_bias &= f"{name}.bias" in weights  # one that is not stored is zero
         self.bias = weights.take(f"{name}.bias", shape[:1], home, None if axis else 0, unit) if has_bias else None
 
     def __call__(self, x: Tensor | Rows) -> Tensor:
@@ -109,28 +45,31 @@ class Rotary:
 
     def __init__(self, config: Config, home: Home) -> None:
         self.frequencies = Tensor(config.rope.frequencies(config.head_size), home, requires_grad=False)
+        self.gain = config.rope.gain
 
     def __call__(self, start: Size, length: Size) -> Rotation:
         device = self.frequencies.device
         angles = Tensor.arange(start, start + length, device=device).reshape(length, 1, 1, 1) * self.frequencies
         signs = Tensor.arange(-1, 2, 2, device=device).unsqueeze(1)
-        return Rotation(angles.cos().contiguous(), (angles.sin() * signs).contiguous())
+        cos, sin = angles.cos(), angles.sin() * signs
+        return Rotation(*((part if self.gain == 1 else part * self.gain).contiguous() for part in (cos, sin)))
 
 
 class LlamaBlock:
-    def __init__(self, config: Config, weights: Weights, name: str, rotary: Rotary, home: Home) -> None:
+    def __init__(self, config: Config, weights: Weights, layer: int, rotary: Rotary, home: Home) -> None:
+        name = f"layers.{layer}"
         width, inner, head = config.hidden_size, config.intermediate_size, config.head_size
         queries, keys = config.num_attention_heads * head, config.shared_heads * head
         group = queries // config.shared_heads  # query heads stay with the key head that they share
 
         def linear(part: str, shape: tuple[int, int], axis: int, unit: int) -> Linear:
-            return Linear(weights, f"{name}.{part}", shape, home, axis, unit)
+            return Linear(weights, f"{name}.{part}", shape, home, axis, unit, config.has_bias(part))
 
         def norm(part: str, size: int) -> Norm:
             return Norm(weights, f"{name}.{part}", size, config.rms_norm_eps, home)
 
         self.head_size = head
-        self.window = config.sliding_window if config.model_type == "mistral" else None
+        self.window = config.window(layer)
         self.rotary = rotary
         self.attention_norm = norm("input_layernorm", width)
         self.query = linear("self_attn.q_proj", (queries, width), 0, group)
@@ -160,14 +99,12 @@ class LlamaBlock:
 
 class Llama(Decoder):
     def __init__(self, config: Config, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> None:
-        if config.num_attention_heads % config.shared_heads or config.head_size % 2:
-            raise FormatError("the model's config.json is not usable: its heads do not divide evenly")
         weights, table = Weights(tensors, "model."), (config.vocab_size, config.hidden_size)
         self.vocabulary, self.context, self.heads = config.vocab_size, config.context, config.num_attention_heads
         self.cache_shape = config.shared_heads, config.head_size
         self.embedding, self.head = weights.tables("embed_tokens.weight", table, front, config.tie_word_embeddings)
         rotaries = {home: Rotary(config, home) for home in dict.fromkeys(homes)}
-        self.blocks = [LlamaBlock(config, weights, f"layers.{n}", rotaries[home], home) for n, home in enumerate(homes)]
+        self.blocks = [LlamaBlock(config, weights, n, rotaries[home], home) for n, home in enumerate(homes)]
         self.norm = Norm(weights, "norm", config.hidden_size, config.rms_norm_eps, front)
 
     def embed(self, tokens: Tensor, start: Size) -> Tensor:

@@ -4,35 +4,40 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tgd.client import files
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.tensor import Tensor
-from tgd.models import gpt2, llama
+from tgd.models import gpt2, llama, llama_config
 from tgd.models.decoder import Decoder
 from tgd.models.formats import FORMATS
 from tgd.models.generation import cache_capacity
 from tgd.models.hub import ModelFiles
 from tgd.models.placement import bytes_by_device, check_fit, pick_front, share_out
+from tgd.models.progress import Progress, Report, silent
 from tgd.models.quantizing import quantized
-from tgd.models.weights import Home, read_config
+from tgd.models.stored import stored_in
+from tgd.models.weights import HEAD, Home, unusable
 from tgd.nn.state import get_parameters, repack
 from tgd.runtime.errors import FormatError
 
-Progress = Callable[[Device, int, int], None]  # a device, the bytes sent to it so far, and its total
+_FAMILIES = ("gpt2", *llama_config.FAMILIES)
+_EMBEDDINGS = ("model.embed_tokens.weight", "embed_tokens.weight", "transformer.wte.weight", "wte.weight")
 
-_LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 
-
-def read_model_config(model: ModelFiles) -> llama.Config | gpt2.Config:
+def read_model_config(model: ModelFiles) -> llama_config.Config | gpt2.Config:
     settings = model.settings("config.json", is_required=True)
-    kind = settings.get("model_type")
-    if kind != "gpt2" and kind not in _LLAMA_FAMILY:
-        raise FormatError(f"{model.name} is a model of type {kind!r}; tgd runs gpt2, {', '.join(_LLAMA_FAMILY)}")
+    if (kind := settings.get("model_type")) not in _FAMILIES:
+        raise FormatError(f"{model.name} is a model of type {kind!r}; tgd runs {', '.join(_FAMILIES)}")
     if settings.get("quantization_config"):
         raise FormatError(f"{model.name} is quantised, and tgd reads weights in float32, float16 or bfloat16")
-    return read_config(settings, gpt2.Config) if kind == "gpt2" else read_config(settings, llama.Config)
+    for key in ("per_layer_config", "configuration_files"):
+        if settings.get(key):
+            raise unusable(f"tgd cannot follow its {key}")
+    if settings.get("is_causal") is False:
+        raise unusable("is_causal is false, and tgd's attention is causal")
+    return gpt2.Config.read(settings) if kind == "gpt2" else llama_config.Config.read(settings)
 
 
 def load(
@@ -44,12 +49,14 @@ def load(
     quantize: str | None = None,
     positions: int = 0,
     progress: Progress | None = None,
+    report: Report = silent,
 ) -> Decoder:
     """A model by its Hugging Face name or its folder, over these devices or all of the default cluster's.
 
     A "pipeline" split gives each device some of the blocks: so many `layers`, or a share by its free memory. A
     "tensor" split gives each a part of every block. Room is left for generating up to `positions` tokens in all.
     Weights stream from the file, and keep their stored width unless `quantize` is "q8_0" or "q4_0".
+    `progress` follows the bytes that are sent, and `report` those that are quantised or checked before that.
     """
     source = name if isinstance(name, ModelFiles) else ModelFiles(name)
     config = read_model_config(source)
@@ -63,8 +70,11 @@ def load(
     if quantize is not None and quantize not in FORMATS:
         raise ValueError(f"weights are quantised to {' or '.join(FORMATS)}, not to {quantize!r}")
     tensors, capacity = files.load(source.weights(), group[0]), cache_capacity(positions, config.context)
+    generation_config = source.generation_config()
+    if config.tie_word_embeddings and HEAD in tensors:
+        config.tie_word_embeddings = not _has_own_head(source)
     if quantize:
-        tensors |= files.load(quantized(source.shards(), quantize, config.inputs_axis), group[0])
+        tensors |= files.load(quantized(source.shards(), quantize, config.inputs_axis, report), group[0])
 
     def build(front: Home, homes: Sequence[Home]) -> Decoder:
         if isinstance(config, gpt2.Config):
@@ -79,9 +89,16 @@ def load(
         counts = layers or share_out(trial, group, front, capacity)
         model = build(front, [device for device, count in zip(group, counts) for _ in range(count)])
     check_fit(source.name, model, capacity)
-    _send(get_parameters(model), progress or (lambda *_: None))
+    _send(get_parameters(model), progress or silent)
     repack(model)
+    model.generation_config = generation_config
     return model
+
+
+def _has_own_head(source: ModelFiles) -> bool:
+    """Fine-tuning can part the output layer from the embedding, and leave the config saying that they are tied."""
+    stored = {each.name: each for each in stored_in(source.shards())}
+    return any(not stored[name].equals(stored[HEAD]) for name in _EMBEDDINGS if name in stored)
 
 
 def _send(weights: list[Tensor], progress: Progress) -> None:

@@ -17,14 +17,18 @@ T = TypeVar("T")
 Home: TypeAlias = Device | tuple[Device, ...]
 Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0)]
 
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
+
+
+def unusable(reason: object) -> FormatError:
+    return FormatError(f"the model's config.json is not usable: {reason}")
 
 
 def read_config(settings: dict[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert(settings, kind)
     except msgspec.ValidationError as error:
-        raise FormatError(f"the model's config.json is not usable: {error}") from None
+        raise unusable(error) from None
 
 
 class Weights:
@@ -68,8 +72,8 @@ class Weights:
 
     def tables(self, name: str, shape: tuple[int, int], home: Home, is_tied: bool) -> tuple[Matrix, Matrix]:
         """The embedding and the output layer. Tied, they are one matrix, which is stored under either name."""
-        embedding = self.matrix(_HEAD if is_tied and name not in self else name, shape, home, 0)
-        return embedding, embedding if is_tied else self.matrix(_HEAD, shape, home, 0)
+        embedding = self.matrix(HEAD if is_tied and name not in self else name, shape, home, 0)
+        return embedding, embedding if is_tied else self.matrix(HEAD, shape, home, 0)
 
 
 def place(tensor: Tensor, home: Home, axis: int | None = None, unit: int = 1) -> Tensor:

@@ -1,0 +1,159 @@
+"""Folders of tiny models and tokenizers whose settings are drawn at random, in all the spellings that are published."""
+
+import json
+
+import tokenizers
+from support.models import save_tiny_model
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
+
+TEXTS = [
+    "Hello there, it's 2024 !",
+    " two  spaces  12\n\nand lines ",
+    "<s>a</s> b <|endoftext|>c<unk>",
+    "cafe\N{COMBINING ACUTE ACCENT} in 東京 <extra> x<pad> <tool>the<new> <image>",
+]
+GPT2 = {"vocab_size": 100, "n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 48, "eos_token_id": 1}
+ROPES = [
+    {},
+    {"rope_type": "default", "factor": 3.0},
+    {"type": "linear", "factor": 2.0},
+    {"rope_type": "linear", "type": "yarn", "factor": 4.0},
+    {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    {"type": "yarn", "factor": 4.0},
+    {"rope_type": "yarn", "factor": 2.0, "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False},
+    {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5},
+    {"rope_type": "yarn", "factor": 3.0, "attention_factor": 0.8},
+]
+
+
+def some(random, choices, chance=0.5):
+    """One of the values for each of some of the keys."""
+    return {key: random.choice(values) for key, values in choices.items() if random.random() < chance}
+
+
+def write(path, contents):
+    path.write_text(json.dumps(contents))
+
+
+def draw_model(folder, random, kind):
+    """All biases that the family can have and an output layer are stored, whatever the config then says."""
+    stored = (
+        GPT2 if kind == "gpt2" else {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 2, "head_dim": 8}
+    )
+    save_tiny_model(folder, kind, tie_word_embeddings=False, **stored)
+    config = json.loads((folder / "config.json").read_text())
+    for key in ("rope_parameters", "layer_types", "sliding_window", "use_sliding_window", "max_window_layers"):
+        config.pop(key, None)
+    for key in ("attention_bias", "mlp_bias", "tie_word_embeddings", "rms_norm_eps", "layer_norm_epsilon"):
+        config.pop(key, None)
+    flag = [True, False]
+    config |= some(random, {"tie_word_embeddings": flag, "repetition_penalty": [1.5]})
+    if kind == "gpt2":
+        choices = {"scale_attn_weights": flag, "scale_attn_by_inverse_layer_idx": flag, "layer_norm_epsilon": [0.1]}
+        config |= some(random, choices | {"num_attention_heads": [2], "activation_function": ["gelu", "gelu_new"]})
+    else:
+        config |= some(
+            random, {"attention_bias": flag, "mlp_bias": flag, "rms_norm_eps": [0.1], "hidden_act": ["swish"]}
+        )
+        config |= _rope(random) | ({} if kind == "llama" else _windows(random, kind))
+    write(folder / "config.json", config)
+    (folder / "generation_config.json").unlink()
+    if random.random() < 0.8:
+        write(
+            folder / "generation_config.json", some(random, {"eos_token_id": [1, [1, 7]], "repetition_penalty": [1.3]})
+        )
+
+
+def _rope(random):
+    def parameters():
+        scaling = random.choice(ROPES)
+        is_stretched = scaling.get("rope_type", scaling.get("type")) in ("yarn", "llama3")
+        original = {"original_max_position_embeddings": [16]} if is_stretched else {}
+        return scaling | some(random, {"rope_theta": [50.0, 1e6], **original})
+
+    choices = {
+        "rope_parameters": [parameters()],
+        "rope_scaling": [parameters(), parameters(), None],
+        "rope_theta": [300],
+    }
+    return some(random, choices, 0.7) | some(random, {"original_max_position_embeddings": [24]}, 0.2)
+
+
+def _windows(random, kind):
+    config = some(random, {"sliding_window": [5, 5, None], "use_sliding_window": [True, True, False]}, 0.8)
+    has_window = config.get("sliding_window", 1) and (kind == "mistral" or config.get("use_sliding_window"))
+    types = [random.choice(["full_attention", "sliding_attention"][: 1 + bool(has_window)]) for _ in range(2)]
+    return config | some(random, {"layer_types": [types], "max_window_layers": [0, 1]})
+
+
+def draw_tokenizer(folder, random):
+    """Its tokenizer.json need not agree with its class, nor the files that name special tokens with each other."""
+    is_bytes = random.random() < 0.5
+    tokenizer = _byte_level(random) if is_bytes else _sentencepiece(random)
+    tokenizer.add_tokens(
+        random.sample([_token(random, text) for text in ("<s>", "</s>", "<tool>")], random.randint(0, 3))
+    )
+    if random.random() < 0.5:
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    def as_dict(text):
+        return _token(random, text).__getstate__()
+
+    names = ["PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2TokenizerFast", "LlamaTokenizer", "LlamaTokenizerFast"]
+    write(
+        folder / "config.json", {"model_type": random.choice(["llama", "llama", "mistral", "qwen2", "qwen3", "gpt2"])}
+    )
+    flags = ("add_prefix_space", "legacy", "add_bos_token", "add_eos_token", "clean_up_tokenization_spaces")
+    listed = {str(id): token.__getstate__() for id, token in tokenizer.get_added_tokens_decoder().items()}
+    choices = {
+        "tokenizer_class": names,
+        "bos_token": ["<s>", None, {"__type": "AddedToken", **as_dict("<s>")}],
+        "eos_token": ["</s>", "<|endoftext|>"],
+        "pad_token": ["<pad>", None],
+        "image_token": ["<image>"],
+        "additional_special_tokens": [["<extra>"], []],
+        "extra_special_tokens": [{}, {"tool_token": "<tool>"}, ["<new>"]],
+        "added_tokens_decoder": [listed, listed | {str(tokenizer.get_vocab_size()): as_dict("<new>")}],
+        "split_special_tokens": [True, False, False],
+        **{flag: [True, False] for flag in flags},
+    }
+    template = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}{{ pad_token }}{{ image_token }}{{ tool_token }}"
+    write(folder / "tokenizer_config.json", some(random, choices) | {"chat_template": template})
+    older = {
+        "bos_token": ["<tool>", as_dict("<s>")],
+        "eos_token": [as_dict("</s>")],
+        "additional_special_tokens": [["<new>"]],
+    }
+    files = {"special_tokens_map.json": [some(random, older)], "added_tokens.json": [{"<extra>": 900, "<pad>": 901}]}
+    for name, contents in some(random, files).items():
+        write(folder / name, contents)
+
+
+def _token(random, text):
+    return AddedToken(text, **{flag: random.random() < 0.4 for flag in ("lstrip", "rstrip", "normalized", "special")})
+
+
+def _bpe(alphabet, merges, **options):
+    words = dict.fromkeys(["<unk>", "<s>", "</s>", *alphabet, *map("".join, merges)])
+    return tokenizers.Tokenizer(tokenizers.models.BPE({word: id for id, word in enumerate(words)}, merges, **options))
+
+
+def _merges(space):
+    return [(space, space), (space, "t"), ("h", "e"), (f"{space}t", "he"), ("2", "0"), (space, "1"), ("'", "s")]
+
+
+def _byte_level(random):
+    tokenizer = _bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), _merges("Ġ"))
+    steps = [pre_tokenizers.Digits(True)] * random.randint(0, 1) + [pre_tokenizers.ByteLevel(random.random() < 0.3)]
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(random):
+    alphabet = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcehst012'<>/"]
+    tokenizer = _bpe(alphabet, _merges("▁"), byte_fallback=random.random() < 0.8, unk_token="<unk>")
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
