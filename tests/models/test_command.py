@@ -1,6 +1,7 @@
 """`tgd generate`, as it is typed."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -8,8 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from support.daemons import assert_refused, run_tgd
 from support.models import WORDS, greedy, save_tiny_model
+
+from tgd.client.cluster.hosts import Alias, alias_path
+from tgd.runtime import records
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +37,34 @@ def generate(hosts):
 
 
 @pytest.mark.parametrize("split", ["pipeline", "tensor"])
-def test_it_streams_text_and_closes_with_its_figures(saved, generate, split):
+def test_it_streams_text_and_closes_with_its_figures(saved, generate, hosts, split):
     result = generate(saved[0], "w1 w2", "--max-tokens", 5, "--split", split)
     assert result.stdout.split() == ["w1", "w2", *(WORDS[token] for token in greedy(saved[1], [5, 6], 5))]
     [line] = result.stderr.splitlines()
-    assert "2 hosts" in line and "decode 5 tokens" in line
+    assert "2 hosts" in line and "decode 5 tokens" in line and "cut off at the token limit: --max-tokens is 5" in line
+    assert all(f"#0 ({device.name}, {device.backend})" in line for device in hosts[:2])
+
+
+def test_a_piped_prompt_the_models_penalty_and_unused_hosts(model, hosts, tmp_path, monkeypatch):
+    (model / "generation_config.json").write_text(json.dumps({"repetition_penalty": 5.0}))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(model).generate(torch.tensor([[5, 6]]), max_length=49)
+    monkeypatch.setenv("TGD_HOME", str(tmp_path))
+    for name, device in zip(("first", "spare"), hosts):
+        records.write(alias_path(name), Alias(address=device.host))
+    flags = "--hosts", f"{hosts[0].host}#0", "--temperature", 0, "--top-p", 0.5, "--json"
+    result = run_tgd("generate", model, "-", *flags, input="\ufeffw1 w2\r\n", TGD_HOME=str(tmp_path))
+    report = json.loads(result.stdout)
+    assert (report["token_ids"], report["finish_reason"]) == (expected[0, 2:].tolist(), "context")
+    assert [(device["host"], device["index"]) for device in report["devices"]] == [(hosts[0].host, 0)]
+    assert "not using the added host spare." in result.stderr
+
+
+def test_a_terminal_is_shown_each_wait_and_how_far_it_is(model, hosts):
+    flags = "--hosts", f"{hosts[0].host}#0", "--quantize", "q8_0", "--max-tokens", 1
+    shown = run_tgd("generate", model, "w1", *flags, FORCE_COLOR="1", TERM="xterm", COLUMNS="100").stderr
+    for pattern in ("quantising.* [0-9.]+/[0-9.]+ MB", "sending weights to local#0", "kernels for the prompt.* 0/3"):
+        assert re.search(pattern, shown), shown
+    assert "?" not in re.sub(r"\x1b\[\?", "", shown)
 
 
 def test_a_search_and_a_profile_leave_the_tokens_as_they_are(saved, generate, tmp_path):
@@ -59,6 +88,7 @@ def test_a_seed_makes_sampling_repeatable(saved, generate):
 def test_a_bad_request_is_named(model, generate):
     assert_refused(generate(model, ""), "empty")
     assert_refused(generate(model, "  "), "empty")
+    assert_refused(generate(model, "-", input="w1 " * 2000), "4800 characters", "48 tokens")
     assert_refused(generate(model, "w1 " * 49, "--json"), "49 tokens", "48")
     assert_refused(generate(model, "w1", "--chat"), "no chat template")
     assert_refused(generate(model, "w1", "--temperature", -1), "temperature")

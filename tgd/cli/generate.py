@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 import json
 import math
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 from tgd.cli.clusters import Hosts, Local, Profile, Timeout, opening, profiled
+from tgd.cli.progress import Bars
+from tgd.runtime.errors import Error
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from tgd.client.cluster import Cluster, Device
-    from tgd.models.loading import Progress
+
+_CHARACTERS_A_TOKEN = 100  # far more than any text has
 
 
 def generate(
     model: Annotated[str, Argument(help="A Hugging Face model's name, or a folder.")],
-    prompt: str,
+    prompt: Annotated[str, Argument(help="The text to go on from, or - to read it from standard input.")],
     max_tokens: Annotated[int, Option(metavar="N", min=1, help="The most tokens to add.")] = 64,
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
     temperature: Annotated[float, Option(metavar="T", help="Sample, rather than take the likeliest token.")] = 0.0,
     top_k: Annotated[int | None, Option(metavar="K", help="Sample among the K likeliest tokens.")] = None,
     top_p: Annotated[float | None, Option(metavar="P", help="Sample among the likeliest that add up to P.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Make sampling repeatable.")] = None,
+    no_generation_config: Annotated[
+        bool, Option("--no-generation-config", help="Leave out the model's own penalties and sampling filters.")
+    ] = False,
     split: Annotated[
         Literal["pipeline", "tensor"], Option(help="Give each device some of the layers, or a part of each layer.")
     ] = "pipeline",
@@ -55,6 +61,7 @@ def generate(
         from tgd.models.generation import Generator, Sampling, check_prompt
         from tgd.models.hub import ModelFiles
         from tgd.models.loading import load, read_model_config
+        from tgd.models.penalties import GenerationConfig
         from tgd.models.text import Tokenizer
 
         # All that can be refused without a cluster is, before anything large is downloaded or sent.
@@ -68,48 +75,76 @@ def generate(
         counts = None if layers is None else [int(count) for count in layers.split(",")]
         files = ModelFiles(model)
         config = read_model_config(files)
+        generation_config = {} if no_generation_config else files.generation_config()
+        GenerationConfig.read(generation_config, config.vocab_size, bool(temperature))
         tokenizer = Tokenizer(files)
+        if prompt == "-":
+            prompt = _standard_input(config.context)
         ids, stop = tokenizer.encode(prompt, chat), tokenizer.stop_tokens()
         check_prompt(len(ids), config.context)
 
-        cluster = opened()
+        with Bars() as bars:
+            bars.report("reaching the hosts")
+            cluster = opened()
+        _tell_of_unused_hosts(cluster)
         files.weights()
         weight_bytes = 0
+        used: set[Device] = set()
 
         def progress(device: Device, sent: int, total: int) -> None:
             nonlocal weight_bytes
-            show(device, sent, total)
+            used.add(device)
+            bars.report_bytes(f"sending weights to {_name(cluster, device)}", sent, total, row=device)
             if sent == total:  # kernels are sent after that
                 weight_bytes = cluster.stats()["bytes_sent"]
 
-        with _progress_bars(cluster, "quantising" if quantize else "reading") as show:
-            positions = len(ids) + max_tokens - 1
-            loaded = load(files, split=split, layers=counts, quantize=quantize, positions=positions, progress=progress)
-            generator = Generator(loaded)
+        with Bars() as bars:
+            bars.report("reading the model's files")
+            loaded = load(
+                files,
+                split=split,
+                layers=counts,
+                quantize=quantize,
+                positions=len(ids) + max_tokens - 1,
+                progress=progress,
+                report=bars.report_bytes,
+            )
+            bars.report("arranging the weights on the hosts")
             cluster.synchronize()
+        generator = Generator(loaded, generation_config)
         if tune:
             # A rehearsal shows which kernels this very request spends its time in.
-            with tuning.tune(tune_seconds), _console().status("rehearsing"):
-                for _ in generator.generate(ids, max_tokens, (), temperature, top_k, top_p):
-                    pass
-        with _console().status("compiling"):
-            generator.warm_up(len(ids) + max_tokens, temperature, top_k, top_p, tokens=min(max_tokens, 2))
+            with tuning.tune(tune_seconds), Bars() as bars:
+                bars.report("compiling kernels for a rehearsal")
+                rehearsal = generator.generate(ids, max_tokens, (), temperature, top_k, top_p, report=bars.report)
+                for made, _ in enumerate(rehearsal, 1):
+                    bars.report("rehearsing tokens", made, max_tokens)
+        with Bars() as bars:
+            positions = len(ids) + max_tokens
+            generator.warm_up(positions, temperature, top_k, top_p, tokens=min(max_tokens, 2), report=bars.report)
         if seed is not None:
             Tensor.manual_seed(seed)
         times: list[float] = []
-        tokens = []
+        tokens: list[int] = []
 
         def timed() -> Iterator[int]:
-            for token in generator.generate(ids, max_tokens, stop, temperature, top_k, top_p):
+            times.append(time.perf_counter())
+            for token in generator.generate(ids, max_tokens, stop, temperature, top_k, top_p, report=bars.report):
                 times.append(time.perf_counter())
                 tokens.append(token)
+                if as_json:
+                    bars.report("generating tokens", len(tokens), max_tokens)
                 yield token
 
         with profiled(profile):
-            times.append(time.perf_counter())
-            pieces = tokenizer.stream(ids, timed())
+            with Bars() as bars:  # which have to be gone before text is shown
+                stream = timed()
+                first = list(stream) if as_json else [next(stream)]
+            pieces = tokenizer.stream(ids, itertools.chain(first, stream))
             text = "".join(pieces) if as_json else _echo("" if chat else prompt, pieces)
 
+    devices = [device for device in cluster.devices if device in used]
+    ending = "stop" if tokens[-1] in stop else "length" if len(tokens) == max_tokens else "context"
     figures = {
         "load_s": times[0] - started,
         "prefill_tok_s": len(ids) / (times[1] - times[0]),
@@ -117,15 +152,65 @@ def generate(
         "weight_bytes_sent": weight_bytes,
     }
     if as_json:
-        print(json.dumps({"text": text, "token_ids": tokens, **figures}))
+        listed = [{key: getattr(device, key) for key in ("host", "index", "name", "backend")} for device in devices]
+        print(json.dumps({"text": text, "token_ids": tokens, "finish_reason": ending, "devices": listed, **figures}))
         return
-    count = len({device.host for device in cluster.devices})
+    count = len({device.host for device in devices})
+    named = ", ".join(f"{_name(cluster, device)} ({device.name}, {device.backend})" for device in devices)
+    cut_off = {
+        "stop": "",
+        "length": f" | cut off at the token limit: --max-tokens is {max_tokens}",
+        "context": f" | cut off at the token limit: the model's context of {config.context} is full",
+    }
     print(
-        f"[{count} host{'s' * (count > 1)} | load {figures['load_s']:.1f} s, {weight_bytes / 1e6:.0f} MB "
+        f"[{count} host{'s' * (count > 1)} | {named} | load {figures['load_s']:.1f} s, {weight_bytes / 1e6:.0f} MB "
         f"| prefill {len(ids)} tokens, {figures['prefill_tok_s']:.0f} tok/s "
-        f"| decode {len(tokens)} tokens, {figures['decode_tok_s']:.1f} tok/s]",
+        f"| decode {len(tokens)} tokens, {figures['decode_tok_s']:.1f} tok/s{cut_off[ending]}]",
         file=sys.stderr,
     )
+
+
+def _standard_input(context: int) -> str:
+    """Less the newline that ends a file, which a model would take for a part of the prompt."""
+    if sys.stdin is None:
+        raise ValueError("the prompt is -, and standard input is closed")
+    if sys.stdin.isatty():
+        print("Type the prompt, and then Ctrl-D on a line of its own.", file=sys.stderr)
+    limit = _CHARACTERS_A_TOKEN * context
+    try:
+        text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read(limit + 1).removesuffix("\n")
+    except UnicodeDecodeError:
+        raise ValueError("the prompt on standard input is not valid UTF-8") from None
+    if len(text) >= limit:
+        raise ValueError(f"the prompt has {limit} characters or more, and the model's context holds {context} tokens")
+    if not text:
+        raise ValueError("the prompt on standard input is empty")
+    return text
+
+
+def _name(cluster: Cluster, device: Device) -> str:
+    """A daemon on a Unix socket is known by that socket's path, which tells a reader nothing."""
+    local = list(dict.fromkeys(each.host for each in cluster.devices if each.host.startswith("ipc:")))
+    if device.host not in local:
+        return str(device)
+    return f"local{local.index(device.host) + 1 if len(local) > 1 else ''}#{device.index}"
+
+
+def _tell_of_unused_hosts(cluster: Cluster) -> None:
+    from tgd.client.cluster.hosts import Host, aliases
+
+    def address(host: str) -> object:
+        with suppress(Error, ValueError, OSError):  # a damaged alias is named when it is used
+            return Host.parse(host).address
+        return host
+
+    in_use = {address(device.host) for device in cluster.devices}
+    if unused := [name for name in aliases() if address(name) not in in_use]:
+        print(
+            f"tgd: not using the added host{'s' * (len(unused) > 1)} {', '.join(unused)}. "
+            "Name hosts with --hosts or $TGD_HOSTS.",
+            file=sys.stderr,
+        )
 
 
 def _echo(lead: str, pieces: Iterator[str]) -> str:
@@ -138,27 +223,3 @@ def _echo(lead: str, pieces: Iterator[str]) -> str:
     finally:
         print(flush=True)
     return "".join(written)
-
-
-def _console() -> Console:
-    from rich.console import Console
-
-    return Console(stderr=True)
-
-
-@contextmanager
-def _progress_bars(cluster: Cluster, before: str) -> Iterator[Progress]:
-    """`before` says what goes on until the first weights are sent."""
-    from rich import progress as rich
-
-    columns = (rich.TextColumn("{task.description}", markup=False), rich.BarColumn(), rich.DownloadColumn())
-    console = _console()
-    with rich.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
-        waiting = bars.add_task(before, total=None)
-        tasks = {device: bars.add_task(f"loading device {at}", total=0) for at, device in enumerate(cluster.devices)}
-
-        def show(device: Device, sent: int, total: int) -> None:
-            bars.update(waiting, visible=False)
-            bars.update(tasks[device], completed=sent, total=total)
-
-        yield show
