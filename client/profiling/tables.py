@@ -42,7 +42,7 @@ def _kernel_rows(kernel: Kernel, total: float) -> Iterator[list[str]]:
 def _route_row(route: Route, summary: Summary) -> list[str]:
     name = shortened(f"{route.source} to {route.target}", summary.hosts)
     mean, rate = route.seconds / route.transfers, route.bytes / max(route.seconds * 1e9, 1)
-    return [name, f"{route.transfers:,}", format_bytes(route.bytes), _duration(mean), f"{rate:.2f}", ""]
+    return [name, f"{route.transfers:,}", format_bytes(route.bytes), _duration(mean), f"{rate:.3g}", ""]
 
 
 def _device_row(device: Shares, summary: Summary) -> list[str]:

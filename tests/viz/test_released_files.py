@@ -27,7 +27,7 @@ def test_a_trace_is_kept_whole_and_its_summary_is_worked_out_again():
     for (name, cost), row in zip(lines, before["kernels"], strict=True):
         assert (name, cost.pop("line")) == (row.pop("name"), row.pop("line")) and cost == pytest.approx(row, 1e-4)
     assert rows[3][:4] == [OFTEN, "3", "106.76", "ms"] and after["bottleneck"] == VERDICT
-    assert ["host0#0", "to", "host1#0", "2", "3.4", "MiB", "45.29", "ms", "0.04"] in rows
+    assert ["host0#0", "to", "host1#0", "2", "3.4", "MiB", "45.29", "ms", "0.0391"] in rows
 
 
 def test_a_trace_is_ranked_by_kernel_and_a_click_selects_that_very_row(show):
