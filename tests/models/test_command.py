@@ -75,6 +75,8 @@ def test_a_search_and_a_profile_leave_the_tokens_as_they_are(saved, generate, tm
     assert "The bottleneck" in result.stderr and any((tmp_path / "cache" / "tuning").iterdir())
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert len({event["pid"] for event in events if event.get("cat") == "kernel"}) == 2
+    marks = [event["name"] for event in events if event.get("cat") == "mark"]
+    assert marks == ["prompt 1", *(f"token {number}" for number in range(1, 6))]
 
 
 def test_a_seed_makes_sampling_repeatable(saved, generate):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tgd.client.cluster.spans import spanned
 from tgd.client.jit import jit
 from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
@@ -196,10 +197,12 @@ class Generator:
         changes = Tensor(config.changes(run.tokens, run.given, run.limit, model.vocabulary), model.first_device)
         return Penalties(config.repetition_penalty, run.seen, changes)
 
+    @spanned(mark="prompt")
     @jit
     def _prefill(self, padded: Tensor, start: UOp, length: UOp) -> Tensor:
         return self.model.hidden(padded[:, :length], start, self._caches)[:, length - 1].to(self.model.device)
 
+    @spanned(mark="token")
     @jit
     def _pick(self, hidden: Tensor, sampling: Sampling, penalties: Penalties | None) -> Tensor:
         logits = self.model.logits(hidden).to(self.model.first_device)
@@ -209,6 +212,7 @@ class Generator:
         penalties.note(token)
         return token
 
+    @spanned(mark="token")
     @jit
     def _step(self, token: Tensor, position: UOp, sampling: Sampling, penalties: Penalties | None) -> Tensor:
         hidden = self.model.hidden(token, position, self._caches)[:, 0].to(self.model.device)
