@@ -71,6 +71,11 @@ class Arithmetic(Movement):
         node = as_node(self._operand(value, dtype), dtype)
         return self._wrap(node if node.device else UOp(Op.FILL, dtype, (node,), Place((), self.device)))
 
+    def _filling(self, value: Operand) -> Self:
+        """A value that is to be stored in this tensor's elements."""
+        check_fits(value, self.dtype)
+        return self._tensor(value, self.dtype)
+
     def _binary(self, op: Op, other: Operand, is_reflected: builtins.bool = False) -> Self:
         mine, theirs = self.uop, self._operand(other)
         result = dtype = result_type(mine, theirs)
@@ -169,13 +174,13 @@ class Arithmetic(Movement):
         return self._wrap(self.uop.cast(dtypes.bool).where(as_node(first, dtype), as_node(second, dtype)))
 
     def masked_fill(self, mask: Operand, value: Operand) -> Self:
-        return self._tensor(mask, dtypes.bool).where(self._tensor(value, self.dtype), self)
+        return self._tensor(mask, dtypes.bool).where(self._filling(value), self)
 
     def assign(self, value: Operand) -> Self:
         """Gives this tensor a new value. Whatever was made from the old one, slices included, keeps that."""
         if isinstance(value, TensorBase) and value.dtype is not self.dtype:
             raise TypeError(f"cannot assign {value!r} to {self!r}: cast it first")
-        self._assign(self._tensor(value, self.dtype).expand(self.shape).uop)
+        self._assign(self._filling(value).expand(self.shape).uop)
         return self
 
     def replace(self, value: Self) -> Self:
@@ -256,6 +261,14 @@ def _standing(operand: UOp | Number) -> tuple[DType, int]:
     if isinstance(operand, float | bool):
         return dtypes.float32 if isinstance(operand, float) else dtypes.bool, 0
     return dtypes.int32 if -(1 << 31) <= operand < 1 << 31 else dtypes.int64, 0
+
+
+def check_fits(value: object, dtype: DType) -> None:
+    """Arithmetic wraps, but a number that is only stored has to fit. As in PyTorch, -1 may stand for all bits set."""
+    if dtype.is_integer and isinstance(value, int | float | np.number):
+        number = value.item() if isinstance(value, np.number) else value
+        if not (dtype.min or -dtype.max) <= number <= dtype.max:
+            raise ValueError(f"{number} does not fit {dtype}")
 
 
 def as_node(operand: UOp | Number, dtype: DType, is_constant: bool = False) -> UOp:

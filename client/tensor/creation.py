@@ -6,7 +6,7 @@ import math
 from typing import Any, Self, TypedDict, Unpack
 
 from tgd.client.lazy.values import Cut, mark
-from tgd.client.tensor.arithmetic import as_node, result_type
+from tgd.client.tensor.arithmetic import as_node, check_fits, result_type
 from tgd.client.tensor.base import Devices, as_shape, pick_device
 from tgd.client.tensor.functions import Functions
 from tgd.compiler.ir.ops import Home, Lineage, Op, Place, Size
@@ -59,6 +59,7 @@ class Creation(Functions):
     def full(cls, shape: Any, fill_value: Number | UOp, **options: Unpack[Options]) -> Self:
         value = fill_value.item() if hasattr(fill_value, "item") else fill_value
         dtype, device = read_options(options, result_type(value, value))
+        check_fits(value, dtype)
         node = UOp(Op.FILL, dtype, (as_node(value, dtype),), Place(as_shape((shape,)), device))
         return cls._wrap(node)._made(dtype, options)
 

@@ -48,7 +48,9 @@ class Exchange(Storage):
         return self.numpy().astype(dtype or self.dtype.dtype, copy=False)
 
     def __array_function__(self, function: Any, types: object, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        run = function.__wrapped__  # NumPy's own code, which does not come back here
+        # NumPy's own code, which does not come back here. A function that is called with `like=` has none.
+        if (run := getattr(function, "__wrapped__", None)) is None:
+            return NotImplemented
         if function in _DELEGATING:
             return run(*map(_read, args[:1]), *args[1:], **_read_all(keywords))
         return run(*args, **keywords)

@@ -62,7 +62,7 @@ class Indexing(Joining):
         return x._take(at, flat.flatten()).unflatten(at, flat.shape)
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        new, old = self._tensor(value, self.dtype), self._wrap(self._current())
+        new, old = self._filling(value), self._wrap(self._current())
         if isinstance(key, Indexing) and key.dtype is dtypes.bool and new.numel() == 1:
             if key.shape != self.shape[: key.ndim]:
                 raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
@@ -144,7 +144,7 @@ class Indexing(Joining):
     def _index_array(self, part: Any, axis: int) -> Any:
         size = self.shape[axis]
         if isinstance(part, _MaskAxis):
-            if part.size != size:
+            if part.size != int(size):
                 raise IndexError(f"a mask of {part.size} does not fit axis {axis} of shape {self.shape}")
             part = part.positions
         if isinstance(part, TensorBase):
@@ -195,7 +195,7 @@ class Indexing(Joining):
         if isinstance(src, TensorBase) and src.dtype is not self.dtype:
             raise TypeError(f"cannot scatter {src.dtype} into a tensor of {self.dtype}: cast it first")
         corner = self._cropped_to(index, axis, "scatter")
-        new = self._tensor(src, self.dtype)
+        new = self._filling(src)
         new = new._cropped_to(index, None, "scatter") if new.ndim else new.expand(index.shape)
         done = corner._scatter(axis, index, new, op)
         return (

@@ -45,7 +45,8 @@ class Movement(Exchange):
             raise ValueError(f"cannot expand {self.shape} to {wanted}")
         return self.clone() if sizes == self.shape else self._then(Op.EXPAND, sizes)
 
-    def permute(self, *order: Any) -> Self:
+    def permute(self, *order: Any, dims: Sequence[int] | None = None) -> Self:
+        order = order if dims is None else (*order, dims)
         axes = tuple(map(self._axis, spread_out(order)))
         if sorted(axes) != list(range(self.ndim)):
             raise ValueError(f"{spread_out(order)} is not an order of the axes of shape {self.shape}")

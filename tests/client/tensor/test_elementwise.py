@@ -188,6 +188,22 @@ def test_python_numbers_are_not_narrowed_unnoticed(cluster):
     assert f"{Tensor(1.0):.2f} {Tensor([1e8]).lerp(1, 1.0):.0f} {0.2 in wide}" == "1.00 1 True"
 
 
+@pytest.mark.parametrize("number", [256, -256, 1e10, -math.inf, math.nan, np.int64(300)])
+def test_a_number_that_is_stored_has_to_fit(cluster, number):
+    x = Tensor(np.uint8([1, 2]))
+    for store in (
+        x.full_like,
+        x.assign,
+        lambda value: x.masked_fill(x > 1, value),
+        lambda value: x.pad((1, 1), value=value),
+        lambda value: x.scatter(0, x - 1, value),
+        lambda value: x.__setitem__(0, value),
+    ):
+        with pytest.raises(ValueError, match="does not fit uint8"):
+            store(number)
+    assert x.masked_fill(x > 1, -1).tolist() == [1, 255]
+
+
 def test_arrays_and_numpy_scalars_are_operands(cluster):
     array = floats(3)
     assert_same(array + Tensor(array) * np.float64(2), array * 3)

@@ -158,7 +158,7 @@ def test_an_axis_and_keepdim_can_be_spelled_as_in_any_library():
     for name, method in inspect.getmembers(Tensor, inspect.isfunction):
         parameters = inspect.signature(method).parameters
         if name[0] != "_" and {"axis", "dim", "dims"} & parameters.keys():
-            if name in ("batchnorm", "scatter_reduce", "shard", "shard_"):
+            if name in ("batchnorm", "permute", "scatter_reduce", "shard", "shard_"):
                 continue
             words = ("axis", "dim", "dims")
             results = [form(method(x, **needs.get(name, {}), **{word: 1})) for word in words]
@@ -169,5 +169,6 @@ def test_an_axis_and_keepdim_can_be_spelled_as_in_any_library():
     assert tried > 40
     assert_same(x.mean(dim=1, keepdims=True), M.mean(axis=1, keepdims=True))
     assert_same(Tensor.cat([x, x], axis=1), np.concatenate([M, M], axis=1))
+    assert x.permute(dims=(1, 0)).shape == x.permute(axes=(1, 0)).shape == (4, 3)
     with pytest.raises(TypeError, match="both dim= and axis="):
         x.sum(axis=0, dim=1)

@@ -125,6 +125,11 @@ def test_a_selection_of_a_given_size_can_be_jitted(cluster):
     assert [part.tolist() for part in select(Tensor([2, 3, 4]))] == [[2, 3], [[0], [1]]]
 
 
+def test_a_mask_fits_a_size_that_varies(cluster):
+    x = Tensor([1, 0, 2, 3])[: tgd.Variable("n", 1, 4).bind(3)]
+    assert x[x > 0].tolist() == x.masked_select(x > 0).tolist() == [1, 2]
+
+
 def test_a_source_or_a_mask_of_another_type_is_refused(cluster):
     x, index = Tensor([1, 2]), Tensor([0, 1])
     for mistake in (
