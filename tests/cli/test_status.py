@@ -80,6 +80,13 @@ def test_status_finds_the_daemon_on_its_own_host_and_goes_on_past_a_damaged_alia
     assert not any((daemon.home / "aliases").iterdir())
 
 
+def test_a_terminal_is_shown_which_host_is_awaited_but_not_its_token(daemon, absent):
+    flags = "--hosts", f'"{daemon.invited}", {absent}', "--timeout", 2
+    shown = run_tgd("doctor", *flags, FORCE_COLOR="1", TERM="xterm", COLUMNS="150").stderr
+    assert re.search(f"(?s)trying this machine's devices.*checking {daemon.address}.*0/2.*{absent}.*1/2", shown)
+    assert daemon.token.reveal() not in shown
+
+
 def test_top_redraws_in_a_terminal_until_ctrl_c(daemon, client):
     screen, terminal = pty.openpty()
     command = [*TGD, "top", "--interval", "0.1", "--hosts", daemon.invited]

@@ -29,7 +29,7 @@ _TITLES = {
 _UNITS = {"_gb_s": " GB/s", "_us": " µs", "_ms": " ms", "gflop_s": "GFLOP/s"}
 
 
-def measure(cluster: Cluster, max_bytes: int, announce: Callable[[str], object]) -> Report:
+def measure(cluster: Cluster, max_bytes: int, announce: Callable[[str, int, int], object]) -> Report:
     devices, report = cluster.devices, dict[str, Any](version=VERSION)
     width = min(1024, max(64, 1 << (max_bytes // 16).bit_length() // 2))
     sizes = sorted({max_bytes, *(size for size in (4 << 10, 64 << 10, 1 << 20, 16 << 20) if size < max_bytes)})
@@ -44,8 +44,8 @@ def measure(cluster: Cluster, max_bytes: int, announce: Callable[[str], object])
         "matmul": lambda: [compute.matmul(cluster, device, width) for device in devices],
         "training": lambda: list(compute.training_scaling(cluster, width, 4 * width)),
     }
-    for name, section in sections.items():
-        announce(f"measuring {name.replace('_', ' ')}")
+    for done, (name, section) in enumerate(sections.items()):
+        announce(f"measuring {name.replace('_', ' ')}", done, len(sections))
         report[name] = section()
     report["collectives"].sort(key=lambda row: row["name"])
     return report

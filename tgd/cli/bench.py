@@ -7,7 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from tgd.cli.clusters import Hosts, Local, Profile, Timeout, open_cluster, profiled
+from tgd.cli.clusters import Hosts, Local, Profile, Timeout, open_cluster_in_view, profiled
+from tgd.cli.progress import Bars
 from tgd.runtime.devices import parse_bytes
 
 
@@ -23,8 +24,6 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print one JSON document rather than tables.")] = False,
 ) -> None:
     """Measure a cluster: latency, copies, collectives, matmul, and how training scales."""
-    from rich.console import Console
-
     from tgd.bench import report
 
     size = parse_bytes(max_size)
@@ -32,8 +31,8 @@ def bench(
         raise ValueError("--plot needs matplotlib: install it, or tgd's extra `plot`")
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"cannot draw to {plot}: it has to be a .png, .svg or .pdf in a folder that exists")
-    with open_cluster(hosts, local, timeout) as cluster, profiled(profile), Console(stderr=True).status("") as status:
-        results = report.measure(cluster, size, status.update)
+    with open_cluster_in_view(hosts, local, timeout) as cluster, profiled(profile), Bars() as bars:
+        results = report.measure(cluster, size, bars.report)
     if as_json:
         print(json.dumps(results))
     else:

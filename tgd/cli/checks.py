@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import tgd
+from tgd.cli.progress import Bars
 from tgd.client.cluster.hosts import Host
 from tgd.daemon import running
 from tgd.daemon.options import ENGINE_OFFSETS
@@ -39,7 +40,9 @@ def this_machine(is_host: bool) -> Iterator[Finding]:
     bad: Verdict = "FAIL" if is_host else "note"
     drivers: list[str] = []
     try:
-        found = discover(backends.check_name(settings.backend()))
+        with Bars() as bars:
+            bars.report("trying this machine's devices")
+            found = discover(backends.check_name(settings.backend()))
     except tgd.Error as error:
         yield Finding(bad, f"this machine {error}")
     else:
@@ -61,17 +64,25 @@ def this_machine(is_host: bool) -> Iterator[Finding]:
 
 def cluster(names: Sequence[str], timeout: float) -> Iterator[Finding]:
     working: dict[Address, str] = {}
-    for name in names:
+    for done, name in enumerate(names):
+        findings: list[Finding] = []
         try:
-            with tgd.connect(name, timeout=timeout) as alone:
-                yield from _host(alone)
-            working.setdefault(Host.parse(name).address, name)
+            with Bars() as bars:
+                bars.report(f"checking {(host := Host.parse(name)).name}", done, len(names))
+                with tgd.connect(name, timeout=timeout) as alone:
+                    findings += _host(alone)
+            working.setdefault(host.address, name)
         except (tgd.Error, ValueError) as error:
-            yield Finding("FAIL", str(error))
+            findings.append(Finding("FAIL", str(error)))
+        yield from findings
     if len(working) > 1:
         with tgd.connect(*working.values(), timeout=timeout) as together:
             devices = {device.host: device for device in together.devices}.values()
-            yield from itertools.starmap(_path, itertools.combinations(devices, 2))
+            for done, (first, second) in enumerate(pairs := list(itertools.combinations(devices, 2))):
+                with Bars() as bars:
+                    bars.report(f"checking the path from {first.host} to {second.host}", done, len(pairs))
+                    finding = _path(first, second)
+                yield finding
 
 
 def _nvidia() -> Iterator[Finding]:

@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import tgd
+from tgd.cli.progress import Bars
 from tgd.runtime import settings
 from tgd.runtime.address import Address
 
 if TYPE_CHECKING:
     from tgd.client.cluster import Cluster
+
+_STARTING = "starting daemons on this machine"
 
 
 def _in_a_folder(path: Path | None) -> Path | None:
@@ -49,6 +52,13 @@ def open_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluste
     return cluster.Cluster.of(cluster.default_device())
 
 
+def open_cluster_in_view(hosts: str | None, local: int | None, timeout: float) -> Cluster:
+    """A terminal is shown the wait."""
+    with Bars() as bars:
+        bars.report("connecting to the hosts" if _named(hosts, local) and not local else _STARTING)
+        return open_cluster(hosts, local, timeout)
+
+
 @contextlib.contextmanager
 def opening(hosts: str | None, local: int | None, timeout: float) -> Iterator[Callable[[], Cluster]]:
     """Gives a function for the cluster, which ends with the block. Private daemons start meanwhile."""
@@ -74,7 +84,9 @@ def known_hosts(hosts: str | None, local: int | None) -> Iterator[list[str]]:
     if not local:
         yield addresses or aliases() + [str(own)] * os.path.exists(own.location) + _running_here()
         return
-    daemons = PrivateDaemons(local, 1)
+    with Bars() as bars:
+        bars.report(_STARTING)
+        daemons = PrivateDaemons(local, 1)
     try:
         yield list(map(str, daemons.addresses))
     finally:

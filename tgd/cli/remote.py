@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import Annotated
 
@@ -45,7 +45,7 @@ def up(
             raise ValueError(f"{alias} is given twice")
         flags = [Address(unquoted(bind).strip("[]"), port).endpoint, *shlex.split(serve)]
         jobs[alias] = partial(_start, alias, (*shlex.split(ssh), destination), command, flags)
-    _side_by_side(jobs)
+    _side_by_side(jobs, "to start")
 
 
 def down(
@@ -55,7 +55,7 @@ def down(
     from tgd.client.cluster import hosts
 
     names = aliases or [name for name in hosts.aliases() if (alias := hosts.read_alias(name)) and alias.shell]
-    _side_by_side({name: partial(_stop, name) for name in names})
+    _side_by_side({name: partial(_stop, name) for name in names}, "to let its clients finish, and stop")
 
 
 def _start(name: str, shell: tuple[str, ...], command: str, flags: list[str]) -> str:
@@ -116,11 +116,13 @@ def _ssh(command: Sequence[str]) -> str:
     return done.stdout
 
 
-def _side_by_side(jobs: dict[str, Callable[[], str]]) -> None:
+def _side_by_side(jobs: dict[str, Callable[[], str]], what: str) -> None:
     """One machine's failure does not hold the others back."""
     has_failed = False
     with ThreadPoolExecutor(16) as pool:
-        for future in [pool.submit(job) for job in jobs.values()]:
+        for number, (name, future) in enumerate({name: pool.submit(job) for name, job in jobs.items()}.items(), 1):
+            if sys.stderr.isatty() and wait([future], 0.2).not_done:  # a bar would draw over ssh's questions
+                print(f"waiting for {name} {what} ({number}/{len(jobs)})", file=sys.stderr)
             try:
                 print(future.result(), flush=True)
             except (Error, ValueError, OSError) as error:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster
+from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster_in_view
+from tgd.cli.progress import Bars
 from tgd.runtime.drafts import draft_of
 
 if TYPE_CHECKING:
@@ -43,7 +44,9 @@ def run(
 
     # All that can be refused without a cluster is.
     started = time.perf_counter()
-    parsed = read(model)
+    with Bars() as bars:
+        bars.report(f"reading {model.name}")
+        parsed = read(model)
     files = _input_files(inputs or [], [*parsed.inputs, *parsed.defaulted])
     try:
         arrays = check_inputs({name: _read(path) for name, path in files.items()}, parsed.inputs, parsed.defaulted)
@@ -54,15 +57,18 @@ def run(
         raise ValueError(f"{clashes[0]} is an input, and an output would replace it: give --output FOLDER")
     output.mkdir(parents=True, exist_ok=True)
 
-    with open_cluster(hosts, local, timeout) as cluster:
+    with open_cluster_in_view(hosts, local, timeout) as cluster, Bars() as bars:
+        bars.report("placing the weights")
         loaded = Model(parsed, cluster.devices, split)
-        times = [time.perf_counter()]
-        for _ in range(1 + repeat):
+        load, times = time.perf_counter() - started, []
+        for number in range(1 + repeat):
+            bars.report("timing runs" if number else "first run: sending weights, compiling", number, 1 + repeat)
+            start = time.perf_counter()
             results = {name: tensor.numpy() for name, tensor in loaded(arrays).items()}
-            times.append(time.perf_counter())
+            times.append(time.perf_counter() - start)
 
     written = {name: _write(paths[name], array) for name, array in results.items()}
-    load, first, *later = (end - start for start, end in zip([started, *times], times))
+    first, *later = times
     figures = {"load_s": load, "first_run_s": first, "run_s": statistics.median(later) if later else None}
     if as_json:
         print(json.dumps({"outputs": written, "split": loaded.split, **figures}))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from typing import Annotated
 
 from typer import Option
@@ -77,4 +78,6 @@ def serve(
         metrics=metrics,
         owner=owner,
     )
+    if sys.stderr.isatty():
+        logging.getLogger("tgd").info("looking for devices, and trying a kernel on each")
     daemon.serve(options)

@@ -13,6 +13,7 @@ import msgspec
 from typer import Exit, Option
 
 from tgd.cli.clusters import KnownHosts, Local, Timeout, known_hosts
+from tgd.cli.progress import Bars
 from tgd.runtime.address import Address
 from tgd.runtime.errors import Error, FormatError
 
@@ -30,7 +31,7 @@ def status(
 ) -> None:
     """Show hosts, devices, memory and clients. It fails if a host does not answer."""
     with _hosts(hosts, local) as asked:
-        snapshot = _snapshot(asked, timeout)
+        snapshot = _snapshot_in_view(asked, timeout)
     answered = [(host, answer) for host, answer in snapshot if not isinstance(answer, Error)]
     if as_json:
         print(json.dumps({"version": 1, "hosts": [_as_json(*entry) for entry in snapshot]}, indent=2))
@@ -62,18 +63,19 @@ def top(
     with contextlib.ExitStack() as stack:
         asked = stack.enter_context(_hosts(hosts, local))
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        now = _snapshot_in_view(asked, timeout)
         live = (
             stack.enter_context(Live(console=console, auto_refresh=False, screen=True)) if console.is_terminal else None
         )
         before: Snapshot = []
         while True:
-            frame = render(now := _snapshot(asked, timeout), before)
+            frame = render(now, before)
             if live:
                 live.update(frame, refresh=True)
             else:
                 console.print(frame, "")
-            before = now
             time.sleep(interval)
+            before, now = now, _snapshot(asked, timeout)
 
 
 @contextlib.contextmanager
@@ -91,6 +93,12 @@ def _parse(name: str) -> tuple[Host, FormatError | None]:
         return Host.parse(name), None
     except FormatError as error:  # of this one alias
         return Host(name, Address(name, 0)), error
+
+
+def _snapshot_in_view(hosts: list[tuple[Host, FormatError | None]], timeout: float) -> Snapshot:
+    with Bars() as bars:
+        bars.report(f"asking the hosts, for up to {timeout:g} s")
+        return _snapshot(hosts, timeout)
 
 
 def _snapshot(hosts: list[tuple[Host, FormatError | None]], timeout: float) -> Snapshot:

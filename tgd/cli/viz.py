@@ -10,6 +10,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tgd.cli.progress import Bars
+
 
 def viz(
     file: Annotated[Path, Argument(help="A trace from tgd.profile or --profile, or a recording from TGD_VIZ.")],
@@ -21,7 +23,10 @@ def viz(
 
     from tgd.viz.server import Viewer
 
-    with Viewer(file.expanduser(), port) as viewer:
+    with Bars() as bars:
+        bars.report(f"reading {file.name}")
+        viewer = Viewer(file.expanduser(), port)
+    with viewer:
         print(f"serving on {viewer.url}", flush=True)
         print("Press Ctrl-C to stop.", file=sys.stderr)
         if browser and _has_desktop():
