@@ -16,8 +16,15 @@ from tgd import Tensor, nn
 
 @pytest.fixture
 def on_signal():
+    def unwatched(handler):
+        """Or under `signalled` each handler would bring on many more."""
+        watch = sys.getprofile()
+        sys.setprofile(None)
+        handler()
+        sys.setprofile(watch)
+
     before = signal.getsignal(signal.SIGUSR1)
-    yield lambda handler: signal.signal(signal.SIGUSR1, lambda *_: handler())
+    yield lambda handler: signal.signal(signal.SIGUSR1, lambda *_: unwatched(handler))
     signal.signal(signal.SIGUSR1, before)
 
 
