@@ -110,3 +110,19 @@ def test_a_quantised_model_takes_its_saved_state(cluster, tmp_path):
     tgd.nn.state.load_state_dict(model, state)
     assert tgd.nn.state.get_state_dict(model).keys() == state.keys() - {"unpacked"}
     assert_same(model.head.unpack(), state["unpacked"], 0, 0)
+
+
+@pytest.mark.parametrize("name", ["adam", "trainer"])
+def test_a_checkpoint_goes_on_as_it_did(cluster, name):
+    """The second has the optimizer as a part of the model. The numbers are those of the release's own next step."""
+    model = {"w": tgd.Tensor([9.0, 9.0]), "h": tgd.Tensor([9.0, 9.0], dtype="bfloat16")}
+    optimizer = tgd.nn.optim.Adam(model.values())
+    model["h"].grad = model["h"].ones_like()
+    optimizer.step()  # of which the load must leave nothing
+    targets = (model, optimizer) if name == "adam" else ({"model": model, "adam": optimizer},)
+    tgd.nn.load_checkpoint(STORED / f"{name}.safetensors", *targets)
+    optimizer.zero_grad()
+    (model["w"] * model["h"].float()).sum().backward()
+    optimizer.step()
+    assert_same(model["w"], torch.tensor([0.3355684, -2.7510123]))
+    assert model["h"].float().tolist() == [-0.232421875, 4.75]

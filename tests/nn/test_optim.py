@@ -125,3 +125,50 @@ def test_the_digits_example_starts_as_pytorch_does_and_learns():
     losses = list(digits.train(model, data))
     np.testing.assert_allclose(losses[:20], expected, rtol=0, atol=1e-3)
     assert digits.accuracy(model, data) >= 0.97
+
+
+@pytest.mark.parametrize(("dtype", "wrap"), [("bfloat16", lambda step: step), ("float16", tgd.jit)])
+def test_small_steps_on_half_weights_add_up_as_in_float32(tmp_path, dtype, wrap):
+    def start(dtype):
+        w = Tensor([1.0, -3.0], dtype=dtype)
+        optimizer = nn.optim.AdamW([w], lr=4e-4)
+
+        def step():
+            w.grad = w.ones_like()
+            optimizer.step()
+
+        return w, optimizer, wrap(step)
+
+    theirs = torch.tensor([1.0, -3.0], requires_grad=True)
+    reference, theirs.grad = torch.optim.AdamW([theirs], lr=4e-4), torch.ones(2)
+    w, optimizer, step = start(dtype)
+    for number in range(40):
+        if number == 20:  # into weights that take their type from the file
+            nn.save_checkpoint(tmp_path / "run", [w], optimizer)
+            w, optimizer, step = start("float32")
+            nn.load_checkpoint(tmp_path / "run", [w], optimizer)
+        step(), reference.step()
+    assert_same(optimizer.state_dict()["masters.0"], theirs, atol=1e-5)
+    assert w.float().tolist() == theirs.to(getattr(torch, dtype)).tolist() != [1, -3]
+    w[0] = 8.0  # which the master copy must not undo
+    step()
+    assert w.float().tolist()[0] == 8
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, tgd.jit], ids=["eager", "jitted"])
+def test_a_parameter_counts_only_the_steps_at_which_it_has_a_gradient(wrap):
+    def trained(weights, optimizer, wrap):
+        @wrap
+        def step(used):
+            optimizer.zero_grad()
+            sum(w * w for w in weights[:used]).sum().backward()
+            optimizer.step()
+
+        for used in (1, 1, 1, 2, 1, 2):
+            step(used)
+        return weights
+
+    ours, theirs = [Tensor([1.0]), Tensor([2.0])], [torch.tensor([v], requires_grad=True) for v in (1.0, 2.0)]
+    expected = trained(theirs, torch.optim.Adam(theirs, 0.1), lambda step: step)
+    for mine, correct in zip(trained(ours, nn.optim.Adam(ours, 0.1), wrap), expected):
+        assert_same(mine, correct)

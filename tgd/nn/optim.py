@@ -10,14 +10,17 @@ from typing import Any
 from tgd.client.lazy.plans import lock_of
 from tgd.client.lazy.values import split_of
 from tgd.client.tensor import Tensor
-from tgd.nn.state import get_state_dict, load_state_dict
+from tgd.nn.state import Extras, get_state_dict, load_state_dict
 from tgd.runtime import dtypes
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm_"]
 
 
 class Optimizer(ABC):
-    """Trains those of `params` that are floats and not frozen. The rest, like running averages, it realizes."""
+    """Trains those of `params` that are floats and not frozen. The rest, like running averages, it realizes.
+
+    A parameter of 16 bits has a float32 copy in `masters`, by its number, where steps too small for it add up.
+    """
 
     def __init__(self, params: Iterable[Tensor], lr: float | Tensor, shard_state: bool = False) -> None:
         """With `shard_state`, each device keeps the state of, and updates, only its part of a replicated parameter."""
@@ -34,7 +37,10 @@ class Optimizer(ABC):
         if not isinstance(lr, Tensor) and not lr >= 0:
             raise ValueError(f"a learning rate is 0 or more, not {lr}")
         self._lr = lr if isinstance(lr, Tensor) else Tensor(float(lr), self.params[0].device, requires_grad=False)
+        self.masters = Extras()
         Tensor.realize(*tensors)
+        if masters := [self._master(number) for number, param in enumerate(self.params) if param.dtype.is_half]:
+            Tensor.realize(*masters)
 
     @property
     def lr(self) -> Tensor:
@@ -59,13 +65,28 @@ class Optimizer(ABC):
             self._advance()
             rate = self._lr.detach().reshape()
             for number, param, grad in graded:
-                for states in self._per_param:
-                    if states[number].device != param.device:  # the parameter has been moved
-                        states[number].replace(self._laid_out(states[number], param))
-                exact = _state_type(param)
-                value = self._updated(number, param.detach().cast(exact), grad.cast(exact), rate.to(param.device))
-                param.assign(value.cast(param.dtype))
+                self._update(number, grad.cast(_state_type(param)), rate.to(param.device))
         Tensor.realize(*self.params, *self.buffers, *get_state_dict(self._state()).values())
+
+    def _update(self, number: int, grad: Tensor, rate: Tensor) -> None:
+        param = self.params[number]
+        masters = [self._master(number)] if param.dtype.is_half else []
+        for state in (*masters, *(states[number] for states in self._per_param)):
+            if state.device != param.device:  # the parameter has been moved
+                state.replace(self._laid_out(state, param))
+        if not masters:
+            param.assign(self._updated(number, param.detach(), grad, rate).cast(param.dtype))
+            return
+        # Where the copy does not round to the weight, the weight has been set since the last step, and it counts.
+        weight, [master] = param.detach(), masters
+        value = master.cast(weight.dtype).eq(weight).where(master, weight.float())
+        param.assign(master.assign(self._updated(number, value, grad, rate).float()).cast(param.dtype))
+
+    def _master(self, number: int) -> Tensor:
+        if str(number) not in self.masters:
+            param = self.params[number]
+            self.masters[str(number)] = self._laid_out(param.detach().float(), param).requires_grad_(False)
+        return self.masters[str(number)]
 
     def state_dict(self) -> dict[str, Tensor]:
         """The learning rate and the running state as they are now, fit for `tgd.save`."""
@@ -75,7 +96,7 @@ class Optimizer(ABC):
         load_state_dict(self._state(), state_dict)
 
     def _state(self) -> dict[str, object]:
-        return {"lr": self._lr}
+        return {"lr": self._lr, "masters": self.masters}
 
     def _zeros(self) -> list[Tensor]:
         """A new piece of state for each parameter."""
@@ -141,12 +162,16 @@ class Adam(Optimizer):
         self.b1, self.b2, self.eps, self.weight_decay = b1, b2, eps, weight_decay
         self.m, self.v = self._zeros(), self._zeros()
         self.steps = Tensor(0, self._lr.device, requires_grad=False)
+        # A parameter's own count of steps leaves out those at which it had no gradient.
+        self.skipped = Extras(steps=Tensor([0] * len(self.params), self._lr.device, requires_grad=False))
 
     def _state(self) -> dict[str, object]:
-        return super()._state() | {"steps": self.steps, "m": self.m, "v": self.v}
+        return super()._state() | {"steps": self.steps, "skipped": self.skipped, "m": self.m, "v": self.v}
 
     def _advance(self) -> None:
         self.steps += 1
+        if any(idle := [int(param.grad is None) for param in self.params]):
+            self.skipped["steps"] += idle
 
     def _updated(self, number: int, value: Tensor, grad: Tensor, rate: Tensor) -> Tensor:
         return self._adapted(number, value, grad + self.weight_decay * value if self.weight_decay else grad, rate)
@@ -155,8 +180,9 @@ class Adam(Optimizer):
         m = self.m[number].assign(self.b1 * self.m[number] + (1 - self.b1) * grad)
         v = self.v[number].assign(self.b2 * self.v[number] + (1 - self.b2) * grad * grad)
         # 1 - b**steps, without the cancellation.
-        steps = self.steps.to(value.device).cast(value.dtype)
-        first, second = (-(steps * (math.log(b) if b else -math.inf)).expm1() for b in (self.b1, self.b2))
+        steps = (self.steps - self.skipped["steps"]).to(value.device).cast(value.dtype)
+        corrections = (-(steps * (math.log(b) if b else -math.inf)).expm1() for b in (self.b1, self.b2))
+        first, second = (each.contiguous().narrow(0, number, 1).reshape() for each in corrections)
         return value - rate / first * m / (v.sqrt() / second.sqrt() + self.eps)
 
 

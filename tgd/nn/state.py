@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 from tgd.client.cluster import Cluster, Device
 from tgd.client.cluster.interrupts import uninterrupted
@@ -23,11 +23,24 @@ class Repacked(ABC):
     """A part of a model that computes from its tensors in another layout, which is no part of its state."""
 
     @abstractmethod
-    def state(self) -> dict[str, Tensor]: ...
+    def state(self) -> dict[str, Tensor]:
+        """Its tensors, by the names of its constructor's arguments."""
 
     @abstractmethod
     def repack(self) -> None:
         """Makes that layout, unless it is there for the state as it is now."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._of_state, (self.state(),)
+
+    @classmethod
+    def _of_state(cls, state: dict[str, Tensor]) -> Self:
+        (part := cls(**state)).repack()
+        return part
+
+
+class Extras(dict[str, Tensor]):
+    """Tensors that a state dict may have more or fewer of. Loading adds the former, and sets the latter to zero."""
 
 
 def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
@@ -40,8 +53,8 @@ def repack(model: object) -> None:
         part.repack()
 
 
-def _named(obj: Any, prefix: str, path: tuple[int, ...]) -> Iterator[tuple[str, Tensor | Repacked]]:
-    if isinstance(obj, Tensor | Repacked):
+def _named(obj: Any, prefix: str, path: tuple[int, ...]) -> Iterator[tuple[str, Tensor | Repacked | Extras]]:
+    if isinstance(obj, Tensor | Repacked | Extras):
         yield prefix.removesuffix("."), obj
     if id(obj) not in path and not isinstance(obj, _OPAQUE):
         for name, part in _parts(obj).items():
@@ -76,7 +89,10 @@ def load_state_dict(
     """
     targets = get_state_dict(model)
     found = {id(target): name for name, target in targets.items() if name in state_dict}
-    if strict and (missing := [name for name, target in targets.items() if id(target) not in found]):
+    extras = {f"{name}.": part for name, part in _named(model, "", ()) if isinstance(part, Extras)}
+    unset = {id(tensor): tensor for part in extras.values() for tensor in part.values() if id(tensor) not in found}
+    missing = [name for name, target in targets.items() if id(target) not in found and id(target) not in unset]
+    if strict and missing:
         raise KeyError(f"the state dict lacks {', '.join(missing)}")
     values = {}
     for name in found.values():
@@ -87,12 +103,24 @@ def load_state_dict(
         if target.requires_grad and not value.dtype.is_float:
             raise TypeError(f"{name} is {value.dtype} in the state dict, and the model wants its gradient")
         values[name] = value.reshape(target.shape).shard_like(target)
+    added = {
+        (prefix, name): Tensor(value, devices_of(next(iter(targets.values())).uop)[0], requires_grad=False)
+        for prefix in extras
+        for name, value in state_dict.items()
+        if name.startswith(prefix) and name not in targets
+    }
+    # A partial load leaves all that it does not name.
+    zeros = [(tensor, tensor.zeros_like().shard_like(tensor)) for tensor in unset.values() if not missing]
     if values:
-        Tensor.realize(*values.values())
+        Tensor.realize(*values.values(), *added.values())
     if verbose:
         print(f"loaded {len(values)} of {len(targets)} tensors")
     with uninterrupted:
         loaded = [targets[name].replace(value) for name, value in values.items()]
+        for tensor, zero in zeros:
+            tensor.replace(zero)
+        for (prefix, name), tensor in added.items():
+            extras[prefix][name.removeprefix(prefix)] = tensor
     values.clear()  # so that they can be repacked in place
     repack(model)
     return loaded
