@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,35 +19,42 @@ from tgd.runtime.items import ExecItem
 
 Policy: TypeAlias = Callable[[UOp, DeviceInfo], Compiled]  # compiles a kernel, with the options that it prefers
 
-_MAX_KERNELS = 4096
+_MAX_KERNELS = 1024  # the latest. An older one lasts as long as a schedule that has it, and its host then unloads it
+
+
+class _Kernel(NamedTuple):
+    compiled: Compiled
+    programs: dict[Owner, Program]
 
 
 class Library:
     def __init__(self, policy: Policy = compile_kernel) -> None:
         self.rendered = 0
         self._policy = policy
-        self._kernels: dict[tuple[UOp, DeviceInfo], Compiled] = {}
-        self._programs: dict[tuple[UOp, Owner], Program] = {}
+        self._kernels: OrderedDict[tuple[UOp, DeviceInfo], _Kernel] = OrderedDict()
 
     def clear(self) -> None:
-        self._programs.clear()
         self._kernels.clear()
 
     def find(self, wanted: Iterable[tuple[UOp, Owner]]) -> list[tuple[Compiled, Program]]:
         """A driver takes several times as long over kernels one by one as over one program that holds them all."""
-        if len(self._programs) > _MAX_KERNELS:
-            self.clear()
-        missing: defaultdict[tuple[Owner, str], dict[UOp, Compiled]] = defaultdict(dict)
-        for ast, device in (wanted := list(wanted)):
-            if (ast, device) not in self._programs:
-                if (key := (ast, device.info)) not in self._kernels:
-                    self._kernels[key] = self._policy(*key)
-                    self.rendered += 1
-                missing[device, self._kernels[key].function.format][ast] = self._kernels[key]
+        found: list[tuple[_Kernel, Owner]] = []
+        missing: defaultdict[tuple[Owner, str], dict[UOp, _Kernel]] = defaultdict(dict)
+        for ast, device in wanted:
+            if (kernel := self._kernels.get(key := (ast, device.info))) is None:
+                kernel = self._kernels[key] = _Kernel(self._policy(*key), {})
+                self.rendered += 1
+            self._kernels.move_to_end(key)
+            found.append((kernel, device))
+            if device not in kernel.programs:
+                missing[device, kernel.compiled.function.format][ast] = kernel
         for (device, format), kernels in missing.items():
-            program = Program(device, program_source(kernel.function for kernel in kernels.values()), format)
-            self._programs |= {(ast, device): program for ast in kernels}
-        return [(self._kernels[ast, device.info], self._programs[ast, device]) for ast, device in wanted]
+            program = Program(device, program_source(kernel.compiled.function for kernel in kernels.values()), format)
+            for kernel in kernels.values():
+                kernel.programs[device] = program
+        while len(self._kernels) > _MAX_KERNELS:
+            self._kernels.popitem(last=False)
+        return [(kernel.compiled, kernel.programs[device]) for kernel, device in found]
 
     def refreshed(self, items: Sequence[ExecItem], kernels: Mapping[int, UOp]) -> list[ExecItem]:
         """The items, with their kernels as they are compiled now. `kernels` has the IR of each, by position."""

@@ -6,12 +6,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
+from tgd.client.lazy.strips import as_strip, note_join
 from tgd.client.tensor.reductions import Reductions
 from tgd.compiler.ir.ops import Lattice, Op, Size
 from tgd.compiler.sizes import tidy
 from tgd.runtime.dtypes import Number, promote
-
-_FUSED_PARTS = 4  # more parts than this are copied into place one by one, so that each element is looked at once
 
 
 class Joining(Reductions):
@@ -76,16 +75,18 @@ class Joining(Reductions):
                 raise ValueError(f"cannot join shapes {first.shape} and {part.shape} along axis {dim}")
             dtype = promote(dtype, part.dtype)
         *starts, total = map(tidy, itertools.accumulate((part.shape[axis] for part in parts), initial=0))
-        places = [part._lattice(axis, start, part.shape[axis]) for part, start in zip(parts, starts)]
-        whole = first._lattice(axis, 0, total).sizes
-        if len(parts) > _FUSED_PARTS:
-            result = first.empty(whole, dtype=dtype, device=first.device)
-            for part, place in zip(parts, places):
-                result = result._then(Op.UPDATE, place, part.cast(dtype).uop)
-            return result
-        result, *rest = (part.cast(dtype)._surround(place.starts, whole, 0) for part, place in zip(parts, places))
-        for padded, start in zip(rest, starts[1:]):
-            result = (result._positions(axis) < start).where(result, padded)
+        parts = [part.cast(dtype) for part in parts]
+        if len(parts) == 1:
+            return parts[0].clone()
+        nodes, whole = [part.uop for part in parts], first._lattice(axis, 0, total).sizes
+        if (strip := as_strip(nodes, axis, whole)) is not None:
+            result = first._wrap(strip)
+        else:
+            places = [part._lattice(axis, start, part.shape[axis]) for part, start in zip(parts, starts)]
+            result, *rest = (part._surround(place.starts, whole, 0) for part, place in zip(parts, places))
+            for padded, start in zip(rest, starts[1:]):
+                result = (result._positions(axis) < start).where(result, padded)
+        note_join(result.uop, nodes, axis)
         return result
 
     def stack(self, *others: Self, dim: int = 0) -> Self:
