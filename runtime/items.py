@@ -27,10 +27,14 @@ class Symbol(Struct, frozen=True, array_like=True, tag="symbol"):
 
     def resolve(self, values: Values) -> np.generic:
         value = self.value.lookup(values) if isinstance(self.value, Var) else evaluate(self.value, values)
-        try:
-            scalar: np.generic = dtypes.BY_NAME[self.dtype].dtype.type(value)
-        except OverflowError:
-            raise ValueError(f"{value} does not fit a kernel argument of type {self.dtype}") from None
+        dtype = dtypes.BY_NAME[self.dtype]
+        if dtype.is_float:  # it may be rounded, but not to infinity. Every such type holds what float16 does
+            fits = not 65504 < abs(value) < math.inf or math.isfinite(dtype.convert(value))
+        else:
+            fits = dtype.min <= value <= dtype.max and value == int(value)
+        if not fits:
+            raise ValueError(f"{value} does not fit a kernel argument of type {self.dtype}")
+        scalar: np.generic = dtype.dtype.type(value)
         return scalar
 
 

@@ -193,7 +193,7 @@ def _compile(recording: Recording, finals: list[_Final], template: Any, precompu
         precomputed={slots[node]: value for node, value in ahead.items() if node in slots},
         fresh=list(written.union(schedule.temporaries) - given),
         arguments=arguments,
-        guards=[(_with_values(size).to_expr(), complaint) for size, complaint in recording.guards.items()],
+        guards=[(_with_values(size).to_expr(), *refusal) for size, refusal in recording.guards.items()],
         draws=recording.draws,
         made=len(finals) - len(sources),
         effects=list(_effects(recording, finals, changed, slots)),

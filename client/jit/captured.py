@@ -88,7 +88,7 @@ class Captured:
     precomputed: dict[Slot, Precomputed]
     fresh: list[Buffer]  # the results and the temporaries that need a new buffer at each replay
     arguments: dict[str, UOp]  # the scalars and variables that change between replays
-    guards: list[tuple[Expr, str]]
+    guards: list[tuple[Expr, str, type[Exception]]]
     draws: int
     made: int  # how many tensors it makes
     effects: list[Effect]
@@ -128,9 +128,9 @@ class Captured:
     def replay(self, tensors: Tensors, bound: dict[UOp, UOp], survivors: dict[int, Tensor] | None = None) -> Any:
         """`bound` maps the stand-ins of variables to the call's own. `survivors` serve as tensors that it makes."""
         given = {stand_in.arg.name: value_of(variable) for stand_in, variable in bound.items()}
-        for size, complaint in self.guards:
+        for size, complaint, error in self.guards:
             if evaluate(size, given) < 0:
-                raise IndexError(f"{complaint}, with {', '.join(map(str, bound.values()))}")
+                raise error(f"{complaint}, with {', '.join(map(str, bound.values()))}")
         keys = [STATE.next_key() for _ in range(self.draws)]
         values: dict[str, Number] = {
             name: keys[node.arg.number] if isinstance(node.arg, Draw) else given[node.arg.name]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import pkgutil
 import threading
 import warnings
 from collections.abc import Callable
-from types import MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar, overload
 
 from tgd.client.cluster.core import OPEN
 from tgd.client.cluster.spans import spanned
 from tgd.client.jit.capture import capture
 from tgd.client.jit.captured import Captured
+from tgd.client.jit.conditions import Conditions, Observer
 from tgd.client.jit.recorder import Variables, kind_of
 from tgd.client.jit.trees import Identity, Leaf, describe
 from tgd.client.lazy.tracing import RECORDER
@@ -31,7 +34,13 @@ _SUSPICIOUS = 8  # captures, with few replays between them
 class _Entry(NamedTuple):
     key: object
     owners: list[Identity]  # arguments that are known by identity: once one is gone, the graph is of no use
+    conditions: Conditions | None
     captured: Captured
+
+    @property
+    def is_of_use(self) -> bool:
+        is_lost = self.conditions and self.conditions.are_lost
+        return not is_lost and all(owner.get() is not None for owner in self.owners)
 
 
 @overload
@@ -41,8 +50,9 @@ def jit(*, precompute: bool = False) -> Callable[[F], F]: ...
 def jit(function: Any = ..., *, precompute: bool = False) -> Any:
     """Captures the function's work as one graph at its first call, and replays that at later ones.
 
-    It gives what the plain function gives, or raises CaptureError. It cannot see Python state that is not an
-    argument: a global number, say, keeps the value that it had at the capture.
+    It gives what the plain function gives, or raises CaptureError. It is captured again when something that it read
+    of an argument, or of `self`, has changed. It cannot see other Python state: a global number, say, keeps the value
+    that it had at the capture.
 
     With `precompute`, work that depends only on the tensors that it closes over is run once and kept, and again
     whenever one of those has changed.
@@ -57,6 +67,7 @@ class _Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._precompute = precompute
+        self._bound = _bound_arguments(function)
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._lock = threading.RLock()  # a signal handler may call the function too
         self._entries: list[_Entry] = []  # the most recently used first
@@ -64,6 +75,13 @@ class _Jitted:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None or isinstance(self._function, MethodType) else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Graphs are neither copied nor pickled. A decorated function goes by its name, as a plain one does."""
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{self._name}") is self:
+                return str(self._name)
+        return _Jitted, (self._function, self._precompute)
 
     @spanned("schedule", mark=lambda self: self._name.rpartition("<locals>.")[2])
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,20 +98,35 @@ class _Jitted:
         kinds = tuple([self._kind(leaf, sizes) for leaf in leaves])
         key = form, kinds, Tensor.training, Identity(OPEN[-1]) if OPEN else None
         bound = {stand_in: variable for variable, stand_in in sizes.stand_ins.items()}
+        objects = others + self._bound
         for entry in self._entries:
-            if entry.key == key and (tensors := entry.captured.find(leaves)) is not None:
+            fits = entry.key == key and (entry.conditions is None or entry.conditions.hold(objects))
+            if fits and (tensors := entry.captured.find(leaves)) is not None:
                 self._restlessness = max(self._restlessness - 0.25, 0)
                 if entry is not self._entries[0]:
                     self._remember(entry)
                 return entry.captured.replay(tensors, bound)
         self._warn_if_restless()
-        call = args, kwargs
-        captured, inputs, survivors = capture(self._function, self._name, call, leaves, sizes, self._precompute)
-        if not survivors:
+        observer = Observer(objects)
+        function = functools.partial(self._observed, observer)
+        captured, inputs, survivors = capture(function, self._name, (args, kwargs), leaves, sizes, self._precompute)
+        conditions = observer.conditions()
+        # A replay would not repeat a change that the function has made to an object.
+        if not survivors and (conditions is None or conditions.hold(objects)):
             # The call may have been the one to start the default cluster.
             key = *key[:-1], Identity(OPEN[-1]) if OPEN else None
-            self._remember(_Entry(key, list(map(Identity, others)), captured))
+            self._remember(_Entry(key, list(map(Identity, others)), conditions, captured))
         return captured.replay(dict(enumerate(inputs)), bound, survivors)
+
+    def _observed(self, observer: Observer, /, *args: Any, **kwargs: Any) -> Any:
+        with observer:
+            result = None if observer.hidden else self._function(*args, **kwargs)
+        if observer.hidden:
+            raise CaptureError(
+                f"{self._name} is passed {observer.hidden}, whose changes a replay would not see: "
+                "take what it needs from that outside, and pass it as tensors and plain values"
+            )
+        return result
 
     def _kind(self, leaf: Leaf, sizes: Variables) -> object:
         if not isinstance(leaf, UOp):
@@ -104,7 +137,7 @@ class _Jitted:
 
     def _remember(self, entry: _Entry) -> None:
         with self._lock:
-            alive = (e for e in self._entries if e is not entry and all(owner.get() is not None for owner in e.owners))
+            alive = (e for e in self._entries if e is not entry and e.is_of_use)
             self._entries = [entry, *alive][:MAX_GRAPHS]
 
     def _warn_if_restless(self) -> None:
@@ -113,7 +146,16 @@ class _Jitted:
             self._restlessness = -float(MAX_GRAPHS)
             warnings.warn(
                 f"{self._name} keeps being captured anew. Pass numbers that change as tensors or Variables, keep "
-                "shapes fixed, and update tensors with assign() rather than keeping new ones.",
+                "shapes fixed, update tensors with assign() rather than keeping new ones, and change no object in it.",
                 RuntimeWarning,
                 stacklevel=4,
             )
+
+
+def _bound_arguments(function: Callable[..., Any]) -> list[Any]:
+    """Those that come with the function: a method's `self`, a partial's, or the model that is called."""
+    if isinstance(function, functools.partial):
+        return [*function.args, *function.keywords.values(), *_bound_arguments(function.func)]
+    if isinstance(function, MethodType):
+        return [function.__self__]
+    return [] if isinstance(function, FunctionType | BuiltinFunctionType) else [function]

@@ -84,7 +84,7 @@ class Recording:
         self.sources: list[Source] = []
         self.originals: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
-        self.guards: dict[UOp, str] = {}
+        self.guards: dict[UOp, tuple[str, type[Exception]]] = {}
         self.draws = 0
         self.born: list[weakref.ref[Tensor]] = []
         self._sizes = sizes
@@ -135,8 +135,8 @@ class Recording:
         self.stand_ins.append(stand_in)
         return stand_in
 
-    def guard(self, size: UOp, complaint: str) -> None:
-        self.guards.setdefault(size, f"{complaint} ({_users_line()})")
+    def guard(self, size: UOp, complaint: str, error: type[Exception]) -> None:
+        self.guards.setdefault(size, (f"{complaint} ({_users_line()})", error))
 
     def random_key(self) -> UOp:
         with self._lock:

@@ -21,8 +21,9 @@ from tgd.runtime.dtypes import DType
 Leaf: TypeAlias = Tensor | UOp
 
 _LEAVES = (Tensor, UOp)
+_SEQUENCES = (list, tuple)
 _INEXACT = (float, complex, np.generic)
-_VALUES = (NoneType, int, str, bytes, range, frozenset, enum.Enum, np.dtype, PurePath, EllipsisType, DType)
+_VALUES = (NoneType, int, str, bytes, range, enum.Enum, np.dtype, PurePath, EllipsisType, DType)
 
 
 class Identity:
@@ -44,6 +45,11 @@ class Identity:
         return isinstance(other, Identity) and self.get() is other.get() is not None
 
 
+def is_value(value: object) -> bool:
+    """Whether it cannot change, and an equal one does as well."""
+    return isinstance(value, _INEXACT + _VALUES) or (type(value) is tuple and all(map(is_value, value)))
+
+
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
     """The keys and the parts of a container, or None for anything else."""
     if isinstance(value, list | tuple | deque):
@@ -60,6 +66,14 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
+def _extras(container: Any) -> tuple[Any, ...]:
+    """What else a container can hold: keys that equal one of another type or that can change, and attributes."""
+    keys = [key for key in container if type(key) is not str] if isinstance(container, dict | UserDict) else []
+    has_items = isinstance(container, list | tuple | deque | dict | UserDict)
+    attributes = getattr(container, "__dict__", {}).items() if has_items else ()
+    return *keys, *(pair for pair in attributes if not (isinstance(container, UserDict) and pair[0] == "data"))
+
+
 def describe(value: Any, leaves: list[Leaf], others: list[Any]) -> object:
     """The tree's form. Its leaves are added to `leaves`, and objects that only have an identity to `others`."""
     if isinstance(value, _LEAVES):
@@ -69,12 +83,14 @@ def describe(value: Any, leaves: list[Leaf], others: list[Any]) -> object:
         return type(value), repr(value)  # which tells -0.0 from 0.0, and equals itself for NaN
     if isinstance(value, _VALUES):
         return type(value), value
-    if isinstance(value, set):
-        return set, frozenset(value)
+    if isinstance(value, set | frozenset):
+        return type(value), tuple([describe(item, leaves, others) for item in value])
     if isinstance(value, MethodType):
         return value.__func__, describe(value.__self__, leaves, others)
     if (children := _children(value)) is not None:
-        return type(value), tuple([(key, describe(child, leaves, others)) for key, child in children])
+        form = type(value), tuple([(key, describe(child, leaves, others)) for key, child in children])
+        extras = type(value) not in _SEQUENCES and _extras(value)
+        return (form, describe(extras, leaves, others)) if extras else form
     others.append(value)
     return Identity(value)
 

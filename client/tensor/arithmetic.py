@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from tgd.client.lazy.tracing import size_as
 from tgd.client.lazy.values import scalar
 from tgd.client.tensor.base import TensorBase
 from tgd.client.tensor.movement import Movement
@@ -23,6 +24,7 @@ T = TypeVar("T", bound="Arithmetic")
 
 _CATEGORY = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 _INTEGRAL = frozenset({Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
+_UNWRAPPED = frozenset({Op.MAX, Op.MIN, Op.IDIV, Op.MOD})
 _NEUTRAL = {Op.ADD: 0, Op.SUB: 0, Op.MUL: 1, Op.DIV: 1}
 
 
@@ -92,7 +94,9 @@ class Arithmetic(Movement):
         if dtype.is_integer and not isinstance(theirs, UOp) and not dtype.min <= theirs <= dtype.max:
             if op in COMPARISONS:
                 mine, theirs, dtype = (mine.cast(dtype) & 0), 1 if theirs > 0 else -1, dtypes.int32
-            elif op in (Op.MAX, Op.MIN, Op.IDIV, Op.MOD):
+            elif not -(1 << 63) <= theirs < 1 << (63 if op in _UNWRAPPED else 64):
+                raise ValueError(f"{theirs} does not fit int64")
+            elif op in _UNWRAPPED:
                 dtype = dtypes.int64
         if is_number and theirs == _NEUTRAL.get(op) and (op in (Op.ADD, Op.MUL) or not is_reflected):
             return self.clone() if result is mine.dtype else self.cast(result)
@@ -171,6 +175,8 @@ class Arithmetic(Movement):
         """`x` where this tensor is true, and `y` elsewhere."""
         first, second = self._operand(x), self._operand(y)
         dtype = result_type(first, second)
+        check_fits(first, dtype)
+        check_fits(second, dtype)
         return self._wrap(self.uop.cast(dtypes.bool).where(as_node(first, dtype), as_node(second, dtype)))
 
     def masked_fill(self, mask: Operand, value: Operand) -> Self:
@@ -273,5 +279,5 @@ def check_fits(value: object, dtype: DType) -> None:
 
 def as_node(operand: UOp | Number, dtype: DType, is_constant: bool = False) -> UOp:
     if isinstance(operand, UOp):
-        return UOp(Op.SIZE, dtype, (), operand) if operand.dtype is INDEX else operand.cast(dtype)
+        return size_as(operand, dtype) if operand.dtype is INDEX else operand.cast(dtype)
     return UOp.const(dtype, operand) if is_constant else scalar(operand, dtype)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeAlias, cast
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
 from tgd.client.lazy.replicas import rescued
-from tgd.client.lazy.tracing import RECORDER, Recorder
+from tgd.client.lazy.tracing import RECORDER, Recorder, size_as
 from tgd.client.lazy.values import DETACHED, Watch, detached, devices_of, is_unsent, mark, stored
 from tgd.client.tensor.training import WithTraining, is_training, train
 from tgd.compiler.ir.ops import INDEX, Lineage, Op, Place, Shape, Sharding, Size, Split
@@ -71,7 +71,7 @@ class TensorBase(metaclass=WithTraining):
             home = pick_device(device)
             node = placed(upload(as_array(data, kind), kind, home[0] if isinstance(home, tuple) else home), home)
         elif data.dtype is INDEX:
-            size = UOp(Op.SIZE, kind or dtypes.int32, (), tidy(data))
+            size = size_as(tidy(data), kind or dtypes.int32)
             node = UOp(Op.FILL, size.dtype, (size,), Place((), pick_device(device)))
         elif data.device is None:
             raise TypeError(f"{data!r} is a part of a kernel, not a tensor's value")
@@ -179,7 +179,7 @@ class TensorBase(metaclass=WithTraining):
     def __repr__(self) -> str:
         node, layout = self._uop, ""
         if isinstance(node.device, tuple):
-            split = distribute(list(toposort([node])), [node])[node].split
+            split = split_of_value(node)
             layout = f", split along axis {split.axis}" if split else ", replicated"
         return f"<Tensor {node.dtype}{list(node.shape)} on {node.device}{layout}>"
 
@@ -268,6 +268,11 @@ def placed(node: UOp, device: Device | tuple[Device, ...], split: Split | None =
     if isinstance(device, tuple):
         return UOp(Op.SHARD, node.dtype, (node,), Sharding(device, split))
     return node if node.device is device else UOp(Op.COPY, node.dtype, (node,), device)
+
+
+def split_of_value(node: UOp) -> Split | None:
+    """How it is split over its devices, or will be once it is computed."""
+    return distribute(list(toposort([node])), [node])[node].split
 
 
 def spread_out(args: tuple[Any, ...]) -> tuple[Any, ...]:

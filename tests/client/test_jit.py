@@ -132,6 +132,13 @@ def test_instances_have_their_own_graphs():
         assert first(Counter(start).add(vector(1))) == [start + 1]
 
 
+def test_state_that_is_returned_is_the_tensor_itself():
+    total = vector(0)
+    add = tgd.jit(lambda x: (total.assign(total + x), total.clone()))
+    (same, snapshot), _ = add(vector(1)), add(vector(1))
+    assert same is total and first(same, snapshot) == [2, 1]
+
+
 def test_state_that_is_replaced_rather_than_assigned_stays_right_and_warns():
     counter, history = Counter(0), []
     with pytest.warns(RuntimeWarning, match="keeps being captured"):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -252,3 +253,26 @@ def test_a_sharded_tensor_shows_its_axis(cluster, hosts):
     shown = [repr(t).rpartition(", ")[2] for t in (x, x.T * 2, x.sum(1), x.clone().realize().reshape(1, 6, 8))]
     assert shown == ["split along axis 1>", "split along axis 0>", "replicated>", "split along axis 2>"]
     assert cluster.stats()["kernels"] - before <= len(hosts)  # those that cut it up
+
+
+def test_a_number_that_does_not_fit_its_tensor_is_refused(cluster):
+    x = Tensor([1], dtype="int8")
+    for put in (x.full_like, x.assign, lambda n: x.__setitem__(0, n), lambda n: (x > 0).where(n, x)):
+        for number in (128, -129):
+            with pytest.raises(ValueError, match="does not fit int8"):
+                put(number)
+    with pytest.raises(ValueError, match="does not fit"):
+        x // (1 << 64)
+    assert Tensor.full((1,), -1, dtype="uint8").item() == torch.full((1,), -1, dtype=torch.uint8).item()
+
+
+def test_kernels_that_are_long_out_of_use_are_let_go(monkeypatch):
+    monkeypatch.setattr("tgd.compiler.library._MAX_KERNELS", 2)
+    monkeypatch.setattr("tgd.client.lazy.plans._MAX_ENTRIES", 0)
+    with tgd.local():
+        programs = []
+        for size in (1, 2, 1, 3, 1, 4):
+            [item] = (Tensor(M[0, :size]) * 2).schedule()
+            programs.append(weakref.ref(item.program))
+        gc.collect()
+        assert [program() is not None for program in programs] == [True, False, True, False, True, True]

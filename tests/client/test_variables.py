@@ -5,6 +5,8 @@ from support.reference import assert_same, floats
 
 import tgd
 from tgd import Tensor, Variable
+from tgd.runtime.expr import Var
+from tgd.runtime.items import Symbol
 
 X, W = floats(40, 24), floats(24, 20)
 N, START = Variable("n", 0, 40), Variable("start", 0, 39)
@@ -78,3 +80,19 @@ def test_mistakes_with_variables(cluster):
             mistake()
     with pytest.raises(TypeError, match="truth value"):
         bool(N.bind(1) > 0)
+
+
+def test_a_variable_that_does_not_fit_the_type_is_an_error(cluster):
+    wide, x = Variable("wide", -(1 << 40), 1 << 40), Tensor([1])
+    for use in (Tensor, x.add, x.__lt__, tgd.jit(lambda n: x + n)):
+        assert use(wide.bind(0)).numpy().max() <= 1
+        for value in (1 << 31, -(1 << 31) - 1):
+            with pytest.raises(ValueError, match="for int32"):
+                use(wide.bind(value))
+    assert (x.long() + wide.bind(1 << 35)).item() == (1 << 35) + 1
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(2.5, "int32"), (-1, "uint8"), (1e39, "float32"), (np.nan, "int64")])
+def test_a_kernel_is_given_no_argument_that_does_not_fit(value, dtype):
+    with pytest.raises(ValueError, match="does not fit"):
+        Symbol(Var("a"), dtype).resolve({"a": value})

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tgd.client.cluster.spans import spanned
-from tgd.client.jit import jit
+from tgd.client.jit import Sealed, jit
 from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
 from tgd.models.decoder import Decoder
@@ -52,7 +52,7 @@ class _Run:
     seen: Tensor | None = None
 
 
-class Generator:
+class Generator(Sealed):
     """Holds a model's cache and its captured graphs, for one sequence at a time.
 
     A sequence that another has interrupted, from any thread, raises RuntimeError. Generators can share a model.

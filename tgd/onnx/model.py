@@ -6,14 +6,14 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import onnx
 import onnx.inliner
 
 from tgd.client.cluster import Device
-from tgd.client.jit import jit
+from tgd.client.jit import Sealed, jit
 from tgd.client.lazy.values import Twin, mark
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
@@ -148,6 +148,15 @@ class Model:
             except NotKnown:
                 pass  # the trace has noted what it lacked
 
+    def __deepcopy__(self, memo: object = None) -> Model:
+        """It has no state that a copy could keep apart."""
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an ONNX model cannot be pickled: pass its path, and load it again with tgd.onnx.load")
+
     def __repr__(self) -> str:
         return f"<ONNX model from {self.inputs} to {self.outputs}>"
 
@@ -167,7 +176,7 @@ class _Known(NamedTuple):
         return np.frombuffer(self.data, self.dtype.dtype).reshape(self.shape)
 
 
-class _Forward:
+class _Forward(Sealed):
     """The graph as a function of tensors. It learns from its traces which values the client has to know."""
 
     def __init__(self, parsed: Parsed, homes: dict[Node, Home], home: Home) -> None:
