@@ -26,6 +26,9 @@ class RawKernel:
         self._programs: dict[Device, Program] = {}
         self._tried: set[tuple[Device, tuple[int, ...]]] = set()
 
+    def __reduce__(self) -> tuple[type[RawKernel], tuple[str, str, str]]:
+        return type(self), (self.source, self.name, self.language)
+
     def launch(
         self,
         global_size: int | Sequence[int],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -99,6 +99,9 @@ class Buffer:
         if handle is not None:
             self.device._release(handle)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Buffer cannot be copied or pickled: use its read(), or a Tensor")
+
     def __del__(self) -> None:
         self.free()
 
@@ -122,6 +125,10 @@ class Program:
         self.device = device
         self.source = source
         self.format = format
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is built anew, since each releases its own handle."""
+        return Program, (self.device, self.source, self.format)
 
     def __del__(self) -> None:
         if self.handle is not None:

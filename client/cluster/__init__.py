@@ -1,5 +1,6 @@
 """The schedule layer: devices, buffers, programs and graphs on a set of daemons. It knows no compiler."""
 
+import tgd.client.cluster.pickling  # noqa: F401
 from tgd.client.cluster.core import Cluster
 from tgd.client.cluster.device import Device
 from tgd.client.cluster.graph import Graph

@@ -87,6 +87,11 @@ class Device:
     def _release(self, handle: int) -> None:
         self._link.released.append(handle)
 
+    def __deepcopy__(self, memo: object = None) -> Device:
+        return self
+
+    __copy__ = __deepcopy__
+
     def __repr__(self) -> str:
         return f"{self.host}#{self.index}"
 

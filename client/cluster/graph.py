@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Set
-from typing import Any
+from typing import Any, NoReturn
 
 from tgd.client.cluster.device import Device
 from tgd.client.cluster.link import Link
@@ -197,6 +197,9 @@ class Graph:
         if device._link not in self._parts:
             self._parts[device._link] = Part(device._link)
         return self._parts[device._link]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Graph cannot be copied or pickled: capture its items again")
 
     def __del__(self) -> None:
         for link in self._stored_on:

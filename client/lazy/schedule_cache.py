@@ -18,7 +18,7 @@ from tgd.compiler.schedule.compile import Schedule
 from tgd.compiler.schedule.memory import Placeholder
 from tgd.compiler.schedule.structure import Structure
 from tgd.compiler.tracking import is_recording
-from tgd.runtime.buffer import Buffer, Program
+from tgd.runtime.buffer import Buffer
 
 _LARGE = 1000  # entries. A smaller graph is compiled about as soon as it is found
 
@@ -64,9 +64,7 @@ class _Pickler(pickle.Pickler):
             return UOp, (value.op, value.dtype, value.src, value.arg)
         if isinstance(value, Placeholder):
             return Placeholder, (value.device, value.size, value.origin)
-        if isinstance(value, Buffer):
-            return Buffer.view, (value.base, value.offset, value.size)
-        return (Program, (value.device, value.source, value.format)) if isinstance(value, Program) else NotImplemented
+        return (Buffer.view, (value.base, value.offset, value.size)) if isinstance(value, Buffer) else NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,14 +1,19 @@
-"""A tensor as other libraries see it: through NumPy's protocols, and DLPack. Each gets a copy of its value."""
+"""A tensor as other libraries see it: through NumPy's protocols, DLPack, `copy` and `pickle`. Each gets a copy."""
 
 from __future__ import annotations
 
-from typing import Any
+from copy import deepcopy
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from tgd.client.lazy.dlpack import HOST, to_dlpack
+from tgd.client.tensor.base import split_of_value
 from tgd.client.tensor.storage import Storage
+from tgd.runtime.errors import FormatError
+
+_PICKLE_VERSION = 1
 
 # NumPy would leave these to the tensor's attribute of the same name, which has other arguments or another meaning.
 _DELEGATING = frozenset[Any](
@@ -74,6 +79,40 @@ class Exchange(Storage):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return HOST
+
+    __copy__ = Storage.clone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = self.detach()
+        twin.requires_grad, twin.grad = self._own()._requires_grad, deepcopy(self.grad, memo)
+        for name, value in getattr(self, "__dict__", {}).items():  # of a subclass
+            setattr(twin, name, deepcopy(value, memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        array, split = self.numpy(), split_of_value(self.uop)
+        return {
+            "version": _PICKLE_VERSION,
+            "array": array,
+            "device": self.device,
+            "split": split and tuple(split),
+            "requires_grad": self._requires_grad,
+            "grad": self.grad,
+            "attributes": getattr(self, "__dict__", {}),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != _PICKLE_VERSION:
+            raise FormatError(f"this tensor was pickled in version {state['version']} of the format: upgrade tgd")
+        if isinstance(home := state["device"], tuple):
+            devices, (axis, sizes) = tuple(dict.fromkeys(home)), state["split"] or (None, None)
+            tensor = Storage(state["array"], devices[0]).shard(devices, axis, sizes if devices == home else None)
+        else:
+            tensor = Storage(state["array"], home)
+        self._start(tensor.uop)
+        self.requires_grad, self._grad = state["requires_grad"], state["grad"]
+        for name, value in state["attributes"].items():
+            setattr(self, name, value)
 
 
 def _read(value: Any) -> Any:

@@ -71,13 +71,6 @@ class Storage(TensorBase):
         """The same value. Tensors are values, so nothing is copied until one of the two is changed."""
         return self._wrap(self.uop if RECORDER.get() else copied(self.uop))
 
-    __copy__ = clone
-
-    def __deepcopy__(self, memo: object) -> Self:
-        twin = self.detach()
-        twin.requires_grad = self._own()._requires_grad
-        return twin
-
     def to(self, device: Devices | None) -> Self:
         """The same value on another device. Between hosts it goes from daemon to daemon.
 

@@ -95,3 +95,17 @@ class Node:
 
     def with_src(self, src: tuple[Self, ...]) -> Self:
         return self if src == self.src else type(self)(self.op, self.dtype, src, self.arg)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.dtype is not INDEX:
+            raise TypeError(f"{self!r} cannot be pickled, but a Tensor or a Variable can")
+        return self._index, (self.op.name, self.src, self.arg)
+
+    @classmethod
+    def _index(cls, op: str, src: tuple[Self, ...], arg: Any) -> Self:
+        return cls(Op[op], INDEX, src, arg)
