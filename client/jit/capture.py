@@ -137,7 +137,7 @@ def _trace(
     if _snapshot(given) != before:
         raise recording.refuse("changes a list, a dict or a dataclass among its arguments")
     others: list[Any] = []
-    describe(result, [], others)
+    rebuild(result, lambda part: isinstance(part, set | frozenset) or describe(part, [], others))
     if strange := [other for other in others if type(other).__module__.partition(".")[0] != "tgd"]:
         raise recording.refuse(
             f"returns a {type(strange[0]).__name__} rather than tensors, lists, dicts or dataclasses"

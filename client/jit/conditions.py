@@ -32,6 +32,12 @@ class _Seen:
     missing: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
 
+    @property
+    def is_container(self) -> bool:
+        """Whether another with the same parts will do. To know one with no weak references by its id would keep it."""
+        is_unreferable = not type(self.value).__weakrefoffset__ and bool(self.parts or self.attributes)
+        return is_unreferable or isinstance(self.value, list | tuple | dict | set)
+
     def readings(self) -> list[tuple[Reader, Sequence[Any]]]:
         """Ways to read it, each with what it gave."""
         found = [(self.reader, self.parts)] if self.reader else []
@@ -126,7 +132,7 @@ class Conditions:
             first = firsts.setdefault(id(value), at)
             if is_value(value):
                 self._values[at] = value
-            elif isinstance(value, list | tuple | dict | set) and id(value) in seen:
+            elif id(value) in seen and seen[id(value)].is_container:
                 self._containers.add(at)
                 self._repeats += [(first, at)] * (first != at)
             elif first == at:

@@ -161,7 +161,10 @@ class Storage(TensorBase):
 
     @property
     def buffer(self) -> Buffer:
-        """The tensor's memory, row-major. No other tensor shares it, so a write to it changes this one alone."""
+        """The tensor's memory, row-major. No other tensor shares it, so a write to it changes this one alone.
+
+        What is made from the tensor afterwards may share it, so ask for it again before each write.
+        """
         forbid_in_capture("asks for a tensor's buffer")
         if isinstance(self.device, tuple):
             raise ValueError("a sharded tensor has no single buffer: gather it with .to(device)")

@@ -175,9 +175,15 @@ def test_what_cannot_be_seen_into_is_refused():
 
 
 def test_a_graph_keeps_no_part_of_an_argument_alive():
-    holder, function = Plain(inner=[Plain(v=Tensor([3.0]))]), tgd.jit(lambda x, holder: holder.inner[0](x))
+    holder = Plain(inner=types.SimpleNamespace(layers=[Plain(v=Tensor([3.0]))]))
+    function = tgd.jit(lambda x, holder: holder.inner.layers[0](x))
     function(Tensor([2.0]), holder)
-    weight = weakref.ref(holder.inner[0].v)
+    weight = weakref.ref(holder.inner.layers[0].v)
     del holder.inner
     gc.collect()
     assert weight() is None
+
+
+def test_results_can_be_keyed_by_objects():
+    layer = Plain(v=3.0)
+    assert tgd.jit(lambda x, layer: {layer: layer(x)})(Tensor([2.0]), layer)[layer].item() == 6

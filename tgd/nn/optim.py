@@ -63,7 +63,7 @@ class Optimizer(ABC):
             raise ValueError("no parameter has a gradient: call backward() before step()")
         with lock_of(self.params[0].uop):  # no checkpoint is to hold half of a step
             self._advance()
-            rate = self._lr.detach().reshape()
+            rate = self._lr.detach().reshape().cast(_state_type(self._lr))
             for number, param, grad in graded:
                 self._update(number, grad.cast(_state_type(param)), rate.to(param.device))
         Tensor.realize(*self.params, *self.buffers, *get_state_dict(self._state()).values())
