@@ -19,7 +19,7 @@ def seeds(quick, slow):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))]
 
 
-@pytest.mark.filterwarnings("ignore:the model's rope_scaling")
+@pytest.mark.filterwarnings("ignore:the model's rope_scaling", "ignore:Generator.*captured anew")
 @pytest.mark.parametrize("seed", seeds(2, 100))
 def test_logits_and_tokens_are_those_of_transformers(hosts, tmp_path, seed):
     draw_model(tmp_path, Random(seed), KINDS[seed % len(KINDS)])

@@ -99,6 +99,13 @@ def test_text_is_cut_into_the_same_tokens_and_streams_whole_characters(reference
         assert "".join(tokenizer.stream(cases[0][0], ids)) == text
 
 
+def test_a_downloaded_model_is_read_without_asking_the_hub_for_what_it_lacks(monkeypatch):
+    expected, asked = tgd.models.load_tokenizer(SMOL).encode("Hi", as_chat=True), []
+    monkeypatch.setattr("huggingface_hub.list_repo_files", asked.append)
+    assert tgd.models.load_tokenizer(SMOL).encode("Hi", as_chat=True) == expected
+    assert not asked
+
+
 def test_the_command_chats_as_transformers_does():
     question = "What is {{ 6 * 7 }}?"
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)

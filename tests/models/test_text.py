@@ -119,6 +119,9 @@ def test_what_cannot_be_encoded_is_named(folder):
     ]:
         with pytest.raises(error, match=words):
             tokenizer.encode(*arguments)
+    write(folder, {"chat_template.jinja": ""})
+    with pytest.raises(tgd.FormatError, match=r"chat_template\.jinja .* is empty"):
+        tokenizer.encode("a", as_chat=True)
 
 
 def test_settings_that_are_not_followed_are_named(folder):

@@ -82,6 +82,8 @@ def _rope(random):
 def _windows(random, kind):
     config = some(random, {"sliding_window": [5, 5, None], "use_sliding_window": [True, True, False]}, 0.8)
     has_window = config.get("sliding_window", 1) and (kind == "mistral" or config.get("use_sliding_window"))
+    if kind == "mistral" and not has_window:  # transformers cannot run that with layer_types
+        return config
     types = [random.choice(["full_attention", "sliding_attention"][: 1 + bool(has_window)]) for _ in range(2)]
     return config | some(random, {"layer_types": [types], "max_window_layers": [0, 1]})
 

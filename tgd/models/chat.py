@@ -58,13 +58,14 @@ def _source(model: ModelFiles, names: Sequence[str]) -> str:
     settings = model.settings("tokenizer_config.json")
     if settings.get("sanitize_control_tokens"):
         raise FormatError(f"tokenizer_config.json of {model.name} sets sanitize_control_tokens, which tgd cannot do")
-    for filename in (*(f"additional_chat_templates/{name}.jinja" for name in names), "chat_template.jinja"):
-        if model.find(filename):
-            return model.text(filename)
-    templates = settings.get("chat_template")
+    filenames = *(f"additional_chat_templates/{name}.jinja" for name in names), "chat_template.jinja"
+    filename = next(filter(model.find, filenames), None)
+    templates = model.text(filename) if filename else settings.get("chat_template")
     if isinstance(templates, list):
         templates = {each.get("name"): each.get("template") for each in templates if isinstance(each, dict)}
     template = next(filter(None, map(templates.get, names)), None) if isinstance(templates, dict) else templates
+    if filename and not template:
+        raise FormatError(f"{filename} of {model.name} is empty")
     if not template or not isinstance(template, str):
         raise FormatError(f"{model.name} has no chat template: give it plain text, without --chat or as_chat")
     return template
