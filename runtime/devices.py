@@ -8,6 +8,7 @@ from msgspec import Struct
 OPENCL_C = "opencl-c-1.2"
 NATIVE_C = "tgd-c-1"  # C with clang's vectors, and kernels as docs/backends.md describes them
 CUDA_C = "cuda-c"
+MATMULS = "matmul-1"  # see matmuls.py
 LANGUAGES = {"opencl": OPENCL_C, "cuda": CUDA_C}  # the formats that users write, by the names that they use
 # A kernel that takes a buffer as an image2d_t gets rows of this many pixels, each of four float32.
 IMAGE_WIDTH = 1024

@@ -1,23 +1,26 @@
-"""A GPU wants many small work-items in groups, with neighbours loading neighbouring elements, four at a time."""
+"""A GPU wants many small work-items in groups, with neighbours loading neighbouring elements, 16 bytes at a time."""
 
 from __future__ import annotations
 
 from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads
-from tgd.compiler.ir.ops import AxisType, OptOps
+from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.kernel.groups import turns
+from tgd.compiler.kernel.groups import WARP, turns
 from tgd.compiler.kernel.launch import grid_of
-from tgd.compiler.kernel.survey import Survey, extent, static_extent
+from tgd.compiler.kernel.matmuls import FEW_ROWS
+from tgd.compiler.kernel.survey import Survey, extent, pointer, size_in_bytes, static_extent
 
 _LANES = 4
 _GROUP = 256
-_WARP = 32
+_VECTOR = 16  # bytes
 _ITEMS_PER_UNIT = 1024  # that keep a compute unit busy while some of them wait for memory
 _DEPTH = 16  # of a staged tile
 
 
 def shape(draft: Draft) -> None:
     survey = draft.survey
+    if _stream_matrix(draft):
+        return
     if survey.reductions and (sides := _sides_of_product(survey)):
         if not (len(survey.reductions) == 1 and _use_tensor_cores(draft, *sides)):
             _tile_product(draft, *sides)
@@ -46,6 +49,54 @@ def _upcast(draft: Draft, axis: UOp, most: int) -> None:
     amount = next((n for n in (most, most // 2) if n > 1 and size and size % n == 0), None)
     if amount or (extent(axis).hi >= 4 * most and draft.apply(OptOps.PADTO, number, most)):
         draft.apply(OptOps.UPCAST, number, amount or most)
+
+
+def _as_vectors(draft: Draft, axis: UOp, itemsize: int) -> None:
+    """Takes 16 bytes of such elements at a time, or else four of them, if that divides the axis."""
+    amounts = (max(_VECTOR // itemsize, _LANES), _LANES)
+    if amount := next((n for n in amounts if (static_extent(axis) or 1) % n == 0), None):
+        draft.widen(axis.arg.number, amount, as_lanes=True)
+
+
+def _stream_matrix(draft: Draft) -> bool:
+    """A product of few rows, or of quantised weights, reads its matrix once. A warp or more takes each row of that."""
+    survey, loads = draft.survey, inner_loads(draft.survey)
+    blocks = [closer for closer in survey.reductions if closer.src[0].op is Op.DOT]
+    sums, grid = [closer for closer in survey.reductions if closer not in blocks], survey.of_type(AxisType.GLOBAL)
+    is_plain = all(len(closer.src) == 2 and closer.ranges.issubset(grid) for closer in sums)
+    if not (loads and sums and is_plain) or survey.is_in_place or survey.of_type(AxisType.LOOP):
+        return False
+    matrix = max(loads, key=lambda load: size_in_bytes(pointer(load)))
+    rows, outputs = ([axis for axis in grid if (axis in matrix.ranges) is is_own] for is_own in (False, True))
+    are_few = turns(rows) <= FEW_ROWS
+    if not (outputs and (blocks or (are_few and all(_is_long_dot(closer, loads, outputs[-1]) for closer in sums)))):
+        return False
+    for axis in (axis for block in blocks for axis in block.src[1:]):
+        draft.apply(OptOps.UNROLL, axis.arg.number, extent(axis).hi)
+    for closer in () if blocks else sums:
+        _as_vectors(draft, closer.src[1], matrix.dtype.itemsize)
+    for axis in rows if are_few else ():
+        draft.widen(axis.arg.number, extent(axis).hi)
+    most = max(draft.info.compute_units * _ITEMS_PER_UNIT // turns(outputs), WARP)
+    amount = _group(draft, [closer.src[1] for closer in sums], most)
+    _add_items(draft, OptOps.LOCAL, outputs[-1].arg.number, _GROUP // 2 // amount)
+    return True
+
+
+def _is_long_dot(total: UOp, loads: list[UOp], outputs: UOp) -> bool:
+    """Whether it runs along memory, and multiplies by something that all the outputs share."""
+    along = [load for load in loads if total.src[1] in load.ranges]
+    is_long = extent(total.src[1]).hi >= _LANES * WARP and contiguity(along, total.src[1]) == len(along)
+    return is_long and total.src[0].op is Op.MUL and any(outputs not in load.ranges for load in along)
+
+
+def _group(draft: Draft, axes: list[UOp], most: int) -> int:
+    """Deals the turns of these reductions out to so many work-items at most, and returns to how many."""
+    first, *others = sorted((axis.arg.number for axis in axes), key=draft.size, reverse=True)
+    amount = _add_items(draft, OptOps.GROUP, first, min(most, _power_below(draft.size(first))))
+    for number in others:
+        draft.apply(OptOps.GROUP, number, amount)
+    return amount
 
 
 def _sides_of_product(survey: Survey) -> tuple[UOp, UOp] | None:
@@ -101,7 +152,7 @@ def _share_reductions(draft: Draft) -> bool:
     own = [closer for closer in survey.reductions if closer.ranges.issubset(grid)]
 
     def merit(axis: UOp) -> tuple[bool, int]:
-        return extent(axis).hi >= _WARP, contiguity(loads, axis)
+        return extent(axis).hi >= WARP, contiguity(loads, axis)
 
     axes = [max(reversed(closer.src[1:]), key=merit) for closer in own]
     if not axes or survey.is_in_place or len(own) < len(survey.reductions) or any(map(survey.carries, rows)):
@@ -109,18 +160,16 @@ def _share_reductions(draft: Draft) -> bool:
     longest = max(extent(axis).hi for axis in axes)
     is_along = all(contiguity([load for load in loads if axis in load.ranges], axis) > 0 for axis in axes)
     is_short_of_work = turns(grid) < info.compute_units * _ITEMS_PER_UNIT
-    if longest < _WARP or not (is_along or is_short_of_work or rows):
+    if longest < WARP or not (is_along or is_short_of_work or rows):
         return False
     if not is_along and grid and not rows:
         # Neighbours take neighbouring columns, and the rest of the group shares each column.
-        _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, _WARP)
-    for axis in [*axes, *rows[-1:]] if is_along and longest >= _LANES * _WARP else ():
-        if (static_extent(axis) or 1) % _LANES == 0:
-            draft.widen(axis.arg.number, _LANES, as_lanes=True)
-    first, *others = sorted((axis.arg.number for axis in axes), key=draft.size, reverse=True)
-    amount = _add_items(draft, OptOps.GROUP, first, _power_below(draft.size(first)))
-    for number in (*others, *(axis.arg.number for axis in rows[-1:])):
-        draft.apply(OptOps.GROUP, number, amount)
+        _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, WARP)
+    for axis in [*axes, *rows[-1:]] if is_along and longest >= _LANES * WARP else ():
+        _as_vectors(draft, axis, max(load.dtype.itemsize for load in loads))
+    amount = _group(draft, axes, _GROUP)
+    for axis in rows[-1:]:
+        draft.apply(OptOps.GROUP, axis.arg.number, amount)
     if grid and is_along:
         _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, _GROUP // 2 // amount)
     return True
@@ -129,8 +178,10 @@ def _share_reductions(draft: Draft) -> bool:
 def _spread_elements(draft: Draft) -> None:
     survey = draft.survey
     along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(survey.stores, axis) > 0]
-    if along and contiguity(survey.accesses, axis := along[-1]) > 0 and (static_extent(axis) or 1) % _LANES == 0:
-        draft.widen(axis.arg.number, _LANES, as_lanes=True)
+    if along and contiguity(survey.accesses, axis := along[-1]) > 0:
+        _as_vectors(
+            draft, axis, max(access.dtype.itemsize for access in survey.loads + [s.src[2] for s in survey.stores])
+        )
     grid = grid_of(draft.survey.ast).groups
     is_transposing = len(grid) > 1 and contiguity(draft.survey.loads, grid[1]) > 0
     for at, axis in enumerate(grid):

@@ -100,6 +100,7 @@ class Op(IntEnum):
     MMA = auto()  # this work-item's registers of two tiles; TensorCore: its lanes of their product
     QUOTIENT = auto()  # C's integer division
     REMAINDER = auto()
+    SHUFFLE = auto()  # value; a mask: that of the work-item in this warp whose number differs by those bits
 
     def __repr__(self) -> str:
         return self.name
@@ -109,7 +110,7 @@ def _between(first: Op, last: Op) -> frozenset[Op]:
     return frozenset(op for op in Op if first <= op <= last)
 
 
-ARITHMETIC = _between(Op.NEG, Op.THREEFRY) | {Op.QUOTIENT, Op.REMAINDER}
+ARITHMETIC = _between(Op.NEG, Op.THREEFRY) | _between(Op.QUOTIENT, Op.SHUFFLE)
 COMPARISONS = _between(Op.LT, Op.NE)
 BITWISE = frozenset({Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
 MOVEMENTS = _between(Op.RESHAPE, Op.UNWINDOW)

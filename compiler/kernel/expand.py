@@ -29,9 +29,10 @@ def _lane_score(survey: Survey, axis: UOp) -> tuple[int, int, int]:
     varying = [node for node in survey.nodes if axis in node.ranges and node is not axis]
     if extent(axis).arg not in WIDTHS or any(node.shape or node.op in (Op.RANGE, Op.SCRATCH) for node in varying):
         return _NO_LANES
-    if any(closer.src[0].op is Op.DOT and axis in closer.src[1:] for closer in survey.reductions):
-        return _NO_LANES  # its copies are joined into one
     accesses = [node for node in varying if node.op in (Op.LOAD, Op.STORE)]
+    is_of_dot = any(closer.src[0].op is Op.DOT and axis in closer.src[1:] for closer in survey.reductions)
+    if is_of_dot and any(step_along(access, axis) != 1 for access in accesses):
+        return _NO_LANES  # its copies are joined into one
     if any(access.arg > 1 for access in accesses):
         return _NO_LANES
     # Each lane's index is computed apart, which would repeat any stores that it comes after.

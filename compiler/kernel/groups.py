@@ -1,7 +1,7 @@
 """Has the work-items of a group share loops and reductions.
 
 All GROUP ranges of a kernel become one LOCAL range. A shared reduction then leaves a partial result in each
-work-item. A second stage combines those through local memory, and gives every work-item the total.
+work-item. A second stage combines those through shuffles or local memory, and gives every work-item the total.
 """
 
 from __future__ import annotations
@@ -16,8 +16,10 @@ from tgd.compiler.kernel.ranges import rebuild
 from tgd.compiler.kernel.splits import nested, pad, resized
 from tgd.compiler.kernel.survey import Survey, condition, extent, guarded, pointer
 from tgd.compiler.simplify import simplify
+from tgd.runtime.devices import Target
 from tgd.runtime.errors import KernelOptError
 
+WARP = 32  # work-items that run in step
 _FAN_IN = 16  # partial results that one work-item combines, where there are enough for two rounds
 
 
@@ -62,7 +64,14 @@ def leave_to_first(store: UOp, items: Sequence[UOp]) -> UOp:
     return store
 
 
-def lower_groups(ast: UOp) -> UOp:
+def across_warp(value: UOp, op: Op = Op.ADD, count: int = WARP) -> UOp:
+    """Combined over each run of `count` work-items, a power of two. All of a warp has to get here together."""
+    while count := count // 2:
+        value = value.apply(op, UOp(Op.SHUFFLE, value.dtype, (value,), count))
+    return value
+
+
+def lower_groups(ast: UOp, target: Target) -> UOp:
     survey = Survey(ast)
     if not (groups := survey.of_type(AxisType.GROUP)):
         return ast
@@ -71,6 +80,8 @@ def lower_groups(ast: UOp) -> UOp:
             raise KernelOptError("one GROUP axis is inside another, and both would need the same work-items")
     items = UOp.range(groups[0].hi + 1, min(axis.arg.number for axis in groups), AxisType.LOCAL)
     others, numbers = work_items(survey), itertools.count(survey.next_scratch)
+    are_neighbours = all(items.arg.number < axis.arg.number for axis in others) and not items.hi & items.hi + 1
+    fills_warps = "shuffle" in target.features and are_neighbours and turns([*others, items]) % WARP == 0
 
     def change(original: UOp, node: UOp) -> UOp:
         if original in groups:
@@ -84,6 +95,12 @@ def lower_groups(ast: UOp) -> UOp:
         # Copies of one reduction get the same ranges, so that they share loops, and so barriers.
         number = survey.next_number + 2 * groups.index(original.src[1])
         value, count = node.src[0], items.hi + 1
+        if fills_warps and not any(extent(axis).ranges for axis in node.ranges):
+            value = across_warp(value, node.arg, min(count, WARP))
+            if count <= WARP:
+                return value
+            warp = UOp.range(count // WARP, number, AxisType.REDUCE)
+            return _exchange(value, others, items, count, warp * WARP, next(numbers)).reduce(warp, op=node.arg)
         if count > 2 * _FAN_IN and count % _FAN_IN == 0:
             part = UOp.range(_FAN_IN, number + 1, AxisType.REDUCE)
             spread = part * (count // _FAN_IN) + items % (count // _FAN_IN)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from tgd.compiler.heuristics import choose_opts
 from tgd.compiler.heuristics.draft import is_native
-from tgd.compiler.ir.ops import AxisType, Opt
+from tgd.compiler.ir.ops import AxisType, KernelInfo, Opt
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.estimates import estimate
 from tgd.compiler.kernel.expand import expand
 from tgd.compiler.kernel.groups import lower_groups
 from tgd.compiler.kernel.images import use_images
 from tgd.compiler.kernel.launch import check_limits, fit_grid, grid_of
+from tgd.compiler.kernel.matmuls import describe_matmul
 from tgd.compiler.kernel.options import apply_opt
 from tgd.compiler.kernel.ranges import tidy_ranges
 from tgd.compiler.kernel.recomputing import keep_summed_row
@@ -49,7 +50,7 @@ def passes(loops: UOp, info: DeviceInfo, opts: Sequence[Opt]) -> Iterator[tuple[
         ast = apply_opt(ast, opt, info)
     ast = stage_operands(load_by_squares(ast) if is_native(info) else ast, info.target)
     yield "tiled", (ast := fit_grid(ast, info))
-    ast = lower_groups(expand(ast))
+    ast = lower_groups(expand(ast), info.target)
     yield "expanded", (ast := use_images(ast, info) if info.max_image_rows else ast)
     yield "lowered", graph_rewrite(ast, LOWER_TYPES)
 
@@ -66,16 +67,20 @@ def compile_kernel(ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None
         raise CompileError(f"{info.name} has no float64: cast to float32 before the tensor is made")
     if 8 * len(parameters) > info.max_argument_bytes:
         raise CompileError(f"{info.name} takes {info.max_argument_bytes // 8} arguments, not {len(parameters)}")
+    name = ast.arg.name or _name(loops)
+    if ast.arg == KernelInfo() and opts is None and (product := describe_matmul(loops, name, parameters, info)):
+        note_kernel(product.name, product.source, {"loops": loops}, ())
+        return Compiled(product, parameters, (1,), (1,), estimate(loops), ())
     opts = ast.arg.opts if ast.arg.opts is not None else choose_opts(loops, info) if opts is None else opts
     forms = dict(passes(loops, info, opts))
     check_limits(forms["expanded"], info)
     grid, dialect = grid_of(forms["expanded"]), DIALECTS.get(info.target.format, OPENCL)
     dialect = OPENCL if grid.items and not dialect.barrier else dialect
-    lowered = graph_rewrite(forms["lowered"], dialect.rules, info.target)
-    lowered = lowered if dialect.computes_on_vectors else graph_rewrite(lowered, SCALARS)
+    lowered = forms["lowered"] if dialect.computes_on_vectors else graph_rewrite(forms["lowered"], SCALARS)
+    lowered = graph_rewrite(lowered, dialect.rules, info.target)
     # A CPU's loads are as fast at any address.
     alignment = min(info.alignment, SCRATCH_ALIGNMENT) if info.kind == "gpu" else 0
-    function = render(lowered, ast.arg.name or _name(loops), parameters, dialect, info.target, alignment)
+    function = render(lowered, name, parameters, dialect, info.target, alignment)
     note_kernel(function.name, program_source([function]), {"loops": loops, **forms}, opts)
     global_size = tuple(size.to_expr() for size in grid.global_size)
     return Compiled(function, parameters, global_size, grid.local_size, estimate(loops), tuple(opts))

@@ -12,7 +12,7 @@ from tgd.compiler.rewrite import PatternMatcher
 
 class Dialect(NamedTuple):
     format: str  # of the programs
-    kernel: str
+    kernel: str  # of `group_size`
     function: str  # comes before a helper
     prelude: tuple[str, ...]
     float64: tuple[str, ...]  # more of it, for a kernel that has such values
@@ -39,6 +39,7 @@ class Dialect(NamedTuple):
     computes_on_vectors: bool  # or else they are only loaded and stored, at multiples of their size
     int8: str = "char"
     wraps_shifts: bool = True  # whether it takes a shift's count modulo the width by itself
-    group_size: str = ""  # a line before a kernel, so that it is built with few enough registers for its group
+    shuffle: str = ""
+    group_size: str = ""  # has a kernel built with few enough registers for its group
     speller: type[Speller] = Speller  # a subclass spells what no format can
     rules: PatternMatcher = PLAIN  # rewrite what it cannot spell. Their context is the Target

@@ -155,6 +155,8 @@ class Speller:
                 return self.dot(node, operands)
             case Op.INTERLEAVE:
                 return self.interleave(node, operands)
+            case Op.SHUFFLE:
+                return self.dialect.shuffle.format(value=operands[0], mask=node.arg)
         text = self.operation(node.op, source, lanes, *operands)
         return self._mask(text, self._bytes(source), 4, lanes) if node.op in COMPARISONS and lanes > 1 else text
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -69,14 +70,14 @@ def render(
     printer = _Printer(survey, dialect, target, alignment)
     code = printer.function(parameters)
     grid = grid_of(ast)
-    group = dialect.group_size.format(*grid.local_size, 1, 1) if grid.items else ""
+    group = dialect.group_size.format(*grid.local_size, 1, 1, items=math.prod(grid.local_size)) if grid.items else ""
     name = (
         f"{re.sub(r'[^A-Za-z0-9_]|^[0-9]', '_', name)[:48]}_{hashlib.sha256((group + code).encode()).hexdigest()[:8]}"
     )
     has_float64 = any(node.dtype is dtypes.float64 for node in (*survey.nodes, *(node for node, _ in parameters)))
     prelude = (*dialect.prelude, *(dialect.float64 if has_float64 else ()), *printer.speller.helpers)
     entry = printer.speller.entry(name, parameters, printer.body)
-    return Function(name, f"{group}{dialect.kernel}{name}{code}{entry}", prelude, dialect.format)
+    return Function(name, f"{dialect.kernel.format(group)}{name}{code}{entry}", prelude, dialect.format)
 
 
 class _Printer:

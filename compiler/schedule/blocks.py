@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from tgd.compiler.ir.ops import ARITHMETIC, Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.shard.pieces import cut, join, put
+from tgd.compiler.kernel.matmuls import library_types
+from tgd.compiler.shard.pieces import cut, home, join, put
 from tgd.compiler.sizes import capacity, product
 
 _HUGE = 1 << 24  # elements
 _BLOCK = 1 << 21
+_WITH_LIBRARY = 32  # times as large, since a GPU's library needs large products to be fast
 _MAX_BLOCKS = 256
 _MAX_LENGTH = 64  # of a chain, in nodes
 
@@ -44,7 +46,11 @@ def find_chains(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Chai
 def _is_huge_product(fold: UOp) -> bool:
     terms = fold.src[0]
     is_product = terms.op is Op.MUL and all(8 * capacity(factor.shape) < capacity(terms.shape) for factor in terms.src)
-    return is_product and capacity(fold.shape) >= _HUGE
+    return is_product and capacity(fold.shape) >= _HUGE * _scale(fold)
+
+
+def _scale(node: UOp) -> int:
+    return _WITH_LIBRARY if node.device and library_types(home(node).info.target) else 1
 
 
 def _follow(order: Sequence[UOp], users: Counter[UOp], wanted: Collection[UOp]) -> Chain | None:
@@ -63,7 +69,7 @@ def _follow(order: Sequence[UOp], users: Counter[UOp], wanted: Collection[UOp]) 
                 axes[node] = axis
         candidates, last, open_uses = [axes for axes in candidates if node in axes], node, open_uses - len(inside)
         if candidates and not open_uses and 4 * capacity(node.shape) <= total:
-            count = min(-(-total // _BLOCK), _MAX_BLOCKS)
+            count = min(-(-total // (_BLOCK * _scale(first))), _MAX_BLOCKS)
             axes = max(candidates, key=lambda axes: min(int(first.shape[axes[first]]), count))
             size = int(first.shape[axes[first]])
             step = -(-size // count)

@@ -18,10 +18,12 @@ from tgd.compiler.rewrite import PatternMatcher, UPat, graph_rewrite
 from tgd.compiler.schedule.fusion import Kernel, Step, Use
 from tgd.compiler.schedule.indexing import Index, offset
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.shard.pieces import home
 from tgd.compiler.simplify import TRUE, simplify
 from tgd.compiler.sizes import capacity
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer
+from tgd.runtime.devices import CUDA_C
 
 _FILL_HOLES = PatternMatcher([(UPat(Op.HOLE, name="hole"), lambda ctx, hole: ctx[hole.arg])])
 
@@ -54,6 +56,8 @@ class _Lowering:
         self.result = Lowered()
         self._buffer_of = buffer_of
         self._simplified = simplified
+        # CUDA loads a vector whole only where it is known to be aligned, so there an offset counts whole vectors.
+        self._units = (16, 4, 1) if home(kernel.output).info.target.format == CUDA_C else (1,)
         self._values: dict[Use, UOp] = {}
         self._holes: dict[object, UOp] = {}
         self._offsets: dict[tuple[UOp, int], UOp] = {}
@@ -88,8 +92,9 @@ class _Lowering:
         if not 0 < (start := Linear.of(index).constant) < size:
             return index
         if (source, start) not in self._offsets:
-            self.result.offsets[name := f"offset{len(self._offsets)}"] = start
-            self._offsets[source, start] = UOp(Op.VARIABLE, INDEX, (), Bounded(name, 0, size))
+            unit = next(unit for unit in self._units if start % unit == 0)
+            self.result.offsets[name := f"offset{len(self._offsets)}"] = start // unit
+            self._offsets[source, start] = UOp(Op.VARIABLE, INDEX, (), Bounded(name, 0, size // unit)) * unit
         return simplify(index - start + self._offsets[source, start], self._simplified)
 
     def _compute(self, step: Step) -> UOp:

@@ -1,11 +1,32 @@
 """CUDA C, for the CUDA back end and `tgd.export_cuda`. It needs no header."""
 
+from collections.abc import Sequence
+
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.dots import join_dots, multiply_each_byte
 from tgd.compiler.render.dialects import Dialect
-from tgd.runtime.devices import CUDA_C
+from tgd.compiler.render.expressions import Speller
+from tgd.compiler.rewrite import PatternMatcher, UPat, rule
+from tgd.runtime.devices import CUDA_C, Target
+
+
+class _Speller(Speller):
+    def dot(self, node: UOp, operands: Sequence[str]) -> str:
+        total = "0"
+        for left, right in zip(operands[::2], operands[1::2]):
+            total = f"__dp4a({left}, {right}, {total})"
+        return total
+
+
+@rule(UPat(Op.DOT, name="dot"))
+def multiply_plainly_without_dp4a(ctx: Target, dot: UOp) -> UOp | None:
+    return None if "dp4a" in ctx.features else multiply_each_byte.replace(dot)
+
 
 CUDA = Dialect(
     format=CUDA_C,
-    kernel='extern "C" __global__ void ',
+    kernel='extern "C" {}__global__ void ',
     function="static __device__ ",
     prelude=(
         """typedef unsigned char uchar;
@@ -48,4 +69,8 @@ template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x ==
     computes_on_vectors=False,
     int8="signed char",  # on an Arm host, a plain one is unsigned
     wraps_shifts=False,
+    shuffle="__shfl_xor_sync(0xffffffffu, {value}, {mask})",
+    group_size="__launch_bounds__({items}) ",
+    speller=_Speller,
+    rules=PatternMatcher([join_dots, multiply_plainly_without_dp4a]),
 )

@@ -5,7 +5,7 @@ from tgd.runtime.devices import OPENCL_C
 
 OPENCL = Dialect(
     format=OPENCL_C,
-    kernel="__kernel void ",
+    kernel="{}__kernel void ",
     function="static ",
     prelude=(),
     float64=("#pragma OPENCL EXTENSION cl_khr_fp64 : enable",),

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 # The devices that each back end drives. The best comes first.
 KINDS = {"cpu": ("cpu",), "cuda": ("gpu",), "opencl": ("cpu", "gpu")}
-AUTOMATIC = ("cpu", "opencl")  # the others are used only by name
 
 
 def load(name: str) -> Backend:

@@ -49,18 +49,13 @@ def discover(backend: str, devices: Sequence[str] = (), cpu_devices: int = 0) ->
 
 def _probe(request: Request) -> tuple[Trying | Found | None, str]:
     """The probe's last message, and its last line on standard error."""
-    try:
-        done = subprocess.run(
-            python_command("tgd.runtime.backends.probe"),
-            input=msgspec.json.encode(request),
-            capture_output=True,
-            env=engine_environment(),
-            timeout=_PROBE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise DeviceError(
-            f"a driver did not answer in {_PROBE_SECONDS} s; pick others with --devices or --backend"
-        ) from None
-    lines, complaints = done.stdout.splitlines(), done.stderr.decode(errors="replace").splitlines()
+    command, pipe = python_command("tgd.runtime.backends.probe"), subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=engine_environment()) as probe:
+        try:
+            output, errors = probe.communicate(msgspec.json.encode(request), _PROBE_SECONDS)
+        except subprocess.TimeoutExpired as expired:
+            probe.kill()
+            output, errors = expired.output or b"", f"it did not answer in {_PROBE_SECONDS} s".encode()
+    lines, complaints = output.splitlines(), errors.decode(errors="replace").splitlines()
     last: Trying | Found | None = msgspec.json.Decoder(Trying | Found).decode(lines[-1]) if lines else None
-    return last, complaints[-1] if complaints else f"exit status {done.returncode}"
+    return last, complaints[-1] if complaints else f"exit status {probe.returncode}"

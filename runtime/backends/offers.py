@@ -26,3 +26,8 @@ class Offer(Struct, frozen=True):
 def usable_gpu_memory(total: int) -> int:
     """Contexts take some too: a client's engine and the spare have one each."""
     return total - min(total // 8, 1 << 30)
+
+
+def nvidia_card(number: int) -> str:
+    """An Offer's hardware. NVIDIA's driver lists the same cards, those of CUDA_VISIBLE_DEVICES, to CUDA and OpenCL."""
+    return f"nvidia {number}"

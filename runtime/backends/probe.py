@@ -28,7 +28,7 @@ class _Search:
     def __init__(self, request: Request, announce: Callable[[Trying], None]) -> None:
         self._request = request
         self._announce = announce
-        self._names = backends.AUTOMATIC if request.backend == "auto" else (request.backend,)
+        self._names = tuple(backends.KINDS) if request.backend == "auto" else (request.backend,)
         self._listed = functools.cache(self._list)
         self._best = functools.cache(self._find_best)
         self._problems: list[str] = []

@@ -1,4 +1,4 @@
-"""The CPU's kernels for attention and for quantised products, against PyTorch and gguf."""
+"""The kernels for attention and for quantised products, against PyTorch and gguf."""
 
 import gguf
 import numpy as np
@@ -14,9 +14,13 @@ from tgd.models.blocks import Packed, Rows, pack
 
 
 @pytest.fixture(scope="module", autouse=True)
-def native():
-    with tgd.local(backend="cpu") as cluster:
-        yield cluster
+def native(request):
+    """A cluster whose back end has these kernels."""
+    if request.config.getoption("device") and request.getfixturevalue("cluster").devices[0].backend == "cuda":
+        yield request.getfixturevalue("cluster")
+    else:
+        with tgd.local(backend="cpu") as cluster:
+            yield cluster
 
 
 @pytest.mark.parametrize(
@@ -111,15 +115,18 @@ def test_a_product_of_integers_is_that_of_the_numbers_that_they_stand_for(format
     assert np.isfinite(product(Tensor(x), rows.bind(3)).numpy()[0]).any(1).tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize(("format", "kernels"), [(None, 10), ("q4_0", 12)])
-def test_a_block_takes_few_kernels_for_a_token(tmp_path, monkeypatch, format, kernels):
+@pytest.mark.parametrize(("format", "kernels"), [(None, {"cpu": 10, "cuda": 12}), ("q4_0", {"cpu": 12, "cuda": 14})])
+def test_a_block_takes_few_kernels_for_a_token(native, tmp_path, monkeypatch, format, kernels):
     monkeypatch.setenv("TGD_HOME", str(tmp_path))
     save_tiny_model(tmp_path, hidden_size=64, intermediate_size=64, num_hidden_layers=2)
-    model, x = tgd.models.load(tmp_path, quantize=format), Tensor(np.ones((1, 1, 64), np.float32)).realize()
+    model, x = (
+        tgd.models.load(tmp_path, native.devices[:1], quantize=format),
+        Tensor(np.ones((1, 1, 64), np.float32)).realize(),
+    )
     counts = []
     for blocks in (model.blocks[:1], model.blocks):
         hidden = x
         for block, cache in zip(blocks, model.new_caches(48)):
             hidden = block(hidden, 3, cache)
         counts.append(len(hidden.schedule()))
-    assert counts[1] - counts[0] == kernels
+    assert counts[1] - counts[0] == kernels[native.devices[0].backend]

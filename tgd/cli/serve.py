@@ -28,7 +28,7 @@ def serve(
     ] = False,
     backend: Annotated[
         str | None,
-        Option(metavar="NAME", help="cpu, opencl or cuda. Default: $TGD_BACKEND, or auto, which picks cpu or opencl."),
+        Option(metavar="NAME", help="cpu, opencl or cuda. Default: $TGD_BACKEND, or auto, the best for each device."),
     ] = None,
     devices: Annotated[
         str, Option(metavar="LIST", help="Numbers, parts of names, gpu or cpu. Default: every GPU, or else the CPU.")

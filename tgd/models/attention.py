@@ -1,4 +1,4 @@
-"""Causal attention with a cache, in Tensor code, or on a CPU by kernels of its own."""
+"""Causal attention with a cache, in Tensor code, or by kernels of its own for a CPU or a CUDA card."""
 
 from __future__ import annotations
 
@@ -10,10 +10,15 @@ from typing import NamedTuple
 from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
 from tgd.compiler.ir.ops import Size
+from tgd.compiler.ir.uop import as_index
+from tgd.compiler.kernel.matmuls import FEW_ROWS
+from tgd.compiler.sizes import tidy, upper
 from tgd.models.kernels.prompt_attention import attend_many
 from tgd.models.kernels.token_attention import attend_one
-from tgd.models.kernels.writing import cpu_target, standing_for
-from tgd.runtime.devices import Target
+from tgd.models.kernels.warp_attention import attend_by_warps
+from tgd.models.kernels.writing import kernel_target, standing_for
+from tgd.runtime.devices import NATIVE_C, Target
+from tgd.runtime.dtypes import DType
 
 
 @dataclass
@@ -22,6 +27,7 @@ class Cache:
 
     keys: Tensor
     values: Tensor
+    prompt_type: DType | None = None  # the 16-bit float that a long prompt's products are made in, if not float32
 
 
 class Rotation(NamedTuple):
@@ -45,8 +51,12 @@ def attend(
     rotation: Rotation | None = None,
 ) -> Tensor:
     """Over (batch, length, heads, head size). Query heads may share key heads."""
-    if cache and (target := cpu_target(q, k, v, cache.keys, cache.values)):
-        return _by_kernels(q, k, v, _position(k, start, cache), cache, window, rotation, target)
+    if cache and (target := kernel_target(q, k, v, cache.keys, cache.values)):
+        position = _position(k, start, cache)
+        if target.format == NATIVE_C:
+            return _by_kernels(q, k, v, position, cache, window, rotation, target)
+        if k.shape[1] == 1:
+            return _by_warps(q, k, v, position, cache, window, rotation)
     return _by_operations(q, k, v, start, cache, window, rotation)
 
 
@@ -74,7 +84,7 @@ def _by_kernels(
     if length != 1:
         q = _enter(q, k, v, start, cache, rotation)
         mixed = attend_many(q.unflatten(2, (heads, -1)), cache.keys, cache.values, start, window, target).flatten(2)
-        return standing_for(mixed, lambda q, *kv: _by_scores(q, Cache(*kv), start, window), q, cache.keys, cache.values)
+        return _standing_for_scores(mixed, q, cache, start, window)
 
     def plainly(part: int, q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, *tables: Tensor) -> Tensor:
         own = Cache(keys, values)
@@ -88,6 +98,24 @@ def _by_kernels(
     cache.keys.replace(keys)
     cache.values.replace(values)
     return mixed
+
+
+def _by_warps(
+    q: Tensor, k: Tensor, v: Tensor, start: UOp, cache: Cache, window: int | None, rotation: Rotation | None
+) -> Tensor:
+    batch, _, heads, size = k.shape
+    q = _enter(q, k, v, start, cache, rotation)
+    mixed = attend_by_warps(q.reshape(batch, heads, -1, size), cache.keys, cache.values, start, window).reshape(
+        batch, 1, -1
+    )
+    return _standing_for_scores(mixed, q, cache, start, window)
+
+
+def _standing_for_scores(mixed: Tensor, q: Tensor, cache: Cache, start: UOp, window: int | None) -> Tensor:
+    def by_scores(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return _by_scores(q, Cache(keys, values), start, window)
+
+    return standing_for(mixed, by_scores, q, cache.keys, cache.values)
 
 
 def _by_operations(
@@ -109,12 +137,18 @@ def _enter(q: Tensor, k: Tensor, v: Tensor, start: Size, cache: Cache, rotation:
 
 def _by_scores(q: Tensor, cache: Cache, start: Size, window: int | None) -> Tensor:
     batch, length, heads, size = q.shape
-    end = start + length
+    # With this bound, a row of scores has the cache's length in memory, which is a round number.
+    end = tidy(as_index(start + length).minimum(upper(cache.keys.shape[2]))) if cache.prompt_type else start + length
+    half = cache.prompt_type if upper(length) > FEW_ROWS and not q.requires_grad else None
+
+    def times(left: Tensor, right: Tensor) -> Tensor:
+        return left.cast(half).dot(right.cast(half), left.dtype) if half else left @ right
+
     k, v = (x if x.shape[2] == end else x[:, :, :end] for x in (cache.keys, cache.values))
     q = q.transpose(1, 2).reshape(batch, k.shape[1], -1, length, size)
-    scores = q @ k.unsqueeze(2).transpose(-1, -2) / math.sqrt(int(size))
+    scores = times(q, k.unsqueeze(2).transpose(-1, -2)) / math.sqrt(int(size))
     if length != 1 or window:
-        age = Tensor.arange(start, end, device=q.device).unsqueeze(1) - Tensor.arange(end, device=q.device)
+        age = Tensor.arange(start, start + length, device=q.device).unsqueeze(1) - Tensor.arange(end, device=q.device)
         scores = ((age >= 0) & (age < window) if window else age >= 0).where(scores, -math.inf)
-    mixed = scores.softmax(-1) @ v.unsqueeze(2)
+    mixed = times(scores.softmax(-1), v.unsqueeze(2))
     return mixed.reshape(batch, heads, length, size).transpose(1, 2).flatten(2)

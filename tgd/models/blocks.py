@@ -7,15 +7,18 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Shape
+from tgd.compiler.ir.ops import Home, Shape
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.matmuls import FEW_ROWS, LEAST_TERMS, library_types
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.sizes import capacity
 from tgd.models.formats import BLOCK, FORMATS, NIBBLE_ZERO, pack
 from tgd.models.kernels.activations import Rounded, rounded
 from tgd.models.kernels.panels import Panels
-from tgd.models.kernels.writing import cpu_target, standing_for
+from tgd.models.kernels.writing import kernel_target, standing_for
 from tgd.nn.state import Repacked
 from tgd.runtime import dtypes
+from tgd.runtime.dtypes import DType
 
 __all__ = ["BLOCK", "FORMATS", "Matrix", "Packed", "Rows", "pack"]
 
@@ -24,7 +27,7 @@ __all__ = ["BLOCK", "FORMATS", "Matrix", "Packed", "Rows", "pack"]
 class Packed(Repacked):
     """A matrix of (outputs, inputs), or a stack of them. It is unpacked by the kernel that uses it.
 
-    Once it is repacked for a CPU, its scales and codes are views of the panels. If either is changed, the panels go.
+    Once it is repacked, its scales and codes are views of the panels. If either is changed, the panels go.
     """
 
     scales: Tensor
@@ -60,7 +63,7 @@ class Packed(Repacked):
         return {"scales": self.scales, "codes": self.codes}
 
     def repack(self) -> None:
-        if self.panels or not (target := cpu_target(self.codes, self.scales)):
+        if self.panels or not (target := kernel_target(self.codes, self.scales)):
             return
         self._views, self._code_type = [], self.codes.dtype
         self._panels = Panels.of(self.scales, self.codes, target.lanes)
@@ -98,18 +101,29 @@ class Rows:
 
     @cached_property
     def _rounded(self) -> Rounded | None:
-        is_suited = cpu_target(self._x, *([] if self._gains is None else [self._gains]))
-        return rounded(self._x, self._gains, self._eps) if is_suited else None
+        target = kernel_target(self._x, *([] if self._gains is None else [self._gains]))
+        return rounded(self._x, self._gains, self._eps, target) if target else None
 
     def times(self, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """For a matrix of (outputs, inputs)."""
-        if (product := self.times_panels(matrix)) is None:
+        product = self.times_packed(matrix) if isinstance(matrix, Packed) else self._in_halves(matrix)
+        if product is None:
             return self.floats.linear(matrix.T, bias)
         return product if bias is None else product + bias
 
-    def times_panels(self, matrix: Matrix) -> Tensor | None:
-        """The product in integers, with all of a stack's outputs side by side. None if it has to be in floats."""
-        if not (isinstance(matrix, Packed) and (panels := matrix.panels) and self._rounded):
+    def _in_halves(self, matrix: Matrix) -> Tensor | None:
+        """Many rows go to the tensor cores, rounded to 16 bits."""
+        rows, half = capacity(self._x.shape[:-1]), prompt_type(matrix, matrix.device)
+        if not half or rows <= FEW_ROWS or rows * capacity(matrix.shape) < LEAST_TERMS or self._x.requires_grad:
+            return None
+        weights = matrix.unpack() if isinstance(matrix, Packed) else matrix
+        return self.floats.cast(half).dot(weights.cast(half).flatten(0, -2).T, dtypes.float32)
+
+    def times_packed(self, matrix: Packed) -> Tensor | None:
+        """The product in 8 or 16 bits, with all of a stack's outputs side by side. None if it has to be in float32."""
+        if (product := self._in_halves(matrix)) is not None:
+            return product
+        if not ((panels := matrix.panels) and self._rounded):
             return None
         eps, inputs = self._eps, [self._x] if self._gains is None else [self._x, self._gains]
 
@@ -117,6 +131,14 @@ class Rows:
             return Rows(x, gains, eps).floats @ matrix.unpack().flatten(0, -2).T
 
         return standing_for(panels.multiply(self._rounded), in_floats, *inputs)
+
+
+def prompt_type(matrix: Matrix, home: Home) -> DType | None:
+    """The 16-bit float in which many rows are multiplied by such a matrix, if these devices' library has one."""
+    devices = home if isinstance(home, tuple) else (home,)
+    choices = (dtypes.bfloat16, dtypes.float16) if isinstance(matrix, Packed) else (matrix.dtype,)
+    taken = (dtype for dtype in choices if all(dtype in library_types(device.info.target) for device in devices))
+    return next((dtype for dtype in taken if dtype.is_half), None)
 
 
 def _unpacked(scales: Tensor, codes: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Size
 from tgd.models.attention import Cache, attend
-from tgd.models.blocks import Matrix
+from tgd.models.blocks import Matrix, prompt_type
 from tgd.models.weights import Home, place
 
 __all__ = ["Block", "Cache", "Decoder", "attend"]
@@ -70,4 +70,9 @@ class Decoder(ABC):
 
     def new_caches(self, capacity: int, batch: int = 1) -> list[Cache]:
         shape = (batch, self.cache_shape[0], capacity, self.cache_shape[1])
-        return [Cache(*(place(Tensor.empty(shape, device=b.device), b.device, 1) for _ in "kv")) for b in self.blocks]
+
+        def new_cache(home: Home) -> Cache:
+            keys, values = (place(Tensor.empty(shape, device=home), home, 1) for _ in "kv")
+            return Cache(keys, values, prompt_type(self.embedding, home))
+
+        return [new_cache(block.device) for block in self.blocks]

@@ -83,7 +83,7 @@ class Affine:
     def each(self, x: Tensor) -> list[Tensor]:
         """The results of several that are side by side."""
         weight, parts = self.weight, range(len(self.bias))
-        if (product := Rows(x).times_panels(weight)) is not None:
+        if isinstance(weight, Packed) and (product := Rows(x).times_packed(weight)) is not None:
             return [product.unflatten(-1, (len(parts), -1))[..., part, :] + self.bias[part] for part in parts]
         return [x.linear(weight[n].T if isinstance(weight, Packed) else weight[:, n], self.bias[n]) for n in parts]
 

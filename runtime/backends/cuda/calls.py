@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Mapping
+from typing import Any
 
+from tgd.runtime.backends.cuda.driver import cu
 from tgd.runtime.backends.cuda.module import Module, size_of
 from tgd.runtime.backends.interface import Frame, Step, grid_of
 from tgd.runtime.errors import DeviceError
@@ -27,10 +28,10 @@ _ALIGNMENT = 16
 
 
 class Call:
-    def __init__(self, step: Step, modules: Mapping[int, Module], copies: Module) -> None:
-        self.step = step
+    def __init__(self, step: Step, module: Module) -> None:
+        self.step, self._context = step, module.context
         self.launch = launch = _as_launch(step) if isinstance(step, Copy) else step
-        self.function = (copies if isinstance(step, Copy) else modules[step.program]).function(launch)
+        self.function = module.function(launch)
         self.block = (*launch.local_size, 1, 1)[:3]
         self.grid: tuple[int, ...] = ()  # in blocks; empty if there is nothing to do
         *self._offsets, size = itertools.accumulate((n + -n % _ALIGNMENT for n in map(size_of, launch.args)), initial=0)
@@ -39,6 +40,10 @@ class Call:
             *(ctypes.addressof(self._values) + at for at in self._offsets)
         )
         self.parameters = ctypes.addressof(self._pointers) if self._offsets else 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.grid
 
     def bind(self, frame: Frame) -> None:
         launch, (memories, offsets, sizes, values) = self.launch, frame
@@ -59,6 +64,12 @@ class Call:
         except ValueError as error:
             raise DeviceError(f"cannot launch {launch.name}: {error}") from None
         self.grid = (*(count for count, _ in blocks), 1, 1)[:3] if blocks else ()
+
+    def enqueue(self, stream: Any) -> None:
+        try:
+            self._context.call(cu.cuLaunchKernel, self.function, *self.grid, *self.block, 0, stream, self.parameters, 0)
+        except DeviceError as error:
+            raise DeviceError(f"{error}, for {self.launch.name} in {self.grid} blocks of {self.block}") from None
 
 
 def _as_launch(copy: Copy) -> Launch:

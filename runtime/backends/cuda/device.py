@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias, TypeGuard
 
 from tgd.runtime.backends import interface
 from tgd.runtime.backends.cuda import cubins
 from tgd.runtime.backends.cuda.calls import COPY_SOURCE, Call
-from tgd.runtime.backends.cuda.driver import Context, cu
+from tgd.runtime.backends.cuda.cublas import Blas
+from tgd.runtime.backends.cuda.driver import Context
 from tgd.runtime.backends.cuda.graph import Graph
-from tgd.runtime.backends.cuda.guest import Guest
+from tgd.runtime.backends.cuda.guest import Guest, GuestCall
 from tgd.runtime.backends.cuda.memory import Copier, Memory
 from tgd.runtime.backends.cuda.module import Module
+from tgd.runtime.backends.cuda.products import ProductCall, Products
 from tgd.runtime.backends.cuda.stream import Event, Fence, Stream
 from tgd.runtime.backends.interface import Frame, Step, Times
-from tgd.runtime.devices import CUDA_C, DeviceInfo
-from tgd.runtime.errors import DeviceError
-from tgd.runtime.wire.commands import Launch
+from tgd.runtime.devices import CUDA_C, MATMULS, DeviceInfo
+from tgd.runtime.wire.commands import Copy
+
+AnyCall: TypeAlias = Call | ProductCall | GuestCall
 
 
 class Device(interface.Device):
@@ -26,8 +31,15 @@ class Device(interface.Device):
     def __init__(self, context: Context, info: DeviceInfo) -> None:
         self.context, self.stream, self.is_profiling = context, Stream(context), False
         self._info, self._copier = info, Copier(context)
-        self._guest: Guest | None = None
         self._copies: Module = self.build(COPY_SOURCE, CUDA_C)
+
+    @cached_property
+    def _blas(self) -> Blas:
+        return Blas(self.context)
+
+    @cached_property
+    def _guest(self) -> Guest:
+        return Guest(self.context)
 
     def allocate(self, size: int) -> Memory:
         return Memory(self._copier, size)
@@ -35,11 +47,10 @@ class Device(interface.Device):
     def build(self, source: str, format: str) -> interface.Module:
         if format == CUDA_C:
             return Module(self.context, cubins.build(source, self._info.target.architecture))
-        self._guest = self._guest or Guest(self._info.name)
-        return self._guest.device.build(source, format)
+        return Products(self._blas, source) if format == MATMULS else self._guest.device.build(source, format)
 
     def launch(self, step: Step, modules: Mapping[int, Any], frame: Frame) -> Fence:
-        return self.run_each([self._call(step, modules)], modules, frame)
+        return self.run([self._call(step, modules)], modules, frame)
 
     def prepare(self, steps: Sequence[Step], modules: Mapping[int, Any]) -> interface.Executable:
         return _Prepared(self, [self._call(step, modules) for step in steps], modules)
@@ -53,56 +64,47 @@ class Device(interface.Device):
     def times(self, fences: Sequence[Any]) -> Times:
         return self.stream.times(fences)
 
-    def run_each(self, calls: Sequence[Call | Launch], modules: Mapping[int, Any], frame: Frame) -> Fence:
-        """With no graph, so that each can be timed. A Launch is one of OpenCL C."""
+    def run(self, parts: Sequence[AnyCall | Graph], modules: Mapping[int, Any], frame: Frame) -> Fence:
         marks: list[tuple[Event, Event] | None] = []
         try:
-            for call in calls:
-                if isinstance(call, Call):
-                    call.bind(frame)
-                    if not call.grid:
-                        marks.append(None)
-                        continue
-                start = self.stream.mark() if self.is_profiling else None
-                self._run(call, modules, frame)
+            for part in parts:
+                part.bind(frame)
+                start = self.stream.mark() if self.is_profiling and not part.is_empty else None
+                if not part.is_empty:
+                    part.enqueue(self.stream.handle)
                 marks.append((start, self.stream.mark()) if start else None)
         finally:
-            fence = self.stream.fence((frame, modules), marks)
+            fence = self.stream.fence((frame, modules, parts), marks)
         return fence
 
-    def _call(self, step: Step, modules: Mapping[int, Any]) -> Call | Launch:
-        if isinstance(step, Launch) and not isinstance(modules[step.program], Module):
-            return step
-        return Call(step, modules, self._copies)
-
-    def _run(self, call: Call | Launch, modules: Mapping[int, Any], frame: Frame) -> None:
-        if isinstance(call, Launch):
-            assert self._guest
-            self.context.call(cu.cuStreamSynchronize, self.stream.handle)
-            self._guest.run(call, modules, frame)
-            return
-        try:
-            sizes = *call.grid, *call.block, 0
-            self.context.call(cu.cuLaunchKernel, call.function, *sizes, self.stream.handle, call.parameters, 0)
-        except DeviceError as error:
-            raise DeviceError(f"{error}, for {call.launch.name} in {call.grid} blocks of {call.block}") from None
+    def _call(self, step: Step, modules: Mapping[int, Any]) -> AnyCall:
+        if isinstance(step, Copy):
+            return Call(step, self._copies)
+        if isinstance(module := modules[step.program], Module):
+            return Call(step, module)
+        return ProductCall(step, module) if isinstance(module, Products) else GuestCall(self._guest, step, modules)
 
 
 class _Prepared(interface.Executable):
-    def __init__(self, device: Device, calls: list[Call | Launch], modules: Mapping[int, Any]) -> None:
+    """One graph, unless there are calls that a graph cannot hold. Under a profile it is not used, so each is timed."""
+
+    def __init__(self, device: Device, calls: list[AnyCall], modules: Mapping[int, Any]) -> None:
         self._device, self._calls, self._modules = device, calls, modules
-        own = [call for call in calls if isinstance(call, Call)]
-        # One launch costs less than an update and a launch of a graph.
-        self._graph = Graph(device.context, own) if len(own) == len(calls) > 1 else None
+        self._parts: list[AnyCall | Graph] = []
+        for _, group in itertools.groupby(calls, _suits_graph):
+            run = list(group)
+            # One launch costs less than an update and a launch of a graph.
+            nodes = list(filter(_suits_graph, run))
+            self._parts += [Graph(device.stream, nodes)] if len(nodes) > 1 else run
 
     def bind(self, frame: Frame) -> None:
-        if self._graph and not self._device.is_profiling:
-            self._graph.bind(frame)
+        for part in () if self._device.is_profiling else self._parts:
+            if isinstance(part, Graph):
+                part.bind(frame)
 
     def launch(self, frame: Frame) -> Fence:
-        device = self._device
-        if self._graph is None or device.is_profiling:
-            return device.run_each(self._calls, self._modules, frame)
-        self._graph.bind(frame)
-        device.context.call(cu.cuGraphLaunch, self._graph.instance, device.stream.handle)
-        return device.stream.fence((frame, self))
+        return self._device.run(self._calls if self._device.is_profiling else self._parts, self._modules, frame)
+
+
+def _suits_graph(call: AnyCall) -> TypeGuard[Call | ProductCall]:
+    return isinstance(call, Call) or (isinstance(call, ProductCall) and call.is_fixed)

@@ -6,16 +6,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from tgd.runtime.backends.cuda.extras import EXTRAS
 from tgd.runtime.errors import DeviceError, OutOfMemory
 
-EXTRAS = "`pip install 'tgd[cuda13]'` for drivers from 580 and cards from Turing on, or else `'tgd[cuda12]'`"
 try:
     from cuda.bindings import driver as cu
     from cuda.bindings import nvrtc
+    from cuda.pathfinder import load_nvidia_dynamic_lib
 except ImportError:
     raise DeviceError(f"is not installed: {EXTRAS}") from None
 
-__all__ = ["EXTRAS", "Context", "call", "cu", "nvrtc"]
+__all__ = ["Context", "call", "cu", "load_nvidia_dynamic_lib", "nvrtc"]
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -35,11 +36,14 @@ class Context:
     """A card's primary context. Which one is current is a matter of each thread, so every call sees to that."""
 
     def __init__(self, ordinal: int) -> None:
-        self.card = call(cu.cuDeviceGet, ordinal)
+        self.ordinal, self.card = ordinal, call(cu.cuDeviceGet, ordinal)
         self.handle = call(cu.cuDevicePrimaryCtxRetain, self.card)
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def enter(self) -> None:
         call(cu.cuCtxSetCurrent, self.handle)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.enter()
         return call(function, *args)
 
     def new_stream(self) -> Any:

@@ -18,7 +18,7 @@ class Module:
     def __init__(self, context: Context, cubin: Cubin) -> None:
         handle = context.call(cu.cuModuleLoadData, cubin.code)
         context.release_with(self, cu.cuModuleUnload, handle)
-        self._sizes = cubin.kernels
+        self.context, self._sizes = context, cubin.kernels
         self._functions = {name: context.call(cu.cuModuleGetFunction, handle, name.encode()) for name in cubin.kernels}
 
     def function(self, launch: Launch) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tgd.runtime.backends import interface
-from tgd.runtime.backends.cuda.driver import Context, call, cu
+from tgd.runtime.backends.cuda.driver import Context, cu
 from tgd.runtime.backends.interface import Interval, Times
 from tgd.runtime.errors import DeviceError
 
@@ -31,6 +31,7 @@ class Stream:
         self.context, self.handle = context, context.new_stream()
         self.last: Fence | None = None
         self.waiter = ThreadPoolExecutor(1)
+        self.for_capture = context.new_stream()  # nothing runs on it
         self._idle = context.new_stream()  # for reading the card's clock
         self._running: deque[tuple[Event, object]] = deque()
 
@@ -65,7 +66,7 @@ class Stream:
         return Times(list(intervals), after - before + _RESOLUTION)
 
     def _is_over(self, event: Event) -> bool:
-        call(cu.cuCtxSetCurrent, self.context.handle)
+        self.context.enter()
         return bool(cu.cuEventQuery(event.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
 
 

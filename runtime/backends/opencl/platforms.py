@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from tgd.runtime.backends import host
 from tgd.runtime.backends.interface import Frame
-from tgd.runtime.backends.offers import Offer, usable_gpu_memory
+from tgd.runtime.backends.offers import Offer, nvidia_card, usable_gpu_memory
 from tgd.runtime.backends.opencl.caches import find_folder_for_pocl
 from tgd.runtime.backends.opencl.device import PROBE_SOURCE, Device
 from tgd.runtime.devices import IMAGE_WIDTH, OPENCL_C, DeviceInfo
@@ -40,7 +40,8 @@ def discover() -> list[Offer]:
             continue  # the loader was told of this driver twice
         with contextlib.suppress(cl.Error):
             for index, info in enumerate(map(_describe, platform.get_devices())):
-                hardware = "cpu" if info.kind == "cpu" else f"opencl {number} {index}"
+                card = nvidia_card(index) if info.compute_capability else f"opencl {number} {index}"
+                hardware = "cpu" if info.kind == "cpu" else card
                 offers.append(Offer(info, hardware, {"platform": number, "index": index, "shares_memory": False}))
     if not offers and (problem := find_folder_for_pocl()):
         raise DeviceError(f"lists no device, and {problem}")

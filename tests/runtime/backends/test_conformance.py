@@ -91,7 +91,7 @@ def bench(request, offers):
 
 
 def test_a_device_takes_the_format_of_its_target_and_opencl_c(bench):
-    assert {bench.info.target.format, OPENCL_C} == set(bench.info.formats)
+    assert {bench.info.target.format, OPENCL_C} <= set(bench.info.formats)
     assert bench.kernel.function.format == bench.info.target.format
 
 

@@ -10,12 +10,10 @@ import itertools
 import math
 import mmap
 import os
-import struct
 import threading
 import time
 from collections import deque
 from ctypes import c_char_p, c_int, c_uint
-from functools import partial
 from types import SimpleNamespace
 
 from support.stand_in import kernels
@@ -25,6 +23,7 @@ ATTRIBUTES = {1: 1024, 2: 1024, 3: 1024, 4: 64, 8: 48 << 10, 16: 2, 75: 8, 76: 0
 MAX_GRID = (2**31 - 1, 65535, 65535)
 CARDS = []
 _objects, _numbers, _thread, _pinned = {}, itertools.count(0x1000, 16), threading.local(), {}
+CAPTURING = []  # streams
 _libc = ctypes.CDLL(None)
 
 
@@ -32,6 +31,7 @@ class Status(enum.IntEnum):
     INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE, INVALID_DEVICE = 1, 2, 3, 100, 101
     INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND, NOT_READY = 201, 400, 500, 600
     ILLEGAL_ADDRESS, PEER_ACCESS_ALREADY_ENABLED, MISALIGNED_ADDRESS, LAUNCH_FAILED = 700, 704, 716, 719
+    ILLEGAL_STATE, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_WRONG_THREAD = 401, 900, 901, 908
 
 
 class Refusal(Exception):
@@ -58,22 +58,22 @@ def _stack():
     return _thread.__dict__.setdefault("contexts", [])
 
 
-def _context():
+def current_context():
     """The current one. After a fault, every call in it gives that fault."""
     require(_stack(), Status.INVALID_CONTEXT)
     require(not _stack()[-1].fault, _stack()[-1].fault)
     return _stack()[-1]
 
 
-def _new(out, kind, **fields):
-    _objects[number := next(_numbers)] = made = SimpleNamespace(kind=kind, context=_context(), **fields)
+def new(out, kind, **fields):
+    _objects[number := next(_numbers)] = made = SimpleNamespace(kind=kind, context=current_context(), **fields)
     _put(out, number)
     return made
 
 
-def _find(handle, kind):
+def find(handle, kind):
     found = _objects.get(handle)
-    require(found and found.kind == kind and found.context is _context(), Status.INVALID_HANDLE)
+    require(found and found.kind == kind and found.context is current_context(), Status.INVALID_HANDLE)
     return found
 
 
@@ -82,14 +82,34 @@ def _card(ordinal):
     return CARDS[ordinal]
 
 
-def _is_within(regions, address, size):
+def is_within(regions, address, size):
     return any(start <= address and address + size <= start + length for start, length in regions.items())
 
 
+def enqueue(handle, *work):
+    stream = find(handle, "stream")
+    require(not (stream.capture and stream.capture.is_invalid), Status.CAPTURE_INVALIDATED)
+    (stream.capture.work if stream.capture else stream.work).extend(work)
+
+
+def _invalidate(streams):
+    for stream in streams:
+        stream.capture.is_invalid = True
+    require(not streams, Status.CAPTURE_UNSUPPORTED)
+
+
+def forbid_during_capture():
+    """For a call that may wait for the card. A global capture forbids it to all threads, and a local one to its own."""
+    own = threading.get_ident()
+    _invalidate([s for s in CAPTURING if s.capture.mode == 0 or (s.capture.mode, s.capture.thread) == (1, own)])
+
+
 def _drain(stream, until=lambda: False):
+    _invalidate([stream] if stream.capture else [])
+    forbid_during_capture()
     while stream.work and not stream.context.fault and not until():
         stream.work.popleft()()
-    _context()
+    current_context()
 
 
 # Cards and contexts.
@@ -156,16 +176,17 @@ def cuCtxPopCurrent(out):
 
 
 def cuCtxEnablePeerAccess(handle, flags: c_uint):
-    require(flags == 0 and _context_of(handle) is not _context())
-    require(handle not in _context().peers, Status.PEER_ACCESS_ALREADY_ENABLED)
-    _context().peers.add(handle)
+    require(flags == 0 and _context_of(handle) is not current_context())
+    require(handle not in current_context().peers, Status.PEER_ACCESS_ALREADY_ENABLED)
+    current_context().peers.add(handle)
 
 
 # Memory.
 
 
 def cuMemAlloc(out, size):
-    context = _context()
+    context = current_context()
+    forbid_during_capture()
     require(size)
     require(sum(context.memory.values()) + size <= MEMORY, Status.OUT_OF_MEMORY)
     pages = mmap.mmap(-1, (usable := size + -size % mmap.PAGESIZE) + mmap.PAGESIZE, mmap.MAP_PRIVATE)
@@ -178,15 +199,16 @@ def cuMemAlloc(out, size):
 
 
 def cuMemFree(address):
-    require(_context().memory.pop(address, None))
-    pages, start = _context().maps[address]
+    forbid_during_capture()
+    require(current_context().memory.pop(address, None))
+    pages, start = current_context().maps[address]
     pages.madvise(mmap.MADV_DONTNEED)
     _libc.mprotect(ctypes.c_ulong(start), ctypes.c_ulong(len(pages)), 0)
 
 
 def cuMemHostAlloc(out, size, flags: c_uint):
     memory = ctypes.create_string_buffer(size)
-    _context().maps[address := ctypes.addressof(memory)] = memory
+    current_context().maps[address := ctypes.addressof(memory)] = memory
     _pinned[address] = size
     _put(out, address)
 
@@ -197,22 +219,22 @@ def cuMemFreeHost(address):
 
 def _copy(stream, target, target_regions, source, source_regions, size):
     def is_valid():
-        return _is_within(target_regions, target, size) and _is_within(source_regions, source, size)
+        return is_within(target_regions, target, size) and is_within(source_regions, source, size)
 
     def run():
         assert is_valid(), "memory was freed under a copy"
         ctypes.memmove(target, source, size)
 
     require(is_valid())  # the real driver takes pageable memory too, and then does not overlap
-    _find(stream, "stream").work.append(run)
+    enqueue(stream, run)
 
 
 def cuMemcpyHtoDAsync(target, source, size, stream):
-    _copy(stream, target, _context().memory, source, _pinned, size)
+    _copy(stream, target, current_context().memory, source, _pinned, size)
 
 
 def cuMemcpyDtoHAsync(target, source, size, stream):
-    _copy(stream, target, _pinned, source, _context().memory, size)
+    _copy(stream, target, _pinned, source, current_context().memory, size)
 
 
 def cuMemcpyPeerAsync(target, target_context, source, source_context, size, stream):
@@ -224,78 +246,78 @@ def cuMemcpyPeerAsync(target, target_context, source, source_context, size, stre
 
 def cuStreamCreate(out, flags: c_uint):
     require(flags in (0, 1))
-    _new(out, "stream", work=deque())
+    new(out, "stream", work=deque(), capture=None)
 
 
 def cuStreamSynchronize(stream):
-    _drain(_find(stream, "stream"))
+    _drain(find(stream, "stream"))
 
 
 def cuEventCreate(out, flags: c_uint):
     require(flags < 8)
-    _new(out, "event", is_timed=not flags & 2, stream=None, time=None, was_asked=False)
+    new(out, "event", is_timed=not flags & 2, stream=None, time=None, was_asked=False)
 
 
 def cuEventRecord(handle, stream):
-    event = _find(handle, "event")
-    event.stream, event.time = _find(stream, "stream"), None
+    event = find(handle, "event")
+    event.stream, event.time = find(stream, "stream"), None
+    assert not event.stream.capture, "an event in a capture cannot be waited for"
     event.stream.work.append(lambda: setattr(event, "time", time.monotonic_ns()))
 
 
 def cuEventSynchronize(handle):
-    if (event := _find(handle, "event")).stream:
+    if (event := find(handle, "event")).stream:
         _drain(event.stream, lambda: event.time)
 
 
 def cuEventQuery(handle):
     """It is never ready when it is first asked, unless something has waited for it."""
-    event = _find(handle, "event")
+    event = find(handle, "event")
     is_ready, event.was_asked = event.time or event.was_asked, True
     require(is_ready, Status.NOT_READY)
     cuEventSynchronize(handle)
 
 
 def cuEventElapsedTime(out, first, second):
-    start, end = events = [_find(handle, "event") for handle in (first, second)]
+    start, end = events = [find(handle, "event") for handle in (first, second)]
     require(all(event.is_timed and event.stream for event in events), Status.INVALID_HANDLE)
     require(start.time and end.time, Status.NOT_READY)
     _put(out, (end.time - start.time) / 1e6, ctypes.c_float)
 
 
-def _destroy(kind, handle):
-    _find(handle, kind).is_gone = True
+def destroy(kind, handle):
+    find(handle, kind).is_gone = True
     del _objects[handle]
 
 
 def cuEventDestroy(handle):
-    _destroy("event", handle)
+    destroy("event", handle)
 
 
 # Kernels.
 
 
 def cuModuleLoadData(out, image):
-    _new(out, "module", kernels=kernels.Kernels(kernels.source_file(image)), is_gone=False)
+    new(out, "module", kernels=kernels.Kernels(kernels.source_file(image)), is_gone=False)
 
 
 def cuModuleUnload(handle):
-    _destroy("module", handle)
+    destroy("module", handle)
 
 
 def cuModuleGetFunction(out, handle, name: c_char_p):
-    module = _find(handle, "module")
-    _new(out, "function", module=module, name=name.decode())
+    module = find(handle, "module")
+    new(out, "function", module=module, name=name.decode())
 
 
-def _kernel(handle, grid, block, shared, parameters, extra):
+def kernel(handle, grid, block, shared, parameters, extra):
     """What runs the kernel. The arguments are copied now."""
-    function = _find(handle, "function")
+    function = find(handle, "function")
     module, context = function.module, function.context
     require(not module.is_gone, Status.INVALID_HANDLE)
     require(all(0 < size <= limit for size, limit in zip(grid, MAX_GRID)))
-    require(
-        all(0 < size <= ATTRIBUTES[2 + axis] for axis, size in enumerate(block)) and math.prod(block) <= ATTRIBUTES[1]
-    )
+    require(all(0 < size <= ATTRIBUTES[2 + axis] for axis, size in enumerate(block)))
+    require(math.prod(block) <= module.kernels.bounds.get(function.name, ATTRIBUTES[1]))
     sizes = module.kernels.sizes(function.name)
     require(not shared and not extra and (parameters or not sizes))
     pointers = (ctypes.c_ulong * len(sizes)).from_address(parameters) if sizes else ()
@@ -322,55 +344,4 @@ def cuLaunchKernel(
     parameters,
     extra,
 ):
-    _find(stream, "stream").work.append(_kernel(function, (x, y, z), (i, j, k), shared, parameters, extra))
-
-
-# Graphs.
-
-
-def _node_kernel(address):
-    function, *sizes, shared, parameters, extra = struct.unpack("@L7ILL", ctypes.string_at(address, 56))
-    return _kernel(function, sizes[:3], sizes[3:], shared, parameters, extra)
-
-
-def cuGraphCreate(out, flags: c_uint):
-    require(flags == 0)
-    _new(out, "graph", nodes=[], is_gone=False)
-
-
-def cuGraphAddKernelNode(out, handle, dependencies, count, parameters):
-    graph, earlier = _find(handle, "graph"), (ctypes.c_ulong * count).from_address(dependencies) if count else ()
-    after = [_find(node, "node") for node in earlier]
-    require(all(node.graph is graph for node in after))
-    depth = 1 + max((node.depth for node in after), default=0)
-    graph.nodes.append(_new(out, "node", graph=graph, depth=depth, run=_node_kernel(parameters)))
-
-
-def cuGraphInstantiateWithFlags(out, handle, flags):
-    """Nodes that need not wait for each other run in the opposite order to that in which they were added."""
-    nodes = sorted(_find(handle, "graph").nodes, key=lambda node: -node.depth)[::-1]
-    _new(out, "instance", runs={id(node): node.run for node in nodes}, disabled=set(), nodes=nodes)
-
-
-def _node_of(instance, handle):
-    node = _find(handle, "node")
-    require(id(node) in instance.runs and not node.graph.is_gone)
-    return id(node)
-
-
-def cuGraphExecKernelNodeSetParams(handle, node, parameters):
-    instance = _find(handle, "instance")
-    instance.runs[_node_of(instance, node)] = _node_kernel(parameters)
-
-
-def cuGraphNodeSetEnabled(handle, node, is_enabled: c_uint):
-    instance = _find(handle, "instance")
-    (instance.disabled.discard if is_enabled else instance.disabled.add)(_node_of(instance, node))
-
-
-def cuGraphLaunch(handle, stream):
-    instance = _find(handle, "instance")
-    _find(stream, "stream").work.extend([run for node, run in instance.runs.items() if node not in instance.disabled])
-
-
-cuGraphDestroy, cuGraphExecDestroy = partial(_destroy, "graph"), partial(_destroy, "instance")
+    enqueue(stream, kernel(function, (x, y, z), (i, j, k), shared, parameters, extra))

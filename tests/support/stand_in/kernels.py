@@ -14,6 +14,7 @@ import ziglang
 from tgd.runtime import settings
 
 HEADER = Path(__file__).with_name("cuda_on_cpu.h").read_text()
+_KERNEL = re.compile(r'extern "C" (?:__launch_bounds__\((\d+)\) )?__global__ void (\w+)')
 _INSTRUCTIONS = {
     r'__asm__\("cvt\.f32\.f16 .*?\(x\)\);': "y = __builtin_bit_cast(_Float16, x);",
     r'__asm__\("cvt\.rn\.f16\.f32 .*?\(x\)\);': "y = __builtin_bit_cast(unsigned short, (_Float16)x);",
@@ -22,24 +23,9 @@ _INSTRUCTIONS = {
 
 def compile_library(source, language, path, *flags):
     """An access at an address that is no multiple of its size traps. A plain char is unsigned, as on Arm hosts."""
-    command = [
-        Path(ziglang.__file__).with_name("zig"),
-        "cc",
-        "--target=native-linux",
-        "-mcpu=native",
-        "-O1",
-        "-w",
-        "-fPIC",
-    ]
-    command += [
-        "-shared",
-        "-nostdlib",
-        "-nostdinc",
-        "-fno-stack-protector",
-        "-fno-strict-aliasing",
-        "-g0",
-        "-funsigned-char",
-    ]
+    command = [Path(ziglang.__file__).with_name("zig"), "cc", "--target=native-linux", "-mcpu=native", "-O1", "-w"]
+    command += ["-fPIC", "-shared", "-nostdlib", "-nostdinc", "-fno-stack-protector", "-fno-strict-aliasing"]
+    command += ["-g0", "-funsigned-char"]
     command += ["-fno-sanitize=all", "-fsanitize=alignment", "-fsanitize-trap=alignment", *flags]
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"source.{language}")).write_text(source)
@@ -77,12 +63,13 @@ def keep_sources(nvrtc):
 class Kernels:
     def __init__(self, path):
         source = path.read_text()
-        self.names = re.findall(r'extern "C" __global__ void (\w+)', source)
+        found = _KERNEL.findall(source)
+        self.names, self.bounds = [name for _, name in found], {name: int(most) for most, name in found if most}
         if not (library := path.with_suffix(f".{hashlib.sha256(HEADER.encode()).hexdigest()[:8]}.so")).exists():
             for pattern, replacement in _INSTRUCTIONS.items():
                 source = re.sub(pattern, replacement, source)
-            parts = source.split('extern "C" __global__ void ')[1:]
-            exports = [f"EXPORT({name}, {int('__syncthreads' in part)})" for name, part in zip(self.names, parts)]
+            parts = _KERNEL.split(source)[3::3]
+            exports = [f"EXPORT({name}, {int('sync' in part)})" for name, part in zip(self.names, parts)]
             flags = "-std=c++17", "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-Wno-c++11-narrowing"
             draft = library.with_suffix(f".{os.getpid()}.so")
             compile_library("\n".join([HEADER, source, *exports]), "cpp", draft, *flags)
@@ -94,7 +81,7 @@ class Kernels:
         return sizes[: sizes[:].index(0)]
 
     def run(self, name, arguments, grid, block):
-        """Returns 0, -1 if threads disagree on their barriers, or the signal of a fault."""
+        """Returns 0, -1 if threads disagree on their barriers or shuffles, or the signal of a fault."""
         copies = [ctypes.create_string_buffer(argument, max(len(argument), 32)) for argument in arguments]
         pointers = (ctypes.c_void_p * len(copies))(*map(ctypes.addressof, copies))
         return getattr(self._library, f"run_{name}")(pointers, (ctypes.c_uint * 6)(*grid, *block))

@@ -6,12 +6,15 @@ import functools
 from typing import NamedTuple
 
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.ops import Op, Opt, OptOps
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.groups import WARP
 from tgd.models.formats import BLOCK, NIBBLE_ZERO
 from tgd.models.kernels.writing import Ranges, as_written, at, retyped
 from tgd.runtime import dtypes
+from tgd.runtime.devices import CUDA_C, Target
 
+_GROUP = 256
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _ROUNDER_BITS = 0x4B400000
 _LEAST_PEAK = 1e-30  # whose inverse is still finite
@@ -22,24 +25,27 @@ class Rounded(NamedTuple):
     factors: Tensor  # (..., blocks, 2): each block's scale, and its product with 4-bit weights of code 0
 
 
-def rounded(x: Tensor, gains: Tensor | None = None, eps: float = 0.0) -> Rounded:
+def rounded(x: Tensor, gains: Tensor | None, eps: float, target: Target) -> Rounded:
     """Along the last axis. Given `gains`, it is `x.rmsnorm(eps=eps) * gains` that is rounded."""
     inputs = [tensor.unflatten(-1, (-1, BLOCK)) for tensor in (x.float(), gains) if tensor is not None]
     shape = inputs[0].shape[:-1]
     codes = Tensor.empty(*shape, BLOCK // 4, dtype=dtypes.int32, device=x.device)
     factors = Tensor.empty(*shape, 2, device=x.device)
-    return Rounded(*codes.custom_kernel(factors, *inputs, fxn=functools.partial(_round, eps=eps))[:2])
+    kernel = functools.partial(_round, eps=eps, is_shared=target.format == CUDA_C)
+    return Rounded(*codes.custom_kernel(factors, *inputs, fxn=kernel)[:2])
 
 
 @functools.lru_cache(64)
-def _round(codes: UOp, factors: UOp, x: UOp, gains: UOp | None = None, *, eps: float) -> UOp:
+def _round(codes: UOp, factors: UOp, x: UOp, gains: UOp | None = None, *, eps: float, is_shared: bool) -> UOp:
+    """A work-item takes each row, or the work-items of a group share it."""
     new, (*rows, blocks, _) = Ranges(), x.shape
     row, block = new.grid(*rows), new.loop(blocks)
-    place, places = new.vectors(BLOCK)
+    (place, places), loops = new.vectors(BLOCK), [block]
     value, norm = at(x, *row, block, place), UOp.const(dtypes.float32, 1)
     if gains is not None:
         value *= at(gains, block, place).cast(dtypes.float32)
         term = at(x, *row, each := new.loop(blocks), place)
+        loops.append(each)
         norm = 1 / ((term * term).reduce(each, *places) / (int(blocks) * BLOCK) + eps).sqrt()
     # As integers, sizes compare in one instruction, and a NaN is the greatest.
     peak = (value.bitcast(dtypes.int32) & 0x7FFFFFFF).reduce(*places, op=Op.MAX).bitcast(dtypes.float32)
@@ -50,4 +56,6 @@ def _round(codes: UOp, factors: UOp, x: UOp, gains: UOp | None = None, *, eps: f
         at(factors, *row, block, 0).store(scale),
         at(factors, *row, block, 1).store(scale * (code.reduce(*places) * -NIBBLE_ZERO)),
     )
-    return as_written(stores.end(*row, block), "round")
+    items = min(-(-int(blocks) // WARP) * WARP, _GROUP)
+    opts = [Opt(OptOps.GROUP, loop.arg.number, items) for loop in loops if is_shared and blocks != 1]
+    return as_written(stores.end(*row, block), "round", *opts)

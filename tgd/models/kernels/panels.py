@@ -1,7 +1,8 @@
-"""A quantised matrix laid out for a CPU, and its product with activations of 8 bits.
+"""A quantised matrix laid out for its device, and its product with activations of 8 bits.
 
 A panel is as many rows as a vector has lanes. Each vector of it holds four bytes from each row, so a dot product
 instruction works on all of them at once, nothing is summed across lanes, and a thread reads one stream of memory.
+A GPU has one lane, so its rows stay as they are.
 """
 
 from __future__ import annotations
@@ -63,8 +64,9 @@ def _repacked(rows: Tensor, dtype: DType, lanes: int) -> Tensor:
         rows = rows.flatten(0, -3).pad(((0, padding), None, None))
     shape = (count + padding) // lanes, blocks, size * rows.dtype.itemsize // dtype.itemsize, lanes
     panels = Tensor.from_buffer(rows.buffer, (shape[0], product(shape[1:])), dtype)
-    panels = panels.custom_kernel(fxn=functools.partial(_transpose, lanes=lanes))[0].reshape(shape)
-    return panels.realize().requires_grad_(False)
+    if lanes > 1:
+        [panels] = panels.custom_kernel(fxn=functools.partial(_transpose, lanes=lanes))
+    return panels.reshape(shape).realize().requires_grad_(False)
 
 
 @functools.lru_cache(64)

@@ -11,20 +11,20 @@ from collections.abc import Callable
 from tgd.client.cluster import Device
 from tgd.client.lazy.values import Twin, is_computed, mark, reshaped
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import VOID, AxisType, KernelInfo, Op, Size
+from tgd.compiler.ir.ops import VOID, AxisType, KernelInfo, Op, Opt, Size
 from tgd.compiler.ir.uop import UOp, as_index, base_of
 from tgd.compiler.schedule.indexing import offset
 from tgd.runtime import dtypes
-from tgd.runtime.devices import NATIVE_C, Target
+from tgd.runtime.devices import CUDA_C, NATIVE_C, Target
 from tgd.runtime.dtypes import DType
 
 _WIDEST = 16  # lanes. The C compiler splits a vector that is wider than the CPU's
 
 
-def cpu_target(*tensors: Tensor) -> Target | None:
-    """That of the tensors' device, if these kernels suit it. They run on one CPU, and not in training."""
+def kernel_target(*tensors: Tensor) -> Target | None:
+    """That of the tensors' device, if these kernels suit it. They run on one CPU or CUDA card, and not in training."""
     device = tensors[0].device
-    is_suited = isinstance(device, Device) and device.info.target.format == NATIVE_C
+    is_suited = isinstance(device, Device) and device.info.target.format in (NATIVE_C, CUDA_C)
     return device.info.target if is_suited and not any(tensor.requires_grad for tensor in tensors) else None
 
 
@@ -61,6 +61,10 @@ class Ranges:
     def grid(self, *extents: Size) -> list[UOp]:
         return [UOp.range(extent, next(self._numbers), AxisType.GLOBAL) for extent in extents]
 
+    def items(self, *extents: int) -> list[UOp]:
+        """Those of a work-group. Neighbours differ in the first."""
+        return [UOp.range(extent, next(self._numbers), AxisType.LOCAL) for extent in extents]
+
     def loop(self, extent: Size) -> UOp:
         return UOp.range(extent, next(self._numbers), AxisType.LOOP)
 
@@ -95,5 +99,5 @@ def retyped(pointer: UOp, dtype: DType) -> UOp:
     return UOp(Op.RESHAPE, dtype, (UOp(Op.PARAM, dtype, (), param._replace(size=size)),), (*outer, last))
 
 
-def as_written(effect: UOp, name: str) -> UOp:
-    return effect.sink(KernelInfo(name, opts=()))
+def as_written(effect: UOp, name: str, *opts: Opt) -> UOp:
+    return effect.sink(KernelInfo(name, opts))
