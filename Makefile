@@ -6,12 +6,14 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 THROUGH_OPENCL := client/tensor client/test_custom_kernels.py client/test_profile.py client/test_raw.py \
 	client/test_schedules.py compiler/test_cpu.py compiler/test_fuzz.py daemon/test_faults.py daemon/test_fuzz.py \
 	models/test_families.py models/test_quantized.py
-QUICK_CUDA := cuda/test_cuda_backend.py runtime/backends/test_conformance.py
-THROUGH_CUDA := $(QUICK_CUDA) client/tensor client/test_jit.py client/test_variables.py
+CUDA_TESTS := $(shell cat tests/cuda/suite.txt)
+# With no card, a stand-in for NVIDIA's driver runs the kernels on the CPU.
+STAND_IN := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),,$(CURDIR)/build/stand-in)
+ON_CUDA := TGD_BACKEND=cuda $(if $(STAND_IN),LD_LIBRARY_PATH=$(STAND_IN) STAND_IN_SOURCES=$(STAND_IN)/sources PYTHONPATH=$(CURDIR)/tests)
 # Tests and benchmarks start many processes, and each would compile all of tgd anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-opencl test-cuda test-slow soak lint bench peers clean
+.PHONY: run test test-opencl test-cuda gpu-check stand-in test-slow soak lint bench peers clean
 
 run: .venv/installed
 	$(BIN)/tgd generate $(MODEL) "The capital of France is" --local 2
@@ -23,11 +25,16 @@ test: .venv/installed-dev
 test-opencl: .venv/installed-dev
 	TGD_BACKEND=opencl $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(addprefix tests/,$(THROUGH_OPENCL))
 
-# The same on the CUDA back end. With no card, a stand-in for NVIDIA's driver runs the kernels on the CPU.
-test-cuda: .venv/installed-dev
-	PYTHONPATH=tests $(BIN)/python -m support.stand_in build/stand-in
-	nvidia-smi --list-gpus >/dev/null 2>&1 || export LD_LIBRARY_PATH=$(CURDIR)/build/stand-in PYTHONPATH=$(CURDIR)/tests; \
-	TGD_BACKEND=cuda $(BIN)/pytest -q --numprocesses 2 --dist loadfile --device 0 $(addprefix tests/,$(THROUGH_CUDA))
+# The same on the CUDA back end. What the stand-in has run is then built for the other generations of cards.
+test-cuda: stand-in
+	$(ON_CUDA) $(BIN)/pytest -q --numprocesses 2 --dist loadfile --device 0 $(addprefix tests/,$(CUDA_TESTS))
+	$(if $(STAND_IN),$(ON_CUDA) $(BIN)/python -m support.building $(STAND_IN)/sources)
+
+gpu-check: stand-in
+	$(ON_CUDA) $(BIN)/python -m benchmarks.gpu_check $(if $(STAND_IN),--toy)
+
+stand-in: .venv/installed-dev
+	$(if $(STAND_IN),rm -rf $(STAND_IN) && PYTHONPATH=tests $(BIN)/python -m support.stand_in $(STAND_IN))
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow

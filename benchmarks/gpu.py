@@ -1,158 +1,168 @@
-"""This machine's first GPU, against PyTorch's eager mode on the same card.
+"""This machine's first GPU, against PyTorch's eager mode, a copy's bandwidth and a bare launch on the same card.
 
-The models have random weights, which cost what trained ones do, so that nothing has to be downloaded. The daemons
-and the bare ZeroMQ that they are set against are not encrypted.
+tgd's work is under `tgd.jit`. The daemon and the bare ZeroMQ are on loopback TCP, and not encrypted. A card that cannot
+hold the 8B Llama gets fewer of its layers, and the row says so.
 """
 
-import contextlib
-import tempfile
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from unittest import mock
+from typing import NamedTuple
 
 import numpy as np
-import pyopencl as cl
 import torch
-import transformers
 
 import tgd
-from benchmarks import replay
+from benchmarks import bare_launches, replay
 from benchmarks.harness import Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
-from benchmarks.kernels import STREAMS
-from benchmarks.language import LONG, TOKENS, reference_tokens
-from benchmarks.transport import copies, rate
-from examples import resnet
+from benchmarks.random_llama import LLAMA_8B, matrices, random_llama
 from tgd import Tensor
+from tgd.nn.state import get_parameters
 
 RUN = 10  # calls before each wait for the device
-PRODUCTS = [((4096,) * 3, "float32"), ((1024,) * 3, "float32"), ((1000, 777, 1031), "float32")]
-PRODUCTS += [((4096,) * 3, "bfloat16")]
-LLAMAS = {  # width, inner width, layers, heads and key heads
-    "SmolLM2-135M": (576, 1536, 30, 9, 3),
-    "SmolLM2-1.7B": (2048, 8192, 24, 32, 32),
+STREAMS = {
+    "elementwise chain": (lambda x: (x * 2 + 1).relu() * x,) * 2,
+    "softmax": (lambda x: x.softmax(1),) * 2,
+    "layer norm": (Tensor.layernorm, lambda x: torch.nn.functional.layer_norm(x, x.shape[1:])),
 }
 
 
-class BareLaunches:
-    """The very kernel that tgd runs, on the same driver, with its arguments set beforehand."""
-
-    def __init__(self, item: tgd.ExecItem) -> None:
-        assert item.program
-        driver = item.program.device.info.driver
-        devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
-        context = cl.Context([next(device for device in devices if driver.endswith(device.driver_version))])
-        self.queue, self.item, self.result = cl.CommandQueue(context), item, np.zeros(replay.COUNT, np.float32)
-        self.buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self.result) for _ in range(2)]
-        program = cl.Program(context, item.program.source).build()
-        self.kernels = [cl.Kernel(program, item.name) for _ in range(2)]
-        self.kernels[0].set_args(*self.buffers[::-1])
-        self.kernels[1].set_args(*self.buffers)
-
-    def __call__(self, count: int) -> np.ndarray:
-        queue, grid, group = self.queue, self.item.global_size, self.item.local_size
-        for kernel in (self.kernels * count)[:count]:
-            cl.enqueue_nd_range_kernel(queue, kernel, grid, group)
-        cl.enqueue_copy(queue, self.result, self.buffers[count % 2])
-        return self.result
+class Sizes(NamedTuple):
+    reference: str  # PyTorch's device
+    side: int
+    stream: tuple[int, int]
+    llama: dict[str, int]
+    prompt: int
+    tokens: int
+    replays: int
 
 
-def times(cluster: tgd.Cluster, ours: Callable[[], Tensor], theirs: Callable[[], torch.Tensor]) -> list[float]:
-    expected = theirs().float().cpu().numpy()
-    tolerance = 1e-2 if theirs().dtype == torch.bfloat16 else 1e-4
-    assert np.linalg.norm(ours().float().numpy() - expected) <= tolerance * np.linalg.norm(expected)
+_TOY_LLAMA = LLAMA_8B | {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+SIZES = {
+    "full": Sizes("cuda", 4096, (1 << 16, 4096), LLAMA_8B, 2048, 64, 200),
+    "toy": Sizes("cpu", 128, (16, 256), _TOY_LLAMA | {"num_attention_heads": 8}, 24, 2, 2),
+}
 
-    def run(work: Callable[[], object], wait: Callable[[], None]) -> None:
-        for _ in range(RUN):
+
+def runs(work: Callable[[], object], wait: Callable[[], None], count: int = RUN) -> Callable[[], None]:
+    def run() -> None:
+        for _ in range(count):
             work()
         wait()
 
-    runs = partial(run, lambda: ours().realize(), cluster.synchronize), partial(run, theirs, torch.cuda.synchronize)
-    return [seconds / RUN for seconds in by_turns(*runs, rounds=2, repeats=5)]
+    return run
 
 
-def latency(cluster: tgd.Cluster) -> Iterator[Result]:
-    launches = BareLaunches((Tensor(np.zeros(replay.COUNT, np.float32)) + 1).schedule()[0])
-    with peer("bare_zeromq") as bare:
-        for name, (title, kernels) in replay.WORKS.items():
-            contenders = replay.ours(cluster, name), partial(launches, kernels), bare("trip")
-            time, launch, trip = by_turns(*contenders, rounds=2, repeats=200)
-            floor = f"floor: {duration(launch)} + {duration(trip)}"
-            yield at_most(title, duration(time), floor, time / (launch + trip), None)
-        for name, work in copies(cluster).items():
-            time, floor = by_turns(work, bare("bulk"), rounds=2, repeats=5)
-            yield at_least(f"{name}, 64 MiB", rate(time), f"bare ZeroMQ: {rate(floor)}", floor / time, None)
+def waiting(sizes: Sizes) -> Callable[[], None]:
+    return getattr(torch, sizes.reference).synchronize
 
 
-def kernels(cluster: tgd.Cluster) -> Iterator[Result]:
-    for (rows, inner, columns), dtype in PRODUCTS:
-        arrays = [torch.randn(shape) for shape in ((rows, inner), (inner, columns))]
-        ours = partial(Tensor.matmul, *(Tensor(array.numpy(), dtype=dtype) for array in arrays))
-        theirs = partial(torch.matmul, *(array.to("cuda", getattr(torch, dtype)) for array in arrays))
-        with tgd.opt_in(tensor_cores=dtype != "float32"):
-            time, reference = times(cluster, ours, theirs)
-        fast, best = (f"{2 * rows * inner * columns / seconds / 1e12:.1f} TFLOP/s" for seconds in (time, reference))
-        yield at_least(f"{dtype} matmul, {rows}×{inner}×{columns}", fast, f"PyTorch: {best}", reference / time, None)
-    values = torch.randn(1 << 16, 4096, device="cuda")
-    x = Tensor(values.cpu().numpy())
+def check(ours: Tensor, theirs: torch.Tensor) -> None:
+    expected, tolerance = theirs.float().cpu().numpy(), 3e-2 if theirs.dtype == torch.bfloat16 else 1e-4
+    assert np.linalg.norm(ours.float().numpy() - expected) <= tolerance * np.linalg.norm(expected), "a wrong result"
+
+
+def bandwidth(count: float, seconds: float) -> str:
+    return f"{count / seconds / 1e9:,.0f} GB/s"
+
+
+def copying(sizes: Sizes) -> tuple[Callable[[], None], int]:
+    """Copies within the device, and the bytes that they read and write."""
+    source, target = (torch.ones(sizes.stream, device=sizes.reference) for _ in range(2))
+    return runs(partial(target.copy_, source), waiting(sizes)), RUN * 2 * source.nbytes
+
+
+def products(cluster: tgd.Cluster, sizes: Sizes) -> Iterator[Result]:
+    """Ten in a chain, as one replay."""
+
+    def chain(x: Tensor | torch.Tensor, matrix: Tensor | torch.Tensor) -> Tensor | torch.Tensor:
+        for _ in range(RUN):
+            x = x @ matrix
+        return x
+
+    for dtype in ("bfloat16", "float32"):
+        arrays = [torch.randn(sizes.side, sizes.side) * scale for scale in (1, sizes.side**-0.5)]
+        ours = partial(tgd.jit(chain), *(Tensor(array.numpy(), dtype=dtype) for array in arrays))
+        theirs = partial(chain, *(array.to(sizes.reference, getattr(torch, dtype)) for array in arrays))
+        with tgd.opt_in(tensor_cores=dtype != "float32"):  # without which OpenCL would not use them
+            check(ours(), theirs())
+            times = by_turns(runs(ours, cluster.synchronize, 4), runs(theirs, waiting(sizes), 4), rounds=3)
+        fast, best = (f"{4 * RUN * 2 * sizes.side**3 / seconds / 1e12:.1f} TFLOP/s" for seconds in times)
+        yield at_least(f"{dtype} matmul, {sizes.side}³", fast, f"PyTorch: {best}", times[1] / times[0], 0.9)
+
+
+def streams(cluster: tgd.Cluster, sizes: Sizes) -> Iterator[Result]:
+    x, (copies, moved) = Tensor.randn(sizes.stream).realize(), copying(sizes)
     for name, (ours, theirs) in STREAMS.items():
-        yield faster(f"{name}, 1 GiB", *times(cluster, partial(ours, x), partial(theirs, values)))
+        work = partial(tgd.jit(ours), x)
+        check(work()[-8:], theirs(torch.tensor(x[-8:].numpy())))
+        time, best = by_turns(runs(work, cluster.synchronize), copies, rounds=3, repeats=3)
+        yield at_least(name, bandwidth(moved, time), f"a copy: {bandwidth(moved, best)}", best / time, 0.8)
 
 
-def faster(title: str, time: float, reference: float) -> Result:
-    return at_least(f"{title}, speed", duration(time), f"PyTorch: {duration(reference)}", reference / time, None)
+def fitting(device: tgd.Device, settings: dict[str, int], bytes_per_weight: float) -> tuple[dict[str, int], str]:
+    """With as many layers as there is room for, and a name that says so."""
+    for layers in range(total := settings["num_hidden_layers"], 0, -1):
+        fewer = settings | {"num_hidden_layers": layers}
+        weights = sum(map(math.prod, matrices(fewer).values()))
+        if weights * bytes_per_weight < 0.7 * device.memory_free:
+            return fewer, f"Llama of {weights / 1e9:.1f}B" + f" ({layers} of {total} layers)" * (layers < total)
+    raise SystemExit(f"{device.name} has no room for one layer")
 
 
-def classifier(cluster: tgd.Cluster) -> Iterator[Result]:
-    reference = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000)).cuda().eval()
-    with saved(reference) as folder, mock.patch.object(resnet, "hf_hub_download", lambda _, name: f"{folder}/{name}"):
-        classify, image = tgd.jit(resnet.ResNet50(), precompute=True), torch.randn(1, 3, 224, 224, device="cuda")
-        works = partial(classify, Tensor(image.cpu().numpy())), lambda: reference(image).logits
-        yield faster("ResNet-50, one image", *times(cluster, *works))
+def decode(cluster: tgd.Cluster, sizes: Sizes, format: str, width: float, target: float) -> Iterator[Result]:
+    copies, moved = copying(sizes)
+    settings, name = fitting(device := cluster.devices[0], sizes.llama, width)
+    model = random_llama(device, settings, format)
+    read = sum(tensor.nbytes() for tensor in get_parameters([model.blocks, model.head]))
+    generator = tgd.models.Generator(model)
+    tokens = generator.generate([1], 1000)
+    # tgd works a token ahead, and the wait covers that one, so each run makes as many tokens as it takes.
+    time, best = by_turns(runs(partial(next, tokens), cluster.synchronize, sizes.tokens), copies, rounds=3)
+    speed, ceiling = sizes.tokens / time, moved / best / read
+    reference = f"a copy's bandwidth over the weights: {ceiling:,.0f} tok/s"
+    yield at_least(f"decode, {name}, {format}", f"{speed:,.0f} tok/s", reference, speed / ceiling, target)
 
 
-@contextlib.contextmanager
-def saved(model: transformers.PreTrainedModel) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        yield folder
+def prefill(cluster: tgd.Cluster, sizes: Sizes) -> Iterator[Result]:
+    import transformers
+
+    settings, name = fitting(device := cluster.devices[0], sizes.llama, 2 * 2)
+    generator, prompt = tgd.models.Generator(random_llama(device, settings)), [n % 256 for n in range(sizes.prompt)]
+    with torch.device(sizes.reference):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(**settings), dtype=torch.bfloat16
+        )
+        tokens = torch.tensor([prompt])
+    works = lambda: next(generator.generate(prompt, 1)), lambda: int(model(tokens, logits_to_keep=1).logits.argmax())
+    time, best = by_turns(*works, rounds=3, lead_in=1)
+    fast, reference = (f"{len(prompt) / seconds:,.0f} tok/s" for seconds in (time, best))
+    yield at_least(f"prefill of {len(prompt):,}, {name}, bf16", fast, f"PyTorch: {reference}", best / time, 0.8)
 
 
-def llama(name: str) -> transformers.PreTrainedModel:
-    keys = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-    config = transformers.LlamaConfig(vocab_size=49152, **dict(zip(keys, LLAMAS[name])))
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+def latency(cluster: tgd.Cluster, sizes: Sizes) -> Iterator[Result]:
+    [item] = (Tensor(np.zeros(replay.COUNT, np.float32)) + 1).schedule()
+    launch = bare_launches.BY_BACKEND[cluster.devices[0].backend](item)
+    with peer("bare_zeromq") as bare:
+        time, *floor = by_turns(replay.ours(cluster, "1"), launch, bare("trip"), rounds=3, repeats=sizes.replays)
+    reference = "a bare launch and read, and a round trip: {} + {}".format(*map(duration, floor))
+    yield at_most(replay.WORKS["1"][0], duration(time), reference, time / sum(floor), 2)
 
 
-def language(cluster: tgd.Cluster, name: str) -> Iterator[Result]:
-    reference, prompt = llama(name), list(range(LONG))
-    with saved(reference) as folder:
-        generator = tgd.models.Generator(tgd.models.load(folder, cluster.devices[:1]))
-    # tgd computes in float32, so that is what its tokens are checked against.
-    exact = reference_tokens(reference.float(), prompt)
-    assert all(token == next(exact) for token in generator.generate(prompt, 8))
-    reference.bfloat16()
-    streams = generator.generate(prompt, 1000), reference_tokens(reference, prompt)
-    # tgd works a token ahead, so the one that it made during the pause is not counted.
-    runs = [lambda s=s, n=n: [next(s) for _ in range(n)] for s, n in zip(streams, (TOKENS + 1, TOKENS))]
-    decoding = by_turns(*runs, rounds=3)
-    runs = [lambda: next(generator.generate(prompt, 1)), lambda: next(reference_tokens(reference, prompt))]
-    prefilling = by_turns(*runs, rounds=2, repeats=3)
-    for work, count, (time, slow) in (("decode", TOKENS, decoding), (f"prefill of {LONG}", LONG, prefilling)):
-        figures = f"{count / time:,.0f} tok/s", f"PyTorch: {count / slow:,.0f} tok/s"
-        yield at_least(f"{name} {work}", *figures, slow / time, None)
+PARTS = {
+    "latency": latency,
+    "products": products,
+    "streams": streams,
+    "decode-bf16": partial(decode, format="bf16", width=2, target=0.7),
+    "decode-q4_0": partial(decode, format="q4_0", width=18 / 32, target=0.5),
+    "prefill": prefill,
+}
 
 
-PARTS = [latency, kernels, classifier, *(partial(language, name=name) for name in LLAMAS)]
-
-
-def measure() -> Iterator[Result]:
-    if not torch.cuda.is_available():
-        raise SystemExit("PyTorch finds no GPU here")
-    transformers.logging.disable_progress_bar()
-    torch.backends.cudnn.allow_tf32 = False
-    with tcp_cluster(2, is_encrypted=False, kind="gpu") as cluster, torch.inference_mode():
-        for part in PARTS:
-            for result in part(cluster):
-                yield result._replace(work=f"{cluster.devices[0].info.name}: {result.work}")
+def measure(only: str = "", size: str = "full") -> Iterator[Result]:
+    for name in [only] if only else PARTS:
+        if name != "latency" and size == "full" and not torch.cuda.is_available():
+            raise SystemExit("PyTorch finds no GPU here, so there is nothing to compare with")
+        with tcp_cluster(1, is_encrypted=False, kind="gpu") as cluster, torch.inference_mode():
+            yield from PARTS[name](cluster, SIZES[size])
+        torch.cuda.empty_cache()

@@ -8,6 +8,7 @@ from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.groups import WARP, turns
 from tgd.compiler.kernel.launch import grid_of
 from tgd.compiler.kernel.matmuls import FEW_ROWS
+from tgd.compiler.kernel.splits import divides
 from tgd.compiler.kernel.survey import Survey, extent, pointer, size_in_bytes, static_extent
 
 _LANES = 4
@@ -54,7 +55,7 @@ def _upcast(draft: Draft, axis: UOp, most: int) -> None:
 def _as_vectors(draft: Draft, axis: UOp, itemsize: int) -> None:
     """Takes 16 bytes of such elements at a time, or else four of them, if that divides the axis."""
     amounts = (max(_VECTOR // itemsize, _LANES), _LANES)
-    if amount := next((n for n in amounts if (static_extent(axis) or 1) % n == 0), None):
+    if amount := next((n for n in amounts if divides(n, axis)), None):
         draft.widen(axis.arg.number, amount, as_lanes=True)
 
 

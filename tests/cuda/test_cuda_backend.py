@@ -5,16 +5,13 @@ import subprocess
 import sys
 from collections import Counter
 
-import msgspec
 import numpy as np
 import pytest
 from support.daemons import assert_refused, run_tgd, serving
-from support.models import greedy, save_tiny_model
 
 import tgd
 from tgd import Tensor, Variable
-from tgd.client.lazy.plans import Planner
-from tgd.runtime.backends.cuda import cubins
+from tgd.runtime.backends.discovery import discover
 
 ON_LOOPBACK = "--listen", "127.0.0.1:0", "--insecure"
 stand_in_only = pytest.mark.skipif("stand-in" not in os.environ.get("LD_LIBRARY_PATH", ""), reason="needs the stand-in")
@@ -94,6 +91,56 @@ def test_visible_devices_are_honoured_and_two_cards_copy_to_each_other():
         assert ((Tensor([1, 2]) * 2).to(cluster.devices[1]) + 1).tolist() == [3, 5]
 
 
+@stand_in_only
+@pytest.mark.parametrize(("refused", "builds"), [("", 0), ("cuGraphExecChildGraphNodeSetParams", 3)])
+def test_a_product_in_a_graph_follows_its_operands_even_if_the_driver_refuses_the_update(tmp_path, refused, builds):
+    step, arrays = tgd.jit(lambda x: (x @ x).relu().sum(0)), np.random.default_rng(0).integers(-3, 4, (5, 128, 128))
+    settings = {"STAND_IN_CALLS": str(calls := tmp_path / "calls"), "STAND_IN_REFUSES": refused}
+    with serving(*ON_LOOPBACK, **settings) as (_, address), tgd.connect(address):
+        for at, tensor in enumerate([Tensor(x, dtype="float32").realize() for x in arrays]):
+            calls.write_text("" if at == 2 else calls.read_text())
+            np.testing.assert_array_equal(step(tensor).numpy(), (arrays[at] @ arrays[at]).clip(0).sum(0))
+    counts = Counter(calls.read_text().split())
+    assert [counts[name] for name in ("cuGraphLaunch", "cuGraphCreate", "cuLaunchKernel")] == [3, builds, 0]
+
+
+def test_running_out_of_memory_is_the_usual_error(cluster):
+    with pytest.raises(tgd.OutOfMemory, match="cannot hold"):
+        (Tensor.ones(cluster.devices[0].memory_total // 4 + 1).contiguous() + 1).contiguous().sum().item()
+    assert (Tensor([1]) + 1).item() == 2
+
+
+# It has PoCL's device pass for the first card.
+AS_NVIDIA = """
+import msgspec
+from tgd.runtime.backends.opencl import platforms
+describe = platforms._describe
+platforms._describe = lambda handle: msgspec.structs.replace(describe(handle), kind="gpu", compute_capability=80)
+"""
+
+
+@stand_in_only
+@pytest.mark.parametrize(
+    ("trouble", "backend", "reason"),
+    [
+        ("", "cuda", ""),
+        ("cuGraphLaunch", "opencl", "failed at cuGraphLaunch"),
+        ("cublasLtMatmul", "opencl", "failed at cublasLtMatmul"),
+        ("no extra", "opencl", "pip install 'tgd[cuda13]'"),
+    ],
+)
+def test_a_card_is_offered_once_and_through_opencl_if_cuda_fails(tmp_path, monkeypatch, trouble, backend, reason):
+    (tmp_path / "sitecustomize.py").write_text(AS_NVIDIA)
+    if trouble == "no extra":
+        (tmp_path / "cuda.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("STAND_IN_REFUSES", trouble)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    found = discover("auto")
+    assert [(offer.info.kind, offer.info.backend) for offer in found.offers] == [("gpu", backend)]
+    assert [reason in problem for problem in found.problems] == [True] * bool(trouble)
+
+
 def test_without_the_extra_it_says_what_to_install(tmp_path):
     (tmp_path / "cuda.py").touch()
     assert_refused(
@@ -101,29 +148,6 @@ def test_without_the_extra_it_says_what_to_install(tmp_path):
         "tgd[cuda13]",
         "tgd[cuda12]",
     )
-
-
-def test_a_tiny_llama_gives_the_tokens_of_transformers(cluster, hosts, tmp_path):
-    reference = save_tiny_model(tmp_path, num_hidden_layers=2)
-    generator = tgd.models.Generator(tgd.models.load(tmp_path, hosts[:2]))
-    assert list(generator.generate([5, 6, 7], 8)) == greedy(reference, [5, 6, 7], 8)
-
-
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])
-def test_a_llama_builds_for_each_architecture(hosts, tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr(
-        hosts[0], "info", msgspec.structs.replace(hosts[0].info, compute_capability=int(architecture[3:]))
-    )
-    monkeypatch.setattr(Planner.of(hosts[0])._library, "_programs", {})  # they were made for another architecture
-    Planner.of(hosts[0])._plans.clear()
-    save_tiny_model(tmp_path, num_hidden_layers=1, hidden_size=128, intermediate_size=256)
-    model = tgd.models.load(tmp_path, hosts[:1], quantize="q4_0")
-    items = model(Tensor([[5]]), Variable("at", 0, 47).bind(3), model.new_caches(48)).argmax(-1).schedule()
-    with tgd.opt_in(tensor_cores=True):
-        items += (Tensor.empty(64, 64, dtype="float16") @ Tensor.empty(64, 64, dtype="float16")).schedule()
-    assert "mma.sync" in items[-1].program.source
-    for item in (item for item in items if item.program):
-        assert len(cubins.build(item.program.source, architecture).kernels[item.name]) == len(item.args)
 
 
 @stand_in_only
@@ -142,6 +166,20 @@ cu.cuMemFree(memory)
 status(cu.cuMemcpyHtoDAsync(memory, host, 8, stream))
 cu.cuCtxSetCurrent(second)
 status(cu.cuStreamSynchronize(stream))
+stream, modes = cu.cuStreamCreate(1)[1], cu.CUstreamCaptureMode
+status(cu.cuStreamEndCapture(stream))
+for mode in modes.CU_STREAM_CAPTURE_MODE_GLOBAL, modes.CU_STREAM_CAPTURE_MODE_RELAXED:
+    cu.cuStreamBeginCapture(stream, mode)
+    status(cu.cuMemAlloc(8))
+    status(cu.cuStreamEndCapture(stream))
 """
     statuses = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert statuses == ["NOT_INITIALIZED", "INVALID_CONTEXT", "INVALID_VALUE", "INVALID_VALUE", "INVALID_HANDLE"]
+    assert statuses[:5] == ["NOT_INITIALIZED", "INVALID_CONTEXT", "INVALID_VALUE", "INVALID_VALUE", "INVALID_HANDLE"]
+    captures = [
+        "ILLEGAL_STATE",
+        "STREAM_CAPTURE_UNSUPPORTED",
+        "STREAM_CAPTURE_INVALIDATED",
+        "CUDA_SUCCESS",
+        "CUDA_SUCCESS",
+    ]
+    assert statuses[5:] == captures

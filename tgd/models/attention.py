@@ -141,14 +141,14 @@ def _by_scores(q: Tensor, cache: Cache, start: Size, window: int | None) -> Tens
     end = tidy(as_index(start + length).minimum(upper(cache.keys.shape[2]))) if cache.prompt_type else start + length
     half = cache.prompt_type if upper(length) > FEW_ROWS and not q.requires_grad else None
 
-    def times(left: Tensor, right: Tensor) -> Tensor:
-        return left.cast(half).dot(right.cast(half), left.dtype) if half else left @ right
+    def narrowed(x: Tensor) -> Tensor:
+        return x.cast(half or x.dtype)
 
-    k, v = (x if x.shape[2] == end else x[:, :, :end] for x in (cache.keys, cache.values))
+    k, v = (narrowed(x if x.shape[2] == end else x[:, :, :end]) for x in (cache.keys, cache.values))
     q = q.transpose(1, 2).reshape(batch, k.shape[1], -1, length, size)
-    scores = times(q, k.unsqueeze(2).transpose(-1, -2)) / math.sqrt(int(size))
+    scores = narrowed(q).dot(k.unsqueeze(2).transpose(-1, -2), half and q.dtype) / math.sqrt(int(size))
     if length != 1 or window:
         age = Tensor.arange(start, start + length, device=q.device).unsqueeze(1) - Tensor.arange(end, device=q.device)
         scores = ((age >= 0) & (age < window) if window else age >= 0).where(scores, -math.inf)
-    mixed = times(scores.softmax(-1), v.unsqueeze(2))
+    mixed = narrowed(scores.softmax(-1)).dot(v.unsqueeze(2), half and q.dtype)
     return mixed.reshape(batch, heads, length, size).transpose(1, 2).flatten(2)

@@ -38,6 +38,10 @@ def open_devices(offers: Sequence[Offer]) -> list[Device]:
     return [Device(contexts[offer.details["ordinal"]], offer.info) for offer in offers]
 
 
+def features_of(capability: int) -> tuple[str, ...]:
+    return tuple(name for name, least in _FEATURES.items() if capability >= least)
+
+
 def _describe(ordinal: int, driver: str) -> DeviceInfo:
     card = call(cu.cuDeviceGet, ordinal)
 
@@ -46,7 +50,6 @@ def _describe(ordinal: int, driver: str) -> DeviceInfo:
 
     capability = 10 * limit("COMPUTE_CAPABILITY_MAJOR") + limit("COMPUTE_CAPABILITY_MINOR")
     memory, shared = usable_gpu_memory(call(cu.cuDeviceTotalMem, card)), limit("MAX_SHARED_MEMORY_PER_BLOCK")
-    features = tuple(name for name, least in _FEATURES.items() if capability >= least)
     return DeviceInfo(
         name=call(cu.cuDeviceGetName, 256, card).partition(b"\0")[0].decode().strip(),
         kind="gpu",
@@ -64,5 +67,5 @@ def _describe(ordinal: int, driver: str) -> DeviceInfo:
         has_float64=True,
         compute_capability=capability,
         backend="cuda",
-        native=Target(CUDA_C, f"sm_{capability}", features, lanes=1, registers=255, cache=shared),
+        native=Target(CUDA_C, f"sm_{capability}", features_of(capability), lanes=1, registers=255, cache=shared),
     )

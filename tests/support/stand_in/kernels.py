@@ -11,8 +11,6 @@ from pathlib import Path
 
 import ziglang
 
-from tgd.runtime import settings
-
 HEADER = Path(__file__).with_name("cuda_on_cpu.h").read_text()
 _KERNEL = re.compile(r'extern "C" (?:__launch_bounds__\((\d+)\) )?__global__ void (\w+)')
 _INSTRUCTIONS = {
@@ -36,7 +34,7 @@ def source_file(address):
     """Where the source of the cubin at this address is kept. A cubin is an ELF file that ends in a table."""
     programs, sections, _, _, *counts = struct.unpack_from("<QQIHHHHH", ctypes.string_at(address, 64), 32)
     size = max(programs + counts[0] * counts[1], sections + counts[2] * counts[3])
-    return settings.cache() / "stand-in" / f"{hashlib.sha256(ctypes.string_at(address, size)).hexdigest()}.cu"
+    return Path(os.environ["STAND_IN_SOURCES"]) / f"{hashlib.sha256(ctypes.string_at(address, size)).hexdigest()}.cu"
 
 
 def keep_sources(nvrtc):
