@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -50,6 +52,11 @@ class Daemon:
         reason = self._log.read().strip().removeprefix("tgd: ") or silence
         raise DeviceError(f"the daemon did not start: {reason}")
 
+    def refusals(self) -> list[str]:
+        """Why it has passed over a device, or a better back end for one."""
+        log = os.pread(self._log.fileno(), 1 << 16, self._log_start).decode(errors="replace")
+        return re.findall(r"WARNING (not offered: .*)", log)
+
     def terminate(self) -> None:
         self._process.send_signal(signal.SIGINT)  # at SIGTERM it would wait for its clients
 
@@ -79,6 +86,8 @@ class PrivateDaemons:
             for number in range(count):
                 self._daemons.append(Daemon(["--listen", f"ipc://{self._folder}/host{number}", *options]))
             self.addresses = [daemon.address() for daemon in self._daemons]
+            for refusal in self._daemons[0].refusals():  # nobody reads their logs
+                warnings.warn(refusal, stacklevel=1)
         except BaseException:
             self.stop()
             raise

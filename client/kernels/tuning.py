@@ -23,7 +23,7 @@ from tgd.compiler.kernel.pipeline import Compiled, compile_kernel
 from tgd.compiler.library import device_of
 from tgd.compiler.schedule.compile import Schedule
 from tgd.compiler.search import Timed, beam_search
-from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.devices import MATMULS, DeviceInfo
 from tgd.runtime.dtypes import Number
 from tgd.runtime.errors import OutOfMemory
 from tgd.runtime.items import ExecItem
@@ -93,7 +93,8 @@ def _kernels_of(runs: list[tuple[Schedule, Mapping[str, Number], int]]) -> list[
     for schedule, values, count in runs:
         for at, ast in schedule.kernels.items():
             item, device = schedule.items[at], device_of(schedule.items[at])
-            if ast.arg.opts is None and isinstance(device, Device) and any(device in each.devices for each in OPEN):
+            is_ours = ast.arg.opts is None and item.program and item.program.format != MATMULS
+            if is_ours and isinstance(device, Device) and any(device in each.devices for each in OPEN):
                 new = _Seen(ast, allowed(ast, device.info), device, item)
                 seen = found.setdefault((ast, device.info.name, device.info.driver), new)
                 seen.device, seen.item = device, item.bind({}, values)

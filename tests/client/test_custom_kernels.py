@@ -198,7 +198,7 @@ def test_results(cluster, policy):
 
 @pytest.mark.parametrize("name", CASES)
 def test_barriers_go_where_they_are_needed_and_nowhere_else(cluster, name):
-    assert source_of(launches(call(name))[-1]).count("barrier(") == CASES[name][3]
+    assert len(re.findall(r"barrier\(|__syncthreads", source_of(launches(call(name))[-1]))) == CASES[name][3]
 
 
 @needs_oclgrind

@@ -85,7 +85,7 @@ def test_a_replay_with_new_addresses_and_variables_only_updates_its_graph(tmp_pa
 
 @stand_in_only
 def test_visible_devices_are_honoured_and_two_cards_copy_to_each_other():
-    assert_refused(run_tgd("serve", *ON_LOOPBACK, CUDA_VISIBLE_DEVICES=""), "NO_DEVICE")
+    assert_refused(run_tgd("serve", *ON_LOOPBACK, CUDA_VISIBLE_DEVICES=""), "no driver lists one")
     with serving(*ON_LOOPBACK, CUDA_VISIBLE_DEVICES="1,0") as (_, address), tgd.connect(address) as cluster:
         assert [device.name for device in cluster.devices] == ["Stand-in 1", "Stand-in 0"]
         assert ((Tensor([1, 2]) * 2).to(cluster.devices[1]) + 1).tolist() == [3, 5]
@@ -106,7 +106,7 @@ def test_a_product_in_a_graph_follows_its_operands_even_if_the_driver_refuses_th
 
 def test_running_out_of_memory_is_the_usual_error(cluster):
     with pytest.raises(tgd.OutOfMemory, match="cannot hold"):
-        (Tensor.ones(cluster.devices[0].memory_total // 4 + 1).contiguous() + 1).contiguous().sum().item()
+        (Tensor([1.0]).expand(cluster.devices[0].memory_total // 4 + 1) + 1).realize()[0].item()
     assert (Tensor([1]) + 1).item() == 2
 
 
@@ -116,6 +116,11 @@ import msgspec
 from tgd.runtime.backends.opencl import platforms
 describe = platforms._describe
 platforms._describe = lambda handle: msgspec.structs.replace(describe(handle), kind="gpu", compute_capability=80)
+"""
+# The stand-in needs the bindings itself, so they are hidden once it has them.
+WITHOUT_EXTRA = """
+import sys, support.stand_in.entry
+sys.modules["cuda.bindings"] = None
 """
 
 
@@ -132,22 +137,18 @@ platforms._describe = lambda handle: msgspec.structs.replace(describe(handle), k
 def test_a_card_is_offered_once_and_through_opencl_if_cuda_fails(tmp_path, monkeypatch, trouble, backend, reason):
     (tmp_path / "sitecustomize.py").write_text(AS_NVIDIA)
     if trouble == "no extra":
-        (tmp_path / "cuda.py").touch()
+        (tmp_path / "sitecustomize.py").write_text(AS_NVIDIA + WITHOUT_EXTRA)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("STAND_IN_REFUSES", trouble)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.delenv("TGD_BACKEND")
     found = discover("auto")
     assert [(offer.info.kind, offer.info.backend) for offer in found.offers] == [("gpu", backend)]
     assert [reason in problem for problem in found.problems] == [True] * bool(trouble)
-
-
-def test_without_the_extra_it_says_what_to_install(tmp_path):
-    (tmp_path / "cuda.py").touch()
-    assert_refused(
-        run_tgd("serve", *ON_LOOPBACK, PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"),
-        "tgd[cuda13]",
-        "tgd[cuda12]",
-    )
+    if trouble == "no extra":
+        program = "import tgd; print(tgd.Tensor([1]).device.backend)"
+        done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+        assert (done.stdout, done.stderr.count(reason)) == ("opencl\n", 1)
 
 
 @stand_in_only

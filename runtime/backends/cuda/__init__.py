@@ -1,6 +1,6 @@
 """NVIDIA's GPUs through their own driver: kernels that NVRTC builds, products by cuBLASLt, and replays as graphs.
 
-The rest is imported only on a machine that has the driver, since it needs an extra that no other has a use for.
+The rest is imported only on a machine that has a card, since it needs an extra that no other has a use for.
 """
 
 from __future__ import annotations
@@ -14,10 +14,13 @@ from tgd.runtime.backends.offers import Offer
 
 __all__ = ["ADVICE", "discover", "open_devices", "self_test"]
 
+_NO_DEVICE = 100
+
 
 def discover() -> list[Offer]:
     try:
-        ctypes.CDLL("libcuda.so.1")
+        if ctypes.CDLL("libcuda.so.1").cuInit(0) == _NO_DEVICE:
+            return []
     except OSError:
         return []
     from tgd.runtime.backends.cuda import cards
