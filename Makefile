@@ -30,8 +30,9 @@ test-cuda: stand-in
 	$(ON_CUDA) $(BIN)/pytest -q --numprocesses 2 --dist loadfile --device 0 $(addprefix tests/,$(CUDA_TESTS))
 	$(if $(STAND_IN),$(ON_CUDA) $(BIN)/python -m support.building $(STAND_IN)/sources)
 
-gpu-check: stand-in
-	$(ON_CUDA) $(BIN)/python -m benchmarks.gpu_check $(if $(STAND_IN),--toy)
+# With a card it installs nothing, since that machine may have no network, and needs the extra for its own driver.
+gpu-check: $(if $(STAND_IN),stand-in)
+	$(ON_CUDA) $(if $(STAND_IN)$(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(if $(STAND_IN),--toy)
 
 stand-in: .venv/installed-dev
 	$(if $(STAND_IN),rm -rf $(STAND_IN) && PYTHONPATH=tests $(BIN)/python -m support.stand_in $(STAND_IN))

@@ -66,9 +66,9 @@ def bandwidth(count: float, seconds: float) -> str:
     return f"{count / seconds / 1e9:,.0f} GB/s"
 
 
-def copying(sizes: Sizes) -> tuple[Callable[[], None], int]:
+def copying(sizes: Sizes, share: int = 1) -> tuple[Callable[[], None], int]:
     """Copies within the device, and the bytes that they read and write."""
-    source, target = (torch.ones(sizes.stream, device=sizes.reference) for _ in range(2))
+    source, target = (torch.ones(math.prod(sizes.stream) // share, device=sizes.reference) for _ in range(2))
     return runs(partial(target.copy_, source), waiting(sizes)), RUN * 2 * source.nbytes
 
 
@@ -86,7 +86,7 @@ def products(cluster: tgd.Cluster, sizes: Sizes) -> Iterator[Result]:
         theirs = partial(chain, *(array.to(sizes.reference, getattr(torch, dtype)) for array in arrays))
         with tgd.opt_in(tensor_cores=dtype != "float32"):  # without which OpenCL would not use them
             check(ours(), theirs())
-            times = by_turns(runs(ours, cluster.synchronize, 4), runs(theirs, waiting(sizes), 4), rounds=3)
+            times = by_turns(runs(ours, cluster.synchronize, 4), runs(theirs, waiting(sizes), 4), rounds=2)
         fast, best = (f"{4 * RUN * 2 * sizes.side**3 / seconds / 1e12:.1f} TFLOP/s" for seconds in times)
         yield at_least(f"{dtype} matmul, {sizes.side}³", fast, f"PyTorch: {best}", times[1] / times[0], 0.9)
 
@@ -101,17 +101,17 @@ def streams(cluster: tgd.Cluster, sizes: Sizes) -> Iterator[Result]:
 
 
 def fitting(device: tgd.Device, settings: dict[str, int], bytes_per_weight: float) -> tuple[dict[str, int], str]:
-    """With as many layers as there is room for, and a name that says so."""
+    """With as many layers as there is room for, a vocabulary to match, and a name that says so."""
     for layers in range(total := settings["num_hidden_layers"], 0, -1):
-        fewer = settings | {"num_hidden_layers": layers}
+        fewer = settings | {"num_hidden_layers": layers, "vocab_size": settings["vocab_size"] * layers // total}
         weights = sum(map(math.prod, matrices(fewer).values()))
-        if weights * bytes_per_weight < 0.7 * device.memory_free:
+        if weights * bytes_per_weight < 0.6 * device.memory_free:
             return fewer, f"Llama of {weights / 1e9:.1f}B" + f" ({layers} of {total} layers)" * (layers < total)
     raise SystemExit(f"{device.name} has no room for one layer")
 
 
 def decode(cluster: tgd.Cluster, sizes: Sizes, format: str, width: float, target: float) -> Iterator[Result]:
-    copies, moved = copying(sizes)
+    copies, moved = copying(sizes, 4)  # which leaves room for the model
     settings, name = fitting(device := cluster.devices[0], sizes.llama, width)
     model = random_llama(device, settings, format)
     read = sum(tensor.nbytes() for tensor in get_parameters([model.blocks, model.head]))

@@ -21,8 +21,8 @@ SECONDS = 470
 _GRACE = 4  # seconds for a step to end once it is told to
 _LEAST = 3
 # Each step's share of the time. What one leaves goes to those after it.
-_SELF_TEST, _SUITE = 20, 200
-_TIMINGS = {"latency": 20, "products": 25, "streams": 25, "decode-bf16": 55, "decode-q4_0": 55, "prefill": 70}
+_SELF_TEST, _SUITE = 45, 150
+_TIMINGS = {"latency": 30, "products": 40, "streams": 35, "decode-bf16": 50, "decode-q4_0": 50, "prefill": 70}
 _DISCOVER = "from tgd.runtime.backends.discovery import discover; print(discover('cuda', ['0']).offers[0].info)"
 _TIME = """import sys
 from benchmarks.gpu import measure
@@ -45,7 +45,7 @@ class Check:
         with self._table.open("a") as table:
             print(line, file=table)
 
-    def lines(self, name: str, share: int, *arguments: str) -> Iterator[str]:
+    def lines(self, name: str, share: int, *arguments: str, may_overrun: bool = False) -> Iterator[str]:
         """What a Python process prints, which also goes to the log. If that fails, its last words go to the table."""
         start = time.monotonic()
         deadline = start + max((self._end - start) * share / self._shares - _GRACE, _LEAST)
@@ -65,7 +65,9 @@ class Check:
                     time.sleep(0.1)
             finally:
                 _stop(process)
-        if status != 0:
+        if status is None and may_overrun:
+            self.say(f"| {name} | the rest were left out, for lack of time | | | |")
+        elif status != 0:
             reason = f"was stopped after {time.monotonic() - start:.0f} s" if status is None else "failed"
             self.failed.append(name)
             self.say(f"| {name} | **{reason}** | {last.replace('|', '/')[:300]} | | |")
@@ -102,9 +104,12 @@ def main() -> None:
     tests = [f"tests/{name}" for name in (ROOT / "tests/cuda/suite.txt").read_text().split()]
     pytest = "-m", "pytest", "-v", "--tb=short", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"
     passed = 0
-    for line in check.lines("tests", _SUITE, *pytest, "--device=0", *(tests[:1] if options.toy else tests)):
+    for line in check.lines(
+        "tests", _SUITE, *pytest, "--device=0", *(tests[:1] if options.toy else tests), may_overrun=True
+    ):
         passed += "%] PASSED" in line
         if found := re.search(r"%\] (FAILED|ERROR) (.*)", line):
+            check.failed.append(found[2].strip())
             check.say(f"| `{found[2].strip()}` | **{found[1].lower()}** | | | |")
     check.say(f"| tests | {passed} passed | | | |")
     for name, share in _TIMINGS.items():

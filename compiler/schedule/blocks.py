@@ -17,7 +17,6 @@ from tgd.compiler.sizes import capacity, product
 
 _HUGE = 1 << 24  # elements
 _BLOCK = 1 << 21
-_WITH_LIBRARY = 32  # times as large, since a GPU's library needs large products to be fast
 _MAX_BLOCKS = 256
 _MAX_LENGTH = 64  # of a chain, in nodes
 
@@ -50,7 +49,9 @@ def _is_huge_product(fold: UOp) -> bool:
 
 
 def _scale(node: UOp) -> int:
-    return _WITH_LIBRARY if node.device and library_types(home(node).info.target) else 1
+    """A library needs large products to be fast, so there both sizes count for each 2 GiB of memory."""
+    has_library = node.device and library_types(home(node).info.target)
+    return max(home(node).info.memory_total >> 31, 1) if has_library else 1
 
 
 def _follow(order: Sequence[UOp], users: Counter[UOp], wanted: Collection[UOp]) -> Chain | None:

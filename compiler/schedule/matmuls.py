@@ -1,24 +1,46 @@
-"""Keeps a large product out of fusion, on a device with a library for it: its operands and its result are stored.
+"""Keeps a large product out of fusion, on a device with a library for it, by storing its result.
 
-An operand is used where it lies if the library can step through it, and is copied otherwise.
+Fusion stores its operands, as it does for any product. One that the library cannot step through is copied.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 
-from tgd.compiler.ir.ops import Op
-from tgd.compiler.ir.uop import UOp, substitute
+from tgd.compiler.ir.ops import ARITHMETIC, Op
+from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.matmuls import as_product, library_types
 from tgd.compiler.schedule.factors import VIEWS, View, copied, ranges_over, view_of
 from tgd.compiler.schedule.indexing import Index
-from tgd.compiler.shard.pieces import home
+from tgd.compiler.shard.pieces import home, size_in_bytes
 from tgd.compiler.sizes import capacity
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType
 
 _SEEN_THROUGH = VIEWS | {Op.WINDOW, Op.MARK}
+_ELEMENTWISE = ARITHMETIC | {Op.RESHAPE, Op.PERMUTE, Op.MARK}
+_COPIES = 64  # a copy may take this share of a device's memory
+_LITTLE = 1 / 4
+
+
+def little_read(order: Sequence[UOp], wanted: Collection[UOp]) -> set[UOp]:
+    """The nodes of which only a small part is needed, as in `logits[:, -1]`. Fusion computes just that part."""
+    if not any(
+        library_types(device.info.target)
+        for device in {home(node) for node in order if node.op is Op.FOLD and node.device}
+    ):
+        return set()
+    shares = defaultdict(float, dict.fromkeys(wanted, 1.0))
+    for node in reversed(order):
+        needed = min(shares[node], 1)
+        for source in set(node.src):
+            is_narrowing = node.op is Op.SLICE or (node.op is Op.GATHER and source is node.src[0])
+            is_one_to_one = node.op in _ELEMENTWISE and capacity(source.shape) == capacity(node.shape)
+            part = capacity(node.shape) / max(capacity(source.shape), 1)
+            shares[source] += needed * part if is_narrowing or is_one_to_one else 1
+    return {node for node, share in shares.items() if share < _LITTLE}
 
 
 def for_library(node: UOp) -> UOp:
@@ -57,11 +79,15 @@ def _narrowed(factor: UOp) -> UOp:
 
 
 def _forms(factor: UOp, axes: Index, summed: tuple[int, ...]) -> Iterator[tuple[UOp, View]]:
-    """As it lies, and as a copy. Windows that overlap are not copied, which would take many times their memory."""
+    """As it lies, and as a copy, unless that would be large for the device, or of windows that overlap."""
     view = view_of(factor, axes, _SEEN_THROUGH)
-    yield substitute(factor, {view.base: _stored(view.base)}), view
+    if view.base.op is not Op.PAD and _narrowed(view.base) is view.base:
+        yield factor, view
     copy = copied(factor, view.steps, summed)
-    if capacity(copy.shape) <= capacity(view.base.shape):
+    if (
+        capacity(copy.shape) <= capacity(view.base.shape)
+        and size_in_bytes(copy) * _COPIES <= home(copy).info.memory_total
+    ):
         yield copy, view_of(copy, axes, VIEWS)
 
 

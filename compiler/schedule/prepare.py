@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from functools import reduce
 
 from tgd.compiler.ir.ops import VOID, Op, Place
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.blocks import find_chains, in_blocks
-from tgd.compiler.schedule.matmuls import for_library
+from tgd.compiler.schedule.matmuls import for_library, little_read
 from tgd.compiler.schedule.padding import with_stored_padding
 from tgd.compiler.schedule.repeats import Repeats
 from tgd.compiler.schedule.stages import in_stages
@@ -24,8 +23,13 @@ def prepare(order: list[UOp], wanted: Collection[UOp]) -> tuple[dict[UOp, Spread
     if chains := find_chains(_parts(spreads), {storage_of(part) for node in wanted for part in spreads[node].parts}):
         spreads = _rewritten(spreads, lambda node, done: in_blocks(chains[node], done) if node in chains else None)
     repeats = Repeats()
-    rewrites = (_as_call, repeats.folded, with_stored_padding, along_sum, for_library, in_stages)
-    spreads = _rewritten(spreads, lambda node, done: reduce(lambda x, rewrite: rewrite(x), rewrites, _on(node, done)))
+    partial = little_read(_parts(spreads), [part for node in wanted for part in spreads[node].parts])
+
+    def shaped(node: UOp, done: Mapping[UOp, UOp]) -> UOp:
+        new = along_sum(with_stored_padding(repeats.folded(_as_call(_on(node, done)))))
+        return in_stages(new if node in partial else for_library(new))
+
+    spreads = _rewritten(spreads, shaped)
     order = _parts(spreads)
     spreads = {node: spread._replace(parts=tuple(map(storage_of, spread.parts))) for node, spread in spreads.items()}
     needed = toposort(part for node in wanted for part in spreads[node].parts)

@@ -84,9 +84,12 @@ def test_a_replay_with_new_addresses_and_variables_only_updates_its_graph(tmp_pa
 
 
 @stand_in_only
-def test_visible_devices_are_honoured_and_two_cards_copy_to_each_other():
+def test_visible_devices_are_honoured_and_two_cards_copy_to_each_other_even_if_the_direct_way_garbles():
     assert_refused(run_tgd("serve", *ON_LOOPBACK, CUDA_VISIBLE_DEVICES=""), "no driver lists one")
-    with serving(*ON_LOOPBACK, CUDA_VISIBLE_DEVICES="1,0") as (_, address), tgd.connect(address) as cluster:
+    with (
+        serving(*ON_LOOPBACK, CUDA_VISIBLE_DEVICES="1,0", STAND_IN_REFUSES="peers") as (_, address),
+        tgd.connect(address) as cluster,
+    ):
         assert [device.name for device in cluster.devices] == ["Stand-in 1", "Stand-in 0"]
         assert ((Tensor([1, 2]) * 2).to(cluster.devices[1]) + 1).tolist() == [3, 5]
 
@@ -102,6 +105,21 @@ def test_a_product_in_a_graph_follows_its_operands_even_if_the_driver_refuses_th
             np.testing.assert_array_equal(step(tensor).numpy(), (arrays[at] @ arrays[at]).clip(0).sum(0))
     counts = Counter(calls.read_text().split())
     assert [counts[name] for name in ("cuGraphLaunch", "cuGraphCreate", "cuLaunchKernel")] == [3, builds, 0]
+
+
+@stand_in_only
+def test_a_graph_that_is_rebuilt_after_a_profile_has_the_addresses_of_its_own_replay():
+    step = tgd.jit(lambda x, y: (x @ x).sum(0) + (y * 2).contiguous())
+    with (
+        serving(*ON_LOOPBACK, STAND_IN_REFUSES="cuGraphExecChildGraphNodeSetParams") as (_, address),
+        tgd.connect(address),
+    ):
+        xs, ys = ([Tensor(np.full(shape, n, np.float32)).realize() for n in (1, 2)] for shape in ((128, 128), 128))
+        for _ in range(3):
+            step(xs[0], ys[0]).numpy()
+        with tgd.profile():
+            step(xs[0], ys[1]).numpy()
+        assert set(step(xs[1], ys[0]).tolist()) == {4 * 128 * 128 + 2}
 
 
 def test_running_out_of_memory_is_the_usual_error(cluster):

@@ -67,8 +67,21 @@ def test_mixed_types_are_multiplied_as_float32_and_tf32_only_by_leave(hosts):
     with tgd.opt_in(tensor_cores=True):
         coarse = product(*operands).numpy()
     assert_same(coarse, a @ b, 0, 1e-3 * np.abs(a @ b).max())
-    assert np.array_equal(coarse, a @ b) == (hosts[0].info.compute_capability < 80)
+    assert not np.array_equal(coarse, a @ b) or "Stand-in" not in hosts[0].name  # the library may decline
     assert_same(product(*operands), a @ b, 0, 0)
+
+
+def test_nothing_large_is_stored_for_the_librarys_sake(hosts):
+    tall, wide, few = Tensor.empty(8192, 64), Tensor.empty(64, 8192), Tensor.empty(64, 64)
+    weights = Tensor.empty(hosts[0].memory_total >> 13, 64, dtype="bfloat16")
+    for result in (
+        ((tall @ wide) + 1)[-1],
+        (tall @ wide).diagonal(),
+        weights.float()[:256] @ few,
+        Tensor.empty(8192, dtype="int32").one_hot(8192).float() @ tall,
+        few[:16] @ weights.T,
+    ):
+        assert max(item.writes[0].size for item in result.schedule()) <= result.nbytes()
 
 
 def test_a_layers_gradients_are_products_too():

@@ -114,9 +114,11 @@ class Rows:
     def _in_halves(self, matrix: Matrix) -> Tensor | None:
         """Many rows go to the tensor cores, rounded to 16 bits."""
         rows, half = capacity(self._x.shape[:-1]), prompt_type(matrix, matrix.device)
-        if not half or rows <= FEW_ROWS or rows * capacity(matrix.shape) < LEAST_TERMS or self._x.requires_grad:
+        if not half or rows <= FEW_ROWS or rows * capacity(matrix.shape) < LEAST_TERMS:
             return None
         weights = matrix.unpack() if isinstance(matrix, Packed) else matrix
+        if self._x.requires_grad or weights.requires_grad:
+            return None
         return self.floats.cast(half).dot(weights.cast(half).flatten(0, -2).T, dtypes.float32)
 
     def times_packed(self, matrix: Packed) -> Tensor | None:

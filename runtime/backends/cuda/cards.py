@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import os
+import sys
 from collections.abc import Sequence
 
 from tgd.runtime.backends.cuda.device import Device
@@ -30,12 +34,32 @@ def discover() -> list[Offer]:
 def open_devices(offers: Sequence[Offer]) -> list[Device]:
     call(cu.cuInit, 0)
     contexts = {offer.details["ordinal"]: Context(offer.details["ordinal"]) for offer in offers}
-    for context in contexts.values():
-        for other in contexts.values():
-            if other is not context and call(cu.cuDeviceCanAccessPeer, context.card, other.card):
-                context.enter()
-                cu.cuCtxEnablePeerAccess(other.handle, 0)  # if it fails, the driver copies through host memory
-    return [Device(contexts[offer.details["ordinal"]], offer.info) for offer in offers]
+    devices = [Device(contexts[offer.details["ordinal"]], offer.info) for offer in offers]
+    for first, second in itertools.combinations({device.context: device for device in devices}.values(), 2):
+        _connect(first, second)
+    return devices
+
+
+def _connect(first: Device, second: Device) -> None:
+    """Lets two cards copy straight to each other. Some hosts allow that, and then deliver other bytes."""
+    ways = (first, second), (second, first)
+    if not all(call(cu.cuDeviceCanAccessPeer, here.context.card, there.context.card) for here, there in ways):
+        return
+    with contextlib.suppress(DeviceError):  # there is a limit to a card's peers
+        for here, there in ways:
+            here.context.call(cu.cuCtxEnablePeerAccess, there.context.handle, 0)
+    if not all(_copies_rightly(*way) for way in ways):
+        print("two cards garble copies to each other, so those go through the host's memory", file=sys.stderr)
+        for here, there in ways:
+            with contextlib.suppress(DeviceError):
+                here.context.call(cu.cuCtxDisablePeerAccess, there.context.handle)
+
+
+def _copies_rightly(source: Device, target: Device) -> bool:
+    data = os.urandom(1 << 16)
+    (near := source.allocate(len(data))).store(0, memoryview(data))
+    (far := target.allocate(len(data))).copy_from(0, near, 0, len(data))
+    return far.load(0, len(data)) == data
 
 
 def features_of(capability: int) -> tuple[str, ...]:

@@ -51,6 +51,8 @@ class Graph:
         for number in self._stale:
             self._calls[number].bind(frame)
         if not (self._instance and all(self._instance.update(number) for number in self._stale)):
+            for call in self._calls:  # which a profile may have bound to other frames
+                call.bind(frame)
             self._instance = _Instance(self._stream, self._calls)
         self._stale.clear()
 

@@ -22,10 +22,17 @@ from tgd.runtime.matmuls import Matmul, Matrix
 from tgd.runtime.wire.commands import Copy, Launch
 
 _GROUP = 64
-_KERNEL = """extern "C" __global__ void mix(int *x, int factor) {
+_KERNEL = """#ifdef __CUDACC_RTC__
+#define __asm__ asm
+#endif
+__device__ float widen(unsigned short x) { float y; __asm__("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+__device__ int narrow(float x) { unsigned short y; __asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+extern "C" __global__ void mix(int *x, int factor) {
+  struct alignas(16) Four { int each[4]; };
   __shared__ int shared[64];
   int at = blockIdx.x * 64 + threadIdx.x;
-  shared[threadIdx.x] = __shfl_xor_sync(0xffffffffu, x[at], 5);
+  Four four = ((Four *)x)[at / 4];
+  shared[threadIdx.x] = __shfl_xor_sync(0xffffffffu, (int)widen(narrow(four.each[at % 4])), 5);
   __syncthreads();
   int other = shared[63 - threadIdx.x];
   x[at] = factor * DOT(other, 0x7f00fe03);

@@ -131,6 +131,7 @@ def cublasLtMatmul(
     def run():
         assert not size or driver.is_within(context.memory, workspace, size), "the workspace is gone"
         left, right, old, new = map(view, (a, b, c, d), problem.matrices)
+        assert not any(np.shares_memory(new, x) for x in (left, right)), "the result overlaps an operand"
         left, right = (
             np.array(x.mT if turn else x, np.float32)
             for x, turn in ((left, problem.how.transa), (right, problem.how.transb))

@@ -31,6 +31,7 @@ class Status(enum.IntEnum):
     INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE, INVALID_DEVICE = 1, 2, 3, 100, 101
     INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND, NOT_READY = 201, 400, 500, 600
     ILLEGAL_ADDRESS, PEER_ACCESS_ALREADY_ENABLED, MISALIGNED_ADDRESS, LAUNCH_FAILED = 700, 704, 716, 719
+    PEER_ACCESS_NOT_ENABLED = 705
     ILLEGAL_STATE, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_WRONG_THREAD = 401, 900, 901, 908
 
 
@@ -181,6 +182,11 @@ def cuCtxEnablePeerAccess(handle, flags: c_uint):
     current_context().peers.add(handle)
 
 
+def cuCtxDisablePeerAccess(handle):
+    require(handle in current_context().peers, Status.PEER_ACCESS_NOT_ENABLED)
+    current_context().peers.remove(handle)
+
+
 # Memory.
 
 
@@ -238,6 +244,8 @@ def cuMemcpyDtoHAsync(target, source, size, stream):
 
 
 def cuMemcpyPeerAsync(target, target_context, source, source_context, size, stream):
+    if source_context in _context_of(target_context).peers and os.environ.get("STAND_IN_REFUSES") == "peers":
+        return  # as on a host whose IOMMU drops what one card writes to another
     _copy(stream, target, _context_of(target_context).memory, source, _context_of(source_context).memory, size)
 
 
