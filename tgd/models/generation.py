@@ -15,6 +15,7 @@ from tgd.client.cluster.spans import spanned
 from tgd.client.jit import Sealed, jit
 from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
+from tgd.compiler.kernel.matmuls import library_types
 from tgd.models.decoder import Decoder
 from tgd.models.penalties import GenerationConfig, Penalties
 from tgd.models.progress import Report, silent
@@ -22,7 +23,8 @@ from tgd.models.sampling import Sampling
 
 __all__ = ["CHUNK", "Generator", "Sampling", "cache_capacity", "check_prompt"]
 
-CHUNK = 128  # the most tokens of a prompt in one replay
+CHUNK = 128  # the most tokens of a prompt in one replay. A library for products wants more
+_LARGEST_CHUNK, _BYTES_PER_TOKEN = 1024, 1 << 25
 _LEAST_CHUNK = 64  # below this, reading and packing the weights costs more than using them
 _USUAL_CONTEXT = 2048
 
@@ -32,6 +34,13 @@ def check_prompt(length: int, context: int) -> None:
         raise ValueError("the prompt is empty")
     if length > context:
         raise ValueError(f"the prompt has {length} tokens, and the model's context holds {context}")
+
+
+def chunk_size(model: Decoder) -> int:
+    homes = {block.device for block in model.blocks}
+    infos = [device.info for home in homes for device in (home if isinstance(home, tuple) else (home,))]
+    room = min(info.memory_total // _BYTES_PER_TOKEN if library_types(info.target) else 0 for info in infos)
+    return min(max(room - room % CHUNK, CHUNK), _LARGEST_CHUNK)
 
 
 def cache_capacity(positions: int, context: int) -> int:
@@ -169,7 +178,7 @@ class Generator(Sealed):
             self._capacity = capacity
         if run.config.repetition_penalty != 1:
             run.seen = Tensor(np.bincount(run.tokens, minlength=model.vocabulary)[None] > 0, model.first_device)
-        chunk = min(CHUNK, self._capacity)
+        chunk = min(chunk_size(model), self._capacity)
         # With a few chunks on their way, each host of a pipeline works on one while the next has the one before.
         stages = len({block.device for block in model.blocks})
         step = chunk if stages == 1 else min(chunk, max(_LEAST_CHUNK, -(-run.given // (2 * stages))))

@@ -11,7 +11,7 @@ from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
 from tgd.models.blocks import BLOCK, Packed
 from tgd.models.decoder import Decoder
-from tgd.models.generation import CHUNK
+from tgd.models.generation import chunk_size
 from tgd.nn.state import get_parameters, get_state_dict
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.errors import OutOfMemory
@@ -89,7 +89,7 @@ def _cache_bytes(model: Decoder, heads: int, positions: int) -> int:
 
 def _working_bytes(model: Decoder, positions: int) -> int:
     """For a chunk of a prompt: its attention scores twice over, and a few of its widest activations."""
-    chunk, width = min(CHUNK, positions), int(model.embedding.shape[1])
+    chunk, width = min(chunk_size(model), positions), int(model.embedding.shape[1])
     size = 4 * chunk * (2 * model.heads * (positions + chunk) + 16 * width)
     if isinstance(model.device, tuple):  # what is exchanged has buffers of its own, twice in each block
         size += 4 * chunk * width * 2 * len(model.device) * len(model.blocks)
