@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 from support.daemons import serving
+from support.devices import as_gpu
 
 import tgd
 
@@ -15,6 +16,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="what the shared cluster runs on, as for `tgd serve --devices`, such as gpu")
+    parser.addoption("--as-gpu", action="store_true", help="has the shared cluster's CPUs pass for GPUs")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and (item.config.getoption("device") or item.config.getoption("as_gpu")):
+        pytest.skip("it is about the kernels that a CPU gets")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,7 +40,10 @@ def cluster(request):
             addresses = [stack.enter_context(serving(*flags))[1] for _ in range(3)]
             yield stack.enter_context(tgd.connect(*(f"{address}#0,1" for address in addresses), timeout=60))
         else:
-            yield stack.enter_context(tgd.local(hosts=3, devices=2))
+            cluster = stack.enter_context(tgd.local(hosts=3, devices=2))
+            for device in cluster.devices if request.config.getoption("as_gpu") else ():
+                device.info = as_gpu(device.info)
+            yield cluster
 
 
 @pytest.fixture

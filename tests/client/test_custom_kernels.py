@@ -198,7 +198,10 @@ def test_results(cluster, policy):
 
 @pytest.mark.parametrize("name", CASES)
 def test_barriers_go_where_they_are_needed_and_nowhere_else(cluster, name):
-    assert len(re.findall(r"barrier\(|__syncthreads", source_of(launches(call(name))[-1]))) == CASES[name][3]
+    """With no heuristics, which on a GPU would add barriers of their own."""
+    with compiling_with(cluster.devices[0], lambda ast, info: compile_kernel(ast, info, ())):
+        source = source_of(launches(call(name))[-1])
+    assert len(re.findall(r"barrier\(|__syncthreads", source)) == CASES[name][3]
 
 
 @needs_oclgrind

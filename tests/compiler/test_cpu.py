@@ -14,6 +14,8 @@ from tgd import Tensor
 from tgd.client.lazy.plans import Planner
 from tgd.compiler.kernel.pipeline import compile_kernel
 
+pytestmark = pytest.mark.cpu
+
 
 def has_panel(item):
     return bool(re.search(r" local\d+\[", source_of(item)))

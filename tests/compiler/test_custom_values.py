@@ -63,7 +63,7 @@ def test_work_items_exchange_by_the_bits_of_their_numbers(cluster):
         (lambda p, i: p[i].store((p[i] > 0).reduce(i)), "ADD takes numbers"),
         (lambda p, i: p[i].store(p), "take an element"),
         (lambda p, i: p[i].store(p + 1), "take an element"),
-        (lambda p, i: p[i].store(1, where=i == 0), "compare with eq"),
+        (lambda p, i: p[i].store(1, where=True), "where is a value"),
         (lambda p, i: p[i].store(p[i].bitcast("int16")), "of one size"),
         (lambda p, i: p[i].store(1).end([i]), "one by one"),
         (lambda p, i: UOp.group([p[i].store(1)]), "one by one"),

@@ -1,7 +1,6 @@
 """Kernels in a GPU's shapes, run on the CPU under a GPU's limits. NVIDIA's are assembled too, which needs no GPU."""
 
 import contextlib
-import os
 import random
 import re
 import shutil
@@ -269,20 +268,9 @@ def test_images_give_what_buffers_give(opencl, policy):
 @pytest.mark.timeout(3000)
 def test_the_tensor_tests_pass_with_the_gpus_heuristics():
     tests = Path(__file__).parents[1]
-    paths = os.pathsep.join(filter(None, [str(tests), os.environ.get("PYTHONPATH")]))
     files = [
         "client/tensor",
         *(f"client/test_{name}.py" for name in ("autograd", "variables", "random", "programs")),
         "nn/test_layers.py",
     ]
-    run(
-        "env",
-        f"PYTHONPATH={paths}",
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "support.gpu_plugin",
-        *(tests / file for file in files),
-    )
+    run(sys.executable, "-m", "pytest", "-q", "--as-gpu", *(tests / file for file in files))

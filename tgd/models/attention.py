@@ -16,7 +16,7 @@ from tgd.compiler.sizes import tidy, upper
 from tgd.models.kernels.prompt_attention import attend_many
 from tgd.models.kernels.token_attention import attend_one
 from tgd.models.kernels.warp_attention import attend_by_warps
-from tgd.models.kernels.writing import kernel_target, standing_for
+from tgd.models.kernels.writing import kernel_target
 from tgd.runtime.devices import NATIVE_C, Target
 from tgd.runtime.dtypes import DType
 
@@ -94,7 +94,7 @@ def _by_kernels(
     new, old, tables = (q, k, v), (cache.keys, cache.values), rotation or ()
     mixed, *kv = attend_one([x.reshape(batch, heads, -1, size) for x in new], old, tables, start, window, target)
     results = enumerate([mixed.reshape(batch, 1, -1), *kv])
-    mixed, keys, values = (standing_for(x, partial(plainly, part), *new, *old, *tables) for part, x in results)
+    mixed, keys, values = (x._standing_for(partial(plainly, part), *new, *old, *tables) for part, x in results)
     cache.keys.replace(keys)
     cache.values.replace(values)
     return mixed
@@ -115,7 +115,7 @@ def _standing_for_scores(mixed: Tensor, q: Tensor, cache: Cache, start: UOp, win
     def by_scores(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return _by_scores(q, Cache(keys, values), start, window)
 
-    return standing_for(mixed, by_scores, q, cache.keys, cache.values)
+    return mixed._standing_for(by_scores, q, cache.keys, cache.values)
 
 
 def _by_operations(

@@ -15,7 +15,7 @@ from tgd.compiler.sizes import capacity
 from tgd.models.formats import BLOCK, FORMATS, NIBBLE_ZERO, pack
 from tgd.models.kernels.activations import Rounded, rounded
 from tgd.models.kernels.panels import Panels
-from tgd.models.kernels.writing import kernel_target, standing_for
+from tgd.models.kernels.writing import kernel_target
 from tgd.nn.state import Repacked
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType
@@ -132,7 +132,7 @@ class Rows:
         def in_floats(x: Tensor, gains: Tensor | None = None) -> Tensor:
             return Rows(x, gains, eps).floats @ matrix.unpack().flatten(0, -2).T
 
-        return standing_for(panels.multiply(self._rounded), in_floats, *inputs)
+        return panels.multiply(self._rounded)._standing_for(in_floats, *inputs)
 
 
 def prompt_type(matrix: Matrix, home: Home) -> DType | None:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import weakref
-from collections.abc import Callable
 
 from tgd.client.cluster import Device
-from tgd.client.lazy.values import Twin, is_computed, mark, reshaped
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import VOID, AxisType, KernelInfo, Op, Opt, Size
 from tgd.compiler.ir.uop import UOp, as_index, base_of
@@ -26,30 +22,6 @@ def kernel_target(*tensors: Tensor) -> Target | None:
     device = tensors[0].device
     is_suited = isinstance(device, Device) and device.info.target.format in (NATIVE_C, CUDA_C)
     return device.info.target if is_suited and not any(tensor.requires_grad for tensor in tensors) else None
-
-
-def standing_for(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """A kernel's result, whose gradients are those of the function of its inputs.
-
-    They are not kept alive, since a tensor that something still holds cannot share or give up its memory.
-    """
-    nodes = [weakref.ref(_unshaped(tensor.uop)) for tensor in (result, *inputs)]
-    shapes = [tensor.shape for tensor in inputs]
-
-    @functools.cache
-    def twin() -> UOp | None:
-        own, *given = found = [node for ref in nodes if (node := ref()) is not None]
-        if len(found) < len(nodes) or is_computed(own):
-            return None
-        return function(*(Tensor(reshaped(node, shape)) for node, shape in zip(given, shapes))).uop
-
-    return Tensor(mark(result.uop, Twin(twin)))
-
-
-def _unshaped(node: UOp) -> UOp:
-    while node.op is Op.RESHAPE:
-        node = node.src[0]
-    return node
 
 
 class Ranges:
