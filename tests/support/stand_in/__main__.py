@@ -27,6 +27,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
   return 0;
 }
 int cuInit(unsigned flags) { return ((int (*)(unsigned))find("cuInit"))(flags); }
+int cuGetExportTable(void) { return 801; }  // NVRTC asks for the driver's cache, which is not supported
 """
 # Each of cuBLASLt's takes at most 16 arguments, and all are passed as integers.
 PARAMETERS, ARGUMENTS = (", ".join(f"{kind}a{number}" for number in range(16)) for kind in ("long ", ""))
