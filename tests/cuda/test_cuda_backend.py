@@ -108,7 +108,7 @@ def test_a_product_in_a_graph_follows_its_operands_even_if_the_driver_refuses_th
 
 
 @stand_in_only
-def test_a_graph_that_is_rebuilt_after_a_profile_has_the_addresses_of_its_own_replay():
+def test_a_graph_that_is_rebuilt_after_a_profile_has_the_addresses_of_its_own_replay(tmp_path):
     step = tgd.jit(lambda x, y: (x @ x).sum(0) + (y * 2).contiguous())
     with (
         serving(*ON_LOOPBACK, STAND_IN_REFUSES="cuGraphExecChildGraphNodeSetParams") as (_, address),
@@ -117,7 +117,7 @@ def test_a_graph_that_is_rebuilt_after_a_profile_has_the_addresses_of_its_own_re
         xs, ys = ([Tensor(np.full(shape, n, np.float32)).realize() for n in (1, 2)] for shape in ((128, 128), 128))
         for _ in range(3):
             step(xs[0], ys[0]).numpy()
-        with tgd.profile():
+        with tgd.profile(tmp_path / "trace.json"):
             step(xs[0], ys[1]).numpy()
         assert set(step(xs[1], ys[0]).tolist()) == {4 * 128 * 128 + 2}
 
