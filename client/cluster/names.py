@@ -1,4 +1,4 @@
-"""Short names for hosts, in profiles. A daemon on this machine goes by its socket, whose folder says nothing."""
+"""Short names for hosts, for people to read. A daemon on this machine goes by its socket, whose folder says nothing."""
 
 from __future__ import annotations
 

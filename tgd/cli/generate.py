@@ -189,11 +189,10 @@ def _standard_input(context: int) -> str:
 
 
 def _name(cluster: Cluster, device: Device) -> str:
-    """A daemon on a Unix socket is known by that socket's path, which tells a reader nothing."""
-    local = list(dict.fromkeys(each.host for each in cluster.devices if each.host.startswith("ipc:")))
-    if device.host not in local:
-        return str(device)
-    return f"local{local.index(device.host) + 1 if len(local) > 1 else ''}#{device.index}"
+    """As a profile names it."""
+    from tgd.client.cluster.names import short_names, shortened
+
+    return shortened(str(device), short_names(each.host for each in cluster.devices))
 
 
 def _tell_of_unused_hosts(cluster: Cluster) -> None:
