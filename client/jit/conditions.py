@@ -8,17 +8,18 @@ from __future__ import annotations
 import inspect
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, count
 from operator import attrgetter, ne
 from types import FunctionType, MemberDescriptorType, ModuleType
-from typing import Any, Self
+from typing import Any
 
 from tgd.client.jit import hooks
 from tgd.client.jit.objects import Reader, is_code, is_inert, is_plain, own_attributes, reader_of
 from tgd.client.jit.trees import describe, is_value
+from tgd.client.lazy.tracing import RECORDER, Recorder
 
 
 @dataclass
@@ -29,7 +30,7 @@ class _Seen:
     reader: Reader | None = None
     parts: Sequence[Any] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
-    missing: list[str] = field(default_factory=list)
+    singles: dict[str, Sequence[Any]] = field(default_factory=dict)  # unset, or with a dot in the name
     used: set[str] = field(default_factory=set)
 
     @property
@@ -43,33 +44,30 @@ class _Seen:
         found = [(self.reader, self.parts)] if self.reader else []
         if attributes := dict(self.attributes):
             found.append((attrgetter("__class__", *attributes), (self.value.__class__, *attributes.values())))
-        return found + [(partial(_attribute, name=name), ()) for name in self.missing]
+        return found + [(partial(_attribute, name=name), parts) for name, parts in self.singles.items()]
 
 
 class Observer:
-    """Within its block, it notes the first use of each attribute of these objects, and of those that they lead to."""
+    """Notes a function's first use of each attribute of these objects, and of those that they lead to."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self.hidden: str | None = None  # says which object cannot be seen into, if there is one
         self._roots = roots
         self._seen: dict[int, _Seen] = {}
         self._hooked: set[type] = set()
-        self._is_open = True
+        self._recorder: Recorder | None = None  # of the capture, while the function runs
         self._lock = threading.RLock()
 
-    def __enter__(self) -> Self:
+    def watch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._recorder = RECORDER.get()
         try:
             self._see(list(self._roots), "")
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._is_open = False
-            for kind in self._hooked:
-                hooks.stop_listening(kind, self._note)
+            return function(*args, **kwargs)
+        finally:
+            with self._lock:
+                self._recorder = None
+                for kind in self._hooked:
+                    hooks.stop_listening(kind, self._note)
 
     def conditions(self) -> Conditions | None:
         return Conditions(self._roots, self._seen) if self._seen else None
@@ -101,20 +99,25 @@ class Observer:
     def _note(self, value: Any, name: str) -> None:
         if (seen := self._seen.get(id(value))) is None or name in seen.used:
             return
+        if RECORDER.get() is not self._recorder:  # such as a thread that loads the next batch meanwhile
+            return
         with self._lock:
-            if not self._is_open or name in seen.used:
+            if self._recorder is None or name in seen.used:
                 return
             seen.used.add(name)
             is_own = name == "__dict__" or name in own_attributes(value)
             member = None if is_own else inspect.getattr_static(value, name, None)
             if isinstance(member, FunctionType):
                 seen.attributes[f"{name}.__func__"] = member
+            elif isinstance(member, classmethod):  # whose reads of the class pass no hook
+                seen.attributes[f"{name}.__func__"] = member.__func__
+                self._see([type(value)], f" in {type(value).__name__}")
             elif isinstance(member, MemberDescriptorType) or not hasattr(type(member), "__get__"):  # and no property
-                if found := _attribute(value, name):
+                if (found := _attribute(value, name)) and "." not in name:
                     seen.attributes[name] = found[0]
-                    self._see(list(found), f" in {type(value).__name__}.{name}")
                 else:
-                    seen.missing.append(name)
+                    seen.singles[name] = found
+                self._see(list(found), f" in {type(value).__name__}.{name}")
 
 
 class Conditions:

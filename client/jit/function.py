@@ -106,27 +106,17 @@ class _Jitted:
                 if entry is not self._entries[0]:
                     self._remember(entry)
                 return entry.captured.replay(tensors, bound)
-        self._warn_if_restless()
         observer = Observer(objects)
-        function = functools.partial(self._observed, observer)
+        function = functools.partial(observer.watch, self._function)
         captured, inputs, survivors = capture(function, self._name, (args, kwargs), leaves, sizes, self._precompute)
+        self._warn_if_restless(observer.hidden)
         conditions = observer.conditions()
         # A replay would not repeat a change that the function has made to an object.
-        if not survivors and (conditions is None or conditions.hold(objects)):
+        if not survivors and not observer.hidden and (conditions is None or conditions.hold(objects)):
             # The call may have been the one to start the default cluster.
             key = *key[:-1], Identity(OPEN[-1]) if OPEN else None
             self._remember(_Entry(key, list(map(Identity, others)), conditions, captured))
         return captured.replay(dict(enumerate(inputs)), bound, survivors)
-
-    def _observed(self, observer: Observer, /, *args: Any, **kwargs: Any) -> Any:
-        with observer:
-            result = None if observer.hidden else self._function(*args, **kwargs)
-        if observer.hidden:
-            raise CaptureError(
-                f"{self._name} is passed {observer.hidden}, whose changes a replay would not see: "
-                "take what it needs from that outside, and pass it as tensors and plain values"
-            )
-        return result
 
     def _kind(self, leaf: Leaf, sizes: Variables) -> object:
         if not isinstance(leaf, UOp):
@@ -140,16 +130,17 @@ class _Jitted:
             alive = (e for e in self._entries if e is not entry and e.is_of_use)
             self._entries = [entry, *alive][:MAX_GRAPHS]
 
-    def _warn_if_restless(self) -> None:
+    def _warn_if_restless(self, hidden: str | None) -> None:
         self._restlessness += 1
         if self._restlessness >= _SUSPICIOUS:
             self._restlessness = -float(MAX_GRAPHS)
-            warnings.warn(
-                f"{self._name} keeps being captured anew. Pass numbers that change as tensors or Variables, keep "
-                "shapes fixed, update tensors with assign() rather than keeping new ones, and change no object in it.",
-                RuntimeWarning,
-                stacklevel=4,
+            advice = (
+                f"It is passed {hidden}, whose changes a replay would not see: take what it needs from that outside."
+                if hidden
+                else "Pass numbers that change as tensors or Variables, keep shapes fixed, update tensors with "
+                "assign() rather than keeping new ones, and change no object in it."
             )
+            warnings.warn(f"{self._name} keeps being captured anew. {advice}", RuntimeWarning, stacklevel=4)
 
 
 def _bound_arguments(function: Callable[..., Any]) -> list[Any]:
