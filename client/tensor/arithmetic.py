@@ -24,7 +24,7 @@ T = TypeVar("T", bound="Arithmetic")
 
 _CATEGORY = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 _INTEGRAL = frozenset({Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
-_UNWRAPPED = frozenset({Op.MAX, Op.MIN, Op.IDIV, Op.MOD})
+_UNWRAPPED = frozenset({Op.IDIV, Op.MOD})
 _NEUTRAL = {Op.ADD: 0, Op.SUB: 0, Op.MUL: 1, Op.DIV: 1}
 
 
@@ -94,6 +94,10 @@ class Arithmetic(Movement):
         if dtype.is_integer and not isinstance(theirs, UOp) and not dtype.min <= theirs <= dtype.max:
             if op in COMPARISONS:
                 mine, theirs, dtype = (mine.cast(dtype) & 0), 1 if theirs > 0 else -1, dtypes.int32
+            elif op in (Op.MAX, Op.MIN):
+                if (op is Op.MAX) == (theirs > 0):  # it would be the result
+                    raise ValueError(f"{theirs} does not fit {dtype}")
+                return self.astype(result)
             elif not -(1 << 63) <= theirs < 1 << (63 if op in _UNWRAPPED else 64):
                 raise ValueError(f"{theirs} does not fit int64")
             elif op in _UNWRAPPED:

@@ -149,13 +149,16 @@ class Functions(Arithmetic):
     def clamp(self, min_: Operand = None, max_: Operand = None) -> Self:
         if min_ is None and max_ is None:
             raise ValueError("clamp needs a lower bound, an upper bound, or both")
-        raised = self if min_ is None else self._bounded(self < min_, min_)
-        return raised if max_ is None else raised._bounded(raised > max_, max_)
+        raised = self if min_ is None else self._bounded(min_, is_upper=False)
+        return raised if max_ is None else raised._bounded(max_, is_upper=True)
 
-    def _bounded(self, is_beyond: Self, bound: Operand) -> Self:
+    def _bounded(self, bound: Operand, is_upper: bool) -> Self:
         """A bound that is NaN gives NaN, though nothing is beyond it."""
+        is_beyond = self > bound if is_upper else self < bound
         if isinstance(limit := self._operand(bound), UOp):
             is_beyond = is_beyond | self._wrap(limit).isnan() if limit.dtype.is_float else is_beyond
+        elif self.dtype.is_integer and isinstance(limit, int):  # which need not fit, if nothing can be beyond it
+            return self.minimum(limit) if is_upper else self.maximum(limit)
         elif math.isnan(limit):
             is_beyond = is_beyond | True
         return is_beyond.where(bound, self)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Self
 
-from tgd.client.tensor.arithmetic import result_type
 from tgd.client.tensor.base import Axes
 from tgd.client.tensor.spatial import Spatial
 from tgd.runtime import dtypes
@@ -93,9 +92,10 @@ class Networks(Spatial):
 
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
         """As in PyTorch, a logarithm stops at -100, and the slope's denominator p(1 - p) at 1e-12."""
+        predictions, target = self._pair(self._matching(Y))
 
         def losses(p: Self) -> Self:
-            y, fixed = self._matching(Y).cast(p.dtype), p.detach()
+            y, fixed = target.cast(p.dtype), p.detach()
             variance = fixed * (1 - fixed)
             is_steep = variance < _LEAST_VARIANCE
             inner = is_steep.where(fixed, p)
@@ -105,7 +105,7 @@ class Networks(Spatial):
             along_y = variance.eq(0).where(y - y.detach(), 0).sqrt() * (1 - 2 * fixed)
             return value + along_p + along_y
 
-        return self.cast(result_type(self.uop, Y.uop))._precisely(lambda p: losses(p)._reduced(reduction))
+        return predictions._precisely(lambda p: losses(p)._reduced(reduction))
 
     def binary_crossentropy_logits(self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None) -> Self:
         positive = self._matching(Y) * (1 if pos_weight is None else pos_weight)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,8 +26,10 @@ def train(mode: bool = True) -> Iterator[None]:
         _in_block.set(before)  # a token would be refused where a generator is closed by another thread
 
 
-class WithTraining(type):
-    """Makes `Tensor.training` a property of the class."""
+class WithTraining(ABCMeta):
+    """Makes `Tensor.training` a property of the class. A subclass of Tensor may be an abstract class too."""
+
+    __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__  # ABCMeta's are slow
 
     @property
     def training(cls) -> bool:

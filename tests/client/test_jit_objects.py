@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import tgd
-from tgd import CaptureError, Tensor, nn
+from tgd import Tensor, nn
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -79,6 +79,12 @@ HOLDERS = {
     "thread's own": (threading.local, *ATTRIBUTE),
     "attribute of a dict": (Table, *ATTRIBUTE),
     "class attribute": (lambda: type("Settings", (), {})(), lambda o: o.v, lambda o, v: set_v(type(o), v)),
+    "class method": (
+        lambda: type("Settings", (), {"get": classmethod(lambda cls: cls.v)})(),
+        lambda o: o.get(),
+        lambda o, v: set_v(type(o), v),
+    ),
+    "name with a dot": (Plain, lambda o: getattr(o, "a.v"), lambda o, v: setattr(o, "a.v", v)),
     "property": (Plain, lambda o: o.derived, set_v),
     "vars": (Plain, lambda o: vars(o)["v"], set_v),
     "callable dataclass": (Layer, lambda o: o(), set_v),
@@ -165,13 +171,39 @@ def test_what_a_step_does_not_read_changes_with_no_new_capture():
     assert "__getattribute__" not in vars(Plain)
 
 
-def test_what_cannot_be_seen_into_is_refused():
-    numbers = (n for n in range(9))
-    with pytest.raises(CaptureError, match="is passed a generator,"):
-        tgd.jit(next)(numbers)
-    assert next(numbers) == 0
-    with pytest.raises(CaptureError, match=r"a generator in Plain\.numbers"):
-        tgd.jit(lambda holder: next(holder.numbers))(Plain(numbers=numbers))
+@pytest.mark.parametrize(
+    ("wrap", "read", "cause"),
+    [(iter, next, "a generator,"), (lambda n: Plain(n=n), lambda o: next(o.n), r"a generator in Plain\.n,")],
+)
+def test_what_cannot_be_seen_into_is_read_at_each_call(wrap, read, cause):
+    holder, x = wrap(n for n in range(2, 10)), Tensor([2.0])
+    function = tgd.jit(lambda x, holder: x * read(holder))
+    with pytest.warns(RuntimeWarning, match=cause):
+        assert [function(x, holder).item() for _ in range(8)] == list(range(4, 20, 2))
+
+
+def test_a_cached_property_settles_beside_what_cannot_be_seen_into():
+    class Trainer(Plain):
+        v = functools.cached_property(lambda self: 3.0)
+
+    trainer, x = Trainer(batches=(n for n in range(9))), Tensor([2.0])
+    assert [trainer.scale(x).item() for _ in range(10)] == [6] * 10
+
+
+def test_what_another_thread_does_to_an_argument_needs_no_new_capture():
+    trainer, x, runs = Plain(v=3.0, batches=(n for n in range(9)), loaded=0), Tensor([2.0]), []
+
+    def load():
+        trainer.loaded += 1 + next(trainer.batches)
+
+    @tgd.jit
+    def step(trainer, x):
+        runs.append(loader := threading.Thread(target=load))
+        loader.start()
+        loader.join()
+        return trainer(x)
+
+    assert [step(trainer, x).item() for _ in range(3)] == [6] * 3 and len(runs) == 1
 
 
 def test_a_graph_keeps_no_part_of_an_argument_alive():

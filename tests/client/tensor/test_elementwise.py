@@ -204,6 +204,14 @@ def test_a_number_that_is_stored_has_to_fit(cluster, number):
     assert x.masked_fill(x > 1, -1).tolist() == [1, 255]
 
 
+def test_a_bound_has_to_fit_only_if_it_can_be_the_result(cluster):
+    x = Tensor(np.uint8([1, 200]))
+    assert x.clamp(-300, 256).tolist() == x.maximum(-1).minimum(2**70).tolist() == [1, 200]
+    for beyond in (lambda: x.clamp(256), lambda: x.clamp(max=-1), lambda: x.maximum(256), lambda: x.minimum(-1)):
+        with pytest.raises(ValueError, match="does not fit uint8"):
+            beyond()
+
+
 def test_arrays_and_numpy_scalars_are_operands(cluster):
     array = floats(3)
     assert_same(array + Tensor(array) * np.float64(2), array * 3)
