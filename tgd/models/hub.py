@@ -6,6 +6,8 @@ import contextlib
 import json
 import os
 import re
+import threading
+from concurrent.futures import Future, wait
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -105,14 +107,14 @@ class ModelFiles:
     @cached_property
     def _listing(self) -> list[str]:
         """It is kept for the revision that was downloaded, so that a file which a model lacks costs no request."""
-        from huggingface_hub import list_repo_files, try_to_load_from_cache
+        from huggingface_hub import try_to_load_from_cache
 
         listings = DiskCache(settings.cache() / "listings-1", _LISTING_BYTES)
         config = try_to_load_from_cache(self.name, "config.json")  # whose path names the revision
         if isinstance(config, str) and (kept := listings.get(config)):
             return kept.decode().splitlines()
         try:
-            names = list_repo_files(self.name)
+            names = _ask_for_listing(self.name)
         except Exception as error:  # which of many depends on the HTTP library that it is built on
             self._unreachable = reason = _first_line(error)
             if isinstance(config, str):
@@ -131,6 +133,24 @@ class ModelFiles:
                 f"{what} of {self.name} is not downloaded, and the Hub is out of reach: {self._unreachable}"
             )
         return FormatError(f"{self.name} has no {what}")
+
+
+def _ask_for_listing(name: str) -> list[str]:
+    """The library sets this request no time limit, and a firewall may drop it without a word."""
+    from huggingface_hub import constants, list_repo_files
+
+    answer: Future[list[str]] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(list_repo_files(name))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, name="tgd listing", daemon=True).start()  # an executor's would be waited for at exit
+    if wait([answer], constants.HF_HUB_ETAG_TIMEOUT).not_done:
+        raise TimeoutError(f"no answer in {constants.HF_HUB_ETAG_TIMEOUT} s ($HF_HUB_ETAG_TIMEOUT)")
+    return answer.result()
 
 
 def _first_line(error: Exception) -> str:

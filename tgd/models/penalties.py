@@ -30,6 +30,7 @@ _UNSUPPORTED: dict[str, object] = {
     "watermarking_config": None,
 }
 _UNSUPPORTED_IN_SAMPLING: dict[str, object] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_FILTERS = ("top_k", "top_p", "min_p")
 _WAY_OUT = "Leave the file out with --no-generation-config, or Generator(model, generation_config={})"
 
 
@@ -49,7 +50,8 @@ class Penalties(NamedTuple):
 
     def note(self, token: Tensor) -> None:
         if self.seen is not None:
-            self.seen.assign(self.seen | (Tensor.arange(self.seen.shape[1], device=token.device) == token))
+            # A whole new value would make this a step of training to jit, whose hosts then wait for one another.
+            self.seen.assign(self.seen.scatter(1, token, True))
 
 
 class GenerationConfig(Struct, frozen=True):
@@ -71,14 +73,15 @@ class GenerationConfig(Struct, frozen=True):
     exponential_decay_length_penalty: tuple[int, _Factor] | None = None
     # These are not penalties.
     eos_token_id: int | list[int] = []
-    top_k: _Natural = 0
+    top_k: Annotated[int, Meta(ge=-1)] = 0  # some servers write -1 for none
     top_p: _Share = 1.0
     min_p: _Share = 0.0
 
     @staticmethod
     def read(settings: Mapping[str, Any], vocabulary: int, is_sampling: bool) -> GenerationConfig:
-        given = {key: value for key, value in settings.items() if value is not None}
-        for key, idle in (_UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if is_sampling else {})).items():
+        unused = () if is_sampling else (*_FILTERS, *_UNSUPPORTED_IN_SAMPLING)
+        given = {key: value for key, value in settings.items() if value is not None and key not in unused}
+        for key, idle in (_UNSUPPORTED | _UNSUPPORTED_IN_SAMPLING).items():
             if given.get(key, idle) != idle:
                 raise FormatError(f"the model's generation config sets {key}, which tgd cannot follow. {_WAY_OUT}")
         try:
@@ -101,12 +104,12 @@ class GenerationConfig(Struct, frozen=True):
         if not asked.temperature:
             return Sampling()
         top_p = self.top_p if asked.top_p is None else asked.top_p
-        top_k = asked.top_k or self.top_k or None
+        top_k = asked.top_k or max(self.top_k, 0) or None
         return Sampling(asked.temperature, top_k if top_p else 1, top_p if 0 < top_p < 1 else None, self.min_p or None)
 
     @property
     def has_changes(self) -> bool:
-        rest = {name: getattr(self, name) for name in ("repetition_penalty", "eos_token_id", "top_k", "top_p", "min_p")}
+        rest = {name: getattr(self, name) for name in ("repetition_penalty", "eos_token_id", *_FILTERS)}
         return self != GenerationConfig(**rest)
 
     def changes(self, tokens: Sequence[int], given: int, limit: int, vocabulary: int) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,8 @@ from tokenizers.models import BPE
 from tgd.models.hub import ModelFiles
 from tgd.models.tokenizing import build_tokenizer
 from tgd.runtime.errors import FormatError
+
+log = logging.getLogger("tgd")
 
 _NEEDLESS_SPACE = re.compile(r" (')[ ]| ([.?!,]|n't|'m|'s|'ve|'re)")
 _TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
@@ -54,6 +57,13 @@ class Tokenizer:
 
     def stop_tokens(self) -> set[int]:
         given = self._model.generation_config().get("eos_token_id")
+        if given is None and (unused := self._model.settings("config.json").get("eos_token_id")) is not None:
+            log.warning(
+                "generation_config.json of %s has no eos_token_id, so as in transformers no token ends the text. "
+                'To stop at that of config.json, add it there: "eos_token_id": %s',
+                self._model.name,
+                unused,
+            )
         ids = given if isinstance(given, list) else [] if given is None else [given]
         if not all(isinstance(token, int) for token in ids):
             raise FormatError(f"the generation config of {self._model.name} is damaged: eos_token_id is {given}")
