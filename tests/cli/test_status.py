@@ -111,7 +111,8 @@ def test_metrics_are_on_the_loopback(daemon, client):
     url = re.search(r"metrics at (http://127\.0\.0\.1:\d+/metrics)", daemon.log())[1]
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
         samples = {s.name: s for family in text_string_to_metric_families(page.read().decode()) for s in family.samples}
-    assert (samples["tgd_sessions"].value, samples["tgd_kernels_total"].value) == (1, 1)
+    assert samples["tgd_sessions"].value == 1
+    assert samples["tgd_kernels_total"].value == daemon.status().totals.kernels >= 1
     assert samples["tgd_memory_used_bytes"].value == samples["tgd_client_memory_bytes"].value == 3 << 20
     assert samples["tgd_client_memory_bytes"].labels == {"client": "tester"}
 

@@ -11,7 +11,6 @@ from support.reference import assert_same, floats
 
 import tgd
 from tgd import Tensor
-from tgd.client.lazy.plans import Planner
 from tgd.compiler.kernel.pipeline import compile_kernel
 
 pytestmark = pytest.mark.cpu
@@ -59,7 +58,6 @@ def narrow(cluster, monkeypatch):
     """A device with AVX2's vectors, whatever this machine has."""
     device = cluster.devices[0]
     monkeypatch.setattr(device, "info", with_lanes(device.info, 8))
-    monkeypatch.setattr(Planner.of(device)._library, "_programs", {})  # they were built for the real width
     return device
 
 
