@@ -10,16 +10,17 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.harness import Result
-from benchmarks.isolation import Failure, results_of
-from benchmarks.machine import describe
-from benchmarks.plot import plot
-from benchmarks.rivals import left_out
-from benchmarks.workloads import FORMATS
+from benchmarks.support.harness import Result
+from benchmarks.support.isolation import Failure, results_of
+from benchmarks.support.machine import describe
+from benchmarks.support.plot import plot
+from benchmarks.support.rivals import left_out
+from benchmarks.support.workloads import FORMATS
 
 BY_FORMAT = ("decode", "prefill", "long_context", "two_hosts")
 CORE = (*BY_FORMAT, "billion", "perplexity", "replay", "starting", "kernels", "onnx_models", "footprint")
 NAMES = (*CORE, "transport", "compiler", "models", "language", "scaling", "growth", "profiling", "viewer")
+OF_LANGUAGE_MODELS = (*BY_FORMAT, "billion", "perplexity", "language")
 ON_REQUEST = ("gpu",)
 # Their references run in the benchmark's own process.
 WITH_HUGE_PAGES = ("kernels", "onnx_models", "compiler", "models", "language")
@@ -42,7 +43,11 @@ report(f"{describe()}\n\n| Work | tgd | Reference | Ratio | Target |\n|---|---|-
 for name in asked:
     start, (module, *arguments) = time.monotonic(), name.split(":")
     try:
-        for result in results_of(module, arguments, has_huge_pages=module in WITH_HUGE_PAGES):
+        for result in results_of(
+            f"benchmarks.{'language_models.' * (module in OF_LANGUAGE_MODELS)}{module}",
+            arguments,
+            has_huge_pages=module in WITH_HUGE_PAGES,
+        ):
             results[module].append(result)
             report(f"| {' | '.join(result[:5])}{'' if result.is_met else ', **missed**'} |")
     except Failure as failure:

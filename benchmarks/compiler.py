@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 
 import tgd
-from benchmarks.harness import Result, at_least, by_turns, duration, tcp_cluster
 from benchmarks.kernels import finished
+from benchmarks.support.harness import Result, at_least, by_turns, duration, tcp_cluster
 from tgd import Tensor
 
 Function = Callable[..., Any]

@@ -15,8 +15,8 @@ import safetensors
 from huggingface_hub import hf_hub_download
 
 import tgd
-from benchmarks.harness import SPARE_SECONDS, Result, daemons
-from benchmarks.workloads import FORMATS, MODEL, billion, prose
+from benchmarks.support.harness import SPARE_SECONDS, Result, daemons
+from benchmarks.support.workloads import FORMATS, MODEL, billion, prose
 
 BYTES_A_WEIGHT = {"bf16": 2, "q4_0": 18 / 32}
 POSITIONS, FACTOR, ALLOWANCE = 2048, 1.15, 100e6

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 import tgd
-from benchmarks import bare_launches, replay
-from benchmarks.harness import Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
-from benchmarks.random_llama import LLAMA_8B, matrices, random_llama
+from benchmarks import replay
+from benchmarks.support import bare_launches
+from benchmarks.support.harness import Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
+from benchmarks.support.random_llama import LLAMA_8B, matrices, random_llama
 from tgd import Tensor
 from tgd.nn.state import get_parameters
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 import tgd
-from benchmarks.harness import Result, at_most, by_turns, duration, tcp_cluster
+from benchmarks.support.harness import Result, at_most, by_turns, duration, tcp_cluster
 from tgd import Tensor, nn
 
 STEPS, SETTLED = 5000, 500

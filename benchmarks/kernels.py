@@ -12,7 +12,7 @@ import threadpoolctl
 import torch
 
 import tgd
-from benchmarks.harness import Result, at_least, by_turns, duration, tcp_cluster
+from benchmarks.support.harness import Result, at_least, by_turns, duration, tcp_cluster
 from tgd import Tensor
 
 PRODUCTS = [((1024,) * 3, ""), ((1024,) * 3, "A"), ((1024,) * 3, "B"), ((2048,) * 3, ""), ((1000, 777, 1031), "")]

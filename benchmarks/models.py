@@ -21,8 +21,8 @@ import torch
 import transformers
 
 import tgd
-from benchmarks.harness import Result, at_least, at_most, by_turns, duration, tcp_cluster
 from benchmarks.kernels import against_torch
+from benchmarks.support.harness import Result, at_least, at_most, by_turns, duration, tcp_cluster
 from examples import resnet
 from tgd import Tensor
 

@@ -14,9 +14,9 @@ import numpy as np
 import onnxruntime
 
 import tgd
-from benchmarks.harness import Result, at_least, by_turns, duration, tcp_cluster
-from benchmarks.machine import CORES
-from benchmarks.workloads import PEERS
+from benchmarks.support.harness import Result, at_least, by_turns, duration, tcp_cluster
+from benchmarks.support.machine import CORES
+from benchmarks.support.workloads import PEERS
 
 
 class Network(NamedTuple):

@@ -32,7 +32,7 @@ QUANTIZE := PYTHONPATH=.peers/llama LLAMA_CPP_LIB_PATH=.peers/llama/build/bin $(
 
 # It comes last, so the benchmarks take it to mean that all of llama.cpp's files are there.
 .peers/llama/billion-q4_0.gguf: | .peers/llama/model-q8_0.gguf .peers/llama/model-q4_0.gguf
-	$(BIN)/python -m benchmarks.workloads
+	$(BIN)/python -m benchmarks.support.workloads
 	PYTHONPATH=$(@D) $(BIN)/python $(@D)/vendor/llama.cpp/convert_hf_to_gguf.py --outtype bf16 --outfile $(@D)/billion.gguf .peers/billion
 	$(QUANTIZE) $(@D)/billion.gguf q4_0 $@
 	rm $(@D)/billion.gguf

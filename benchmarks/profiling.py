@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 import tgd
-from benchmarks.harness import Result, tcp_cluster
-from benchmarks.workloads import MODEL
+from benchmarks.support.harness import Result, tcp_cluster
+from benchmarks.support.workloads import MODEL
 
 ROUNDS, TOKENS = 11, 32
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import tgd
-from benchmarks.harness import Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
-from benchmarks.rivals import rivals
+from benchmarks.support.harness import Result, at_least, at_most, by_turns, duration, peer, tcp_cluster
+from benchmarks.support.rivals import rivals
 from tgd import Tensor
 
 COUNT = 256

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 import tgd
-from benchmarks.harness import Result, by_turns, tcp_cluster
-from benchmarks.workloads import MODEL
+from benchmarks.support.harness import Result, by_turns, tcp_cluster
+from benchmarks.support.workloads import MODEL
 from tgd.bench.compute import training_step
 
 WIDTH, BATCH = 1024, 4096

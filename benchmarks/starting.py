@@ -15,9 +15,9 @@ from collections.abc import Iterator
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.harness import SPARE_SECONDS, TGD, Result, at_most, by_turns, daemons, duration
-from benchmarks.machine import HUGE_PAGES
-from benchmarks.workloads import MODEL, PROMPT
+from benchmarks.support.harness import SPARE_SECONDS, TGD, Result, at_most, by_turns, daemons, duration
+from benchmarks.support.machine import HUGE_PAGES
+from benchmarks.support.workloads import MODEL, PROMPT
 
 TRANSFORMERS = f"""
 import transformers

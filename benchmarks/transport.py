@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import tgd
-from benchmarks.harness import Elsewhere, Result, at_least, by_turns, duration, peer, tcp_cluster
-from benchmarks.rivals import rivals
+from benchmarks.support.harness import Elsewhere, Result, at_least, by_turns, duration, peer, tcp_cluster
+from benchmarks.support.rivals import rivals
 from tgd import ExecItem, Tensor
 from tgd.runtime.devices import format_bytes
 

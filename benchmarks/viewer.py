@@ -11,7 +11,7 @@ import numpy as np
 from playwright.sync_api import Page
 
 import tgd
-from benchmarks.harness import Result, tcp_cluster
+from benchmarks.support.harness import Result, tcp_cluster
 from tests.viz.browser import CHROMIUM, chromium, viewing
 from tgd import Tensor
 from tgd.client.profiling import profile

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
-from tgd.compiler.ir.ops import Op, Sharding, Split
+from tgd.compiler.ir.arguments import Sharding, Split
+from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.shard.pieces import even_sizes
 

@@ -22,14 +22,15 @@ from tgd.client.lazy.tracing import forbid_in_capture
 from tgd.client.lazy.values import buffers_of, is_computed, is_unsent, split_of, stored
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
-from tgd.compiler.ir.ops import Shape, Split
+from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.uop import Shape
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.pieces import starts_of
 from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer
-from tgd.runtime.drafts import draft_of
 from tgd.runtime.errors import Error, FormatError
+from tgd.runtime.files.atomic import draft_of
 
 _PIECE = 8 << 20
 _TYPES = {

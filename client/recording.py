@@ -18,7 +18,7 @@ import msgspec
 
 from tgd.compiler import tracking
 from tgd.compiler.recording import Place, Recording, RuleInfo
-from tgd.runtime.drafts import naming
+from tgd.runtime.files.atomic import naming
 
 
 @contextlib.contextmanager

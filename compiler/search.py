@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 from tgd.compiler.ir.ops import AxisType, Opt, OptOps
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.analysis import KernelAnalysis, extent
 from tgd.compiler.kernel.options import APPLIES_TO, apply_opt
 from tgd.compiler.kernel.pipeline import Compiled, compile_kernel
 from tgd.compiler.kernel.ranges import tidy_ranges
-from tgd.compiler.kernel.survey import Survey, extent
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import KernelOptError
 
@@ -86,7 +86,7 @@ def neighbours(loops: UOp, info: DeviceInfo, opts: Opts) -> Iterator[Opts]:
     for at in range(len(opts) + 1):
         # Work is split among work-items last, so a tile can only grow from before that.
         if at == len(opts) or opts[at].op in (OptOps.LOOP, OptOps.LOCAL, OptOps.GROUP):
-            additions += [(*opts[:at], opt, *opts[at:]) for opt in possible_opts(Survey(ast), info)]
+            additions += [(*opts[:at], opt, *opts[at:]) for opt in possible_opts(KernelAnalysis(ast), info)]
         ast = apply_opt(ast, opts[at], info) if at < len(opts) else ast
     for edits in (changes, additions):
         random.Random(len(opts)).shuffle(edits)
@@ -99,10 +99,10 @@ def _variants(opt: Opt) -> list[Opts]:
     return [(), *((opt._replace(amount=amount),) for amount in amounts)]
 
 
-def possible_opts(survey: Survey, info: DeviceInfo) -> Iterator[Opt]:
-    for axis in survey.axes:
+def possible_opts(analysis: KernelAnalysis, info: DeviceInfo) -> Iterator[Opt]:
+    for axis in analysis.axes:
         for op, amounts in _AMOUNTS.items():
             if axis.arg.type in APPLIES_TO[op] and op not in _POINTLESS[info.kind]:
                 yield from (Opt(op, axis.arg.number, n or extent(axis).hi * (op is OptOps.STAGE)) for n in amounts)
-    for first, second in itertools.combinations(survey.of_type(AxisType.GLOBAL), 2):
+    for first, second in itertools.combinations(analysis.of_type(AxisType.GLOBAL), 2):
         yield Opt(OptOps.SWAP, first.arg.number, second.arg.number)

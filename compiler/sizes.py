@@ -8,8 +8,8 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tgd.compiler.ir.ops import INDEX, Bounded, Op, Shape, Size
-from tgd.compiler.ir.uop import UOp, as_index, substitute, toposort
+from tgd.compiler.ir.ops import INDEX, Bounded, Op
+from tgd.compiler.ir.uop import Shape, Size, UOp, as_index, substitute, toposort
 from tgd.compiler.simplify import simplify
 
 

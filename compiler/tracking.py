@@ -32,7 +32,7 @@ R = TypeVar("R")
 _MAX_TEXT = 200
 
 
-class Recorder:
+class RecordingBuilder:
     """Fills a recording, and gives equal nodes one number."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class Recorder:
 class Tracker:
     """One running call of a tracked function."""
 
-    def __init__(self, recorder: Recorder, number: int) -> None:
+    def __init__(self, recorder: RecordingBuilder, number: int) -> None:
         self.recorder = recorder
         self.number = number
         self.call = recorder.recording.calls[number]
@@ -106,7 +106,7 @@ class Tracker:
                 record.reused = [(node(old), node(done[old])) for old in _reused(brought_in, done, known)]
 
 
-_recorders: list[Recorder] = []  # the last one records, on all threads
+_recorders: list[RecordingBuilder] = []  # the last one records, on all threads
 TRACKER: ContextVar[Tracker | None] = ContextVar("tracker", default=None)
 
 
@@ -116,7 +116,7 @@ def is_recording() -> bool:
 
 @contextlib.contextmanager
 def recording() -> Iterator[Recording]:
-    _recorders.append(recorder := Recorder())
+    _recorders.append(recorder := RecordingBuilder())
     try:
         yield recorder.recording
     finally:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tgd.runtime.backends.offers import Offer
-from tgd.runtime.pool import Allowance
+from tgd.runtime.memory_pool import Allowance
 
 
 class Setup(Struct, frozen=True, tag=True):

@@ -12,11 +12,12 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from tgd.runtime import records, settings
+from tgd.runtime import settings
 from tgd.runtime.errors import FormatError
+from tgd.runtime.files import records
 
 
-class Running(records.Record, frozen=True):
+class RunningDaemon(records.Record, frozen=True):
     pid: int
     port: int
     address: str  # as near as it knows what clients should dial
@@ -26,7 +27,7 @@ class Running(records.Record, frozen=True):
 @contextlib.contextmanager
 def announced(port: int, address: str, local: str) -> Iterator[None]:
     path = _folder() / f"{os.getpid()}.json"
-    records.write(path, Running(os.getpid(), port, address, local))
+    records.write(path, RunningDaemon(os.getpid(), port, address, local))
     with path.open("r+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
@@ -35,14 +36,14 @@ def announced(port: int, address: str, local: str) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def find() -> list[Running]:
+def find() -> list[RunningDaemon]:
     found = []
     for path in _folder().glob("*.json"):
         with contextlib.suppress(FileNotFoundError, FormatError), path.open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                found.append(records.read(path, Running))
+                found.append(records.read(path, RunningDaemon))
     return sorted(found, key=lambda running: running.port)
 
 

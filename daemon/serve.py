@@ -16,21 +16,21 @@ import msgspec
 import zmq
 
 from tgd.daemon import running
-from tgd.daemon.accounts import Accounts
-from tgd.daemon.cache import WeightCache
-from tgd.daemon.children import EngineProcess
 from tgd.daemon.control import Setup
-from tgd.daemon.engines import Engines
-from tgd.daemon.loop import Loop
 from tgd.daemon.options import Options
-from tgd.daemon.supervisor import Host, Supervisor
+from tgd.daemon.supervisor.engine_pool import EnginePool
+from tgd.daemon.supervisor.engine_process import EngineProcess
+from tgd.daemon.supervisor.event_loop import EventLoop
+from tgd.daemon.supervisor.memory_accounts import Accounts
+from tgd.daemon.supervisor.server import HostSetup, Supervisor
+from tgd.daemon.weight_cache import WeightCache
 from tgd.runtime import settings
 from tgd.runtime.address import Address
 from tgd.runtime.backends.discovery import discover
 from tgd.runtime.backends.offers import Offer
 from tgd.runtime.devices import format_bytes
-from tgd.runtime.drafts import make_private
-from tgd.runtime.invitations import Invitations
+from tgd.runtime.files.atomic import make_private
+from tgd.runtime.keys.invitations import Invitations
 from tgd.runtime.wire import sockets
 
 log = logging.getLogger("tgd")
@@ -42,20 +42,28 @@ def serve(options: Options) -> None:
     if options.advertise is not None and None in (address.port, Address.parse(options.advertise).port):
         raise ValueError("--advertise takes HOST or HOST:PORT, and goes with a --listen of HOST:PORT")
     invitations = Invitations(settings.home())
-    gate = None if address.port is None or options.insecure else sockets.Gate(invitations.host_secret())
+    authenticator = (
+        None if address.port is None or options.insecure else sockets.Authenticator(invitations.host_secret())
+    )
     signals = _Signals()
     _raise_descriptor_limit()
     with contextlib.ExitStack() as stack:
-        socket, address = stack.enter_context(_listening(address, gate, is_private=options.owner is not None))
+        socket, address = stack.enter_context(_listening(address, authenticator, is_private=options.owner is not None))
         first_engine = EngineProcess()  # it imports while the probe runs
         stack.callback(first_engine.reap)
         offers = _offers(options)
         shares = [offer.limited_to(options.client_memory or offer.info.memory_total) for offer in offers]
         # By number, so that no name is looked up again.
         bound = Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT))
-        setup = Setup(str(bound), gate.secret if gate else None, shares, str(settings.cache()), options.cache_size)
-        loop, devices = Loop(), [offer.info for offer in offers]
-        engines = Engines(
+        setup = Setup(
+            str(bound),
+            authenticator.secret if authenticator else None,
+            shares,
+            str(settings.cache()),
+            options.cache_size,
+        )
+        loop, devices = EventLoop(), [offer.info for offer in offers]
+        engines = EnginePool(
             loop,
             Accounts([info.memory_total for info in devices], options.client_memory),
             first_engine.set_up(setup),
@@ -65,11 +73,11 @@ def serve(options: Options) -> None:
         stack.callback(engines.close)
         cache = WeightCache(settings.cache(), options.cache_size)
         offered = [msgspec.structs.replace(share.info, takes_guard=True) for share in shares]
-        host = Host(options, socket, bound, gate, invitations, devices, offered, cache)
+        host = HostSetup(options, socket, bound, authenticator, invitations, devices, offered, cache)
         supervisor = Supervisor(host, loop, engines)
         if options.metrics is not None:
             _publish_metrics(options.metrics, supervisor)
-        if gate and address.port:
+        if authenticator and address.port:
             public = _public_address(address, options.advertise)
             stack.enter_context(running.announced(address.port, public, str(bound.from_within())))
             if not invitations.names():
@@ -95,7 +103,7 @@ class _Signals:
         for warning in (signal.SIGUSR1, signal.SIGUSR2):  # which a job scheduler may send to all of a job's processes
             signal.signal(warning, signal.SIG_IGN)
 
-    def wake(self, loop: Loop) -> None:
+    def wake(self, loop: EventLoop) -> None:
         """Has each signal end the loop's wait, so that it takes effect at once."""
         heard, told = os.pipe()
         os.set_blocking(told, False)
@@ -130,7 +138,7 @@ def _offers(options: Options) -> list[Offer]:
 
 def _publish_metrics(where: str, supervisor: Supervisor) -> None:
     try:
-        from tgd.daemon import metrics
+        from tgd.daemon.supervisor import metrics
     except ModuleNotFoundError:
         raise ValueError("--metrics needs tgd's extra `metrics`: pip install prometheus_client") from None
     log.info("metrics at %s", metrics.publish(where, supervisor.status))
@@ -152,13 +160,13 @@ def _raise_descriptor_limit() -> None:
 
 @contextlib.contextmanager
 def _listening(
-    address: Address, gate: sockets.Gate | None, is_private: bool
+    address: Address, authenticator: sockets.Authenticator | None, is_private: bool
 ) -> Iterator[tuple[sockets.Socket, Address]]:
     with contextlib.ExitStack() as stack:
         if address.port is None:
             stack.enter_context(_claim_path(Path(address.location), is_private))
         try:
-            socket, address = sockets.listen(address, gate)
+            socket, address = sockets.listen(address, authenticator)
         except OSError as error:
             raise OSError(f"cannot listen on {address}: {error.strerror}") from None
         stack.callback(socket.close, 200)  # time for the last word to each client

@@ -9,7 +9,7 @@ import socket
 import string
 from dataclasses import dataclass
 
-from tgd.runtime.tokens import redacted
+from tgd.runtime.keys.tokens import redacted
 
 DEFAULT_PORT = 7470
 _TCP = re.compile(r"(?i:(?:tgd|tcp)://)?(?:\[(?P<v6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?/?", re.ASCII)

@@ -16,14 +16,14 @@ except ModuleNotFoundError:
     raise ModuleNotFoundError("tgd.ray needs tgd's extra `ray`: pip install ray") from None
 
 from tgd.client.cluster import Cluster
+from tgd.client.cluster.connecting import LEASE, TIMEOUT, check_seconds
 from tgd.client.cluster.daemons import Daemon
 from tgd.client.cluster.hosts import Host, join_token
-from tgd.client.cluster.opening import LEASE, TIMEOUT, check_seconds
 from tgd.runtime import settings
 from tgd.runtime.address import Address
-from tgd.runtime.drafts import make_private
 from tgd.runtime.errors import DeviceError, HostLost
-from tgd.runtime.invitations import Invitations
+from tgd.runtime.files.atomic import make_private
+from tgd.runtime.keys.invitations import Invitations
 
 __all__ = ["cluster"]
 

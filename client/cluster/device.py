@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 
-from tgd.client.cluster import bulk
-from tgd.client.cluster.link import Link
-from tgd.client.cluster.network import Network
+from tgd.client.cluster import buffer_io
+from tgd.client.cluster.connections.engine import EngineConnection
+from tgd.client.cluster.connections.pool import ConnectionPool
 from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.devices import LANGUAGES
 from tgd.runtime.origins import user_line
@@ -17,36 +17,36 @@ from tgd.runtime.wire.commands import Alloc, Build
 class Device:
     """`host`, `name`, `kind` and `backend` say what it is, and `info` holds its limits."""
 
-    def __init__(self, network: Network, link: Link, index: int) -> None:
-        self.host = link.name
+    def __init__(self, pool: ConnectionPool, connection: EngineConnection, index: int) -> None:
+        self.host = connection.name
         self.index = index  # on its host
-        self.info = link.devices[index]
+        self.info = connection.devices[index]
         self.name = self.info.name
         self.kind = self.info.kind
         self.backend = self.info.backend
         self.memory_total = self.info.memory_total
-        self._network = network
-        self._link = link
+        self._pool = pool
+        self._connection = connection
 
     @property
     def memory_free(self) -> int:
         """The total, less this client's live buffers and all that other clients hold."""
-        [synced] = self._network.sync([self._link], wait=False, is_counted=False)
+        [synced] = self._pool.sync([self._connection], wait=False, is_counted=False)
         return synced.memory_free[self.index]
 
     @property
     def _is_lost(self) -> bool:
-        return self._link.failure is not None
+        return self._connection.failure is not None
 
     def alloc(self, size: int, origin: str = "") -> Buffer:
         """A buffer of `size` bytes, with arbitrary contents. OutOfMemory names `origin`, or else the caller's line."""
         size = _checked_size(size)
-        network = self._network
-        with network.lock:  # it needs no credit, since it leaves the engine no work
-            network.check(self._link)
-            self._link.flush_if_crowded()
-            handle = next(network.handles)
-            self._link.add(Alloc(handle, self.index, size, self._link.shortened(origin or user_line())))
+        pool = self._pool
+        with pool.lock:  # it needs no credit, since it leaves the engine no work
+            pool.check(self._connection)
+            self._connection.flush_if_crowded()
+            handle = next(pool.handles)
+            self._connection.add(Alloc(handle, self.index, size, self._connection.shortened(origin or user_line())))
             return Buffer(self, size, handle)
 
     def placeholder(self, size: int) -> Buffer:
@@ -61,31 +61,31 @@ class Device:
         language = language if format is None else format
         program = Program(self, source, LANGUAGES.get(language, language))
         self._build(program, user_line())
-        with self._network.lock:
-            self._link.flush()
+        with self._pool.lock:
+            self._connection.flush()
         return program
 
     def _build(self, program: Program, origin: str) -> int:
         if program.handle is None:
-            with self._network.lock_with_room(self._link):
+            with self._pool.lock_with_room(self._connection):
                 if program.handle is None:
-                    program.handle = next(self._network.handles)
+                    program.handle = next(self._pool.handles)
                     build = Build(program.handle, self.index, program.format, program.source, origin[:MAX_LABEL])
-                    self._link.add(build, len(program.source))
+                    self._connection.add(build, len(program.source))
         return program.handle
 
     def _write(self, buffer: Buffer, data: memoryview, cache: bool) -> None:
-        bulk.upload(self._network, self._link, buffer.handle, buffer.offset, data, cache)
+        buffer_io.upload(self._pool, self._connection, buffer.handle, buffer.offset, data, cache)
 
     def _read(self, buffer: Buffer, into: memoryview) -> None:
         handle, ahead = buffer.handle, buffer._prefetched
         if ahead and ahead[0] == (buffer.base or buffer)._version and len(into) == buffer.size:
-            bulk.take(self._network, self._link, ahead[1], into)
+            buffer_io.take(self._pool, self._connection, ahead[1], into)
         else:
-            bulk.download(self._network, self._link, handle, buffer.offset, into)
+            buffer_io.download(self._pool, self._connection, handle, buffer.offset, into)
 
     def _release(self, handle: int) -> None:
-        self._link.released.append(handle)
+        self._connection.released.append(handle)
 
     def __deepcopy__(self, memo: object = None) -> Device:
         return self

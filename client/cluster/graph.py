@@ -7,12 +7,12 @@ import operator
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NoReturn
 
+from tgd.client.cluster.connections.engine import EngineConnection
+from tgd.client.cluster.connections.pool import ConnectionPool
 from tgd.client.cluster.device import Device
-from tgd.client.cluster.link import Link
-from tgd.client.cluster.network import Network
-from tgd.client.cluster.parts import Part, Resolved, Standing
-from tgd.client.cluster.replays import Note, Notes
-from tgd.client.cluster.spans import spanned
+from tgd.client.cluster.events.replays import Notes, StepInfo
+from tgd.client.cluster.events.spans import spanned
+from tgd.client.cluster.parts import Part, Resolved, UnchangingBindings
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.expr import Expr, Symbolic, Values, Var, as_expr, evaluate, length
 from tgd.runtime.items import ExecItem
@@ -28,32 +28,32 @@ _TASK_BYTES = 1024
 class Graph:
     """Made by `Cluster.capture`. It keeps the buffers that it was captured with alive."""
 
-    def __init__(self, network: Network, items: Iterable[ExecItem], guarded: Set[Buffer] = frozenset()) -> None:
+    def __init__(self, pool: ConnectionPool, items: Iterable[ExecItem], guarded: Set[Buffer] = frozenset()) -> None:
         """A replay that a host's loss cuts short leaves the `guarded` buffers as they were, and does not spoil them."""
-        self._parts: dict[Link, Part] = {}
-        self._network = network
-        self._handle = next(network.handles)
+        self._parts: dict[EngineConnection, Part] = {}
+        self._pool = pool
+        self._handle = next(pool.handles)
         self._replays = 0
         self._variables: set[Var] = set()
         self._lengths: set[tuple[Expr, int]] = set()  # that vary, with their limits
         self._grids: set[Expr] = set()
-        self._pairs: set[tuple[Link, Link]] = set()  # that exchange data
-        self._stored_on: list[Link] = []
+        self._pairs: set[tuple[EngineConnection, EngineConnection]] = set()  # that exchange data
+        self._stored_on: list[EngineConnection] = []
         self.items = tuple(items)
         for index, item in enumerate(self.items):
             if not isinstance(item, ExecItem):
                 raise TypeError(f"item {index} of the schedule is a {type(item).__name__}, not an ExecItem")
         for index, item in enumerate(self.items):
             self._add(index, item)
-        captures = {link: self._capture(part) for link, part in self._parts.items()}
-        with network.lock_with_room(*self._parts):
-            network.introduce(self._pairs)
-            for link, (capture, size) in captures.items():
-                link.add(capture, size)
-                self._stored_on.append(link)
+        captures = {connection: self._capture(part) for connection, part in self._parts.items()}
+        with pool.lock_with_room(*self._parts):
+            pool.introduce(self._pairs)
+            for connection, (capture, size) in captures.items():
+                connection.add(capture, size)
+                self._stored_on.append(connection)
                 if guarded:
-                    self._parts[link].guard(self._handle, guarded)
-            network.has_guards |= bool(guarded)
+                    self._parts[connection].guard(self._handle, guarded)
+            pool.has_guards |= bool(guarded)
         used = [buffer for part in self._parts.values() for buffer in part.slots]
         self.buffers = frozenset(used) | {buffer.base for buffer in used if buffer.base}
         self.variables = frozenset(variable.name for variable in self._variables)
@@ -80,43 +80,48 @@ class Graph:
         bindings: Mapping[Buffer, Buffer],
         variables: Mapping[Any, int | float],
         prefetch: Iterable[Buffer],
-        standing: Standing | None = None,
+        unchanging: UnchangingBindings | None = None,
     ) -> None:
         """For bindings that are known to fit. Any that the graph does not use are passed over."""
-        values, network, parts = self._check_values(variables), self._network, self._parts
+        values, pool, parts = self._check_values(variables), self._pool, self._parts
         wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE][:_MAX_PREFETCHES]
-        with network.lock_with_room(*parts):
-            resolved = self._resolve(bindings, standing)
-            network.introduce(self._pairs)  # anew, if they were cut off from each other
+        with pool.lock_with_room(*parts):
+            resolved = self._resolve(bindings, unchanging)
+            pool.introduce(self._pairs)  # anew, if they were cut off from each other
             self._replays += 1
-            if replays := network.replays:
+            if replays := pool.replays:
                 replays.add(self._handle, self._replays, self._notes, values)
             for part, (_, changes) in zip(parts.values(), resolved):
                 part.replay(self._handle, self._replays, changes, values)
             for written, _ in resolved:
                 for buffer in written:
                     buffer._version += 1
-            if standing:
-                standing.latest = self._handle, self._replays
+            if unchanging:
+                unchanging.latest = self._handle, self._replays
             for buffer, handle in wanted:
-                if (link := self._device(buffer.device)._link) in parts:
-                    buffer._prefetched = (buffer.base or buffer)._version, link.read(handle, buffer.offset, buffer.size)
-            for link in parts:
-                link.flush()
+                if (connection := self._device(buffer.device)._connection) in parts:
+                    buffer._prefetched = (
+                        (buffer.base or buffer)._version,
+                        connection.read(handle, buffer.offset, buffer.size),
+                    )
+            for connection in parts:
+                connection.flush()
 
-    def _resolve(self, bindings: Mapping[Buffer, Buffer], standing: Standing | None) -> list[Resolved]:
+    def _resolve(self, bindings: Mapping[Buffer, Buffer], unchanging: UnchangingBindings | None) -> list[Resolved]:
         """For each part, and perhaps once more for buffers that are only written."""
         parts = self._parts.values()
-        if standing is None:
+        if unchanging is None:
             return [part.resolve(part.slots, bindings) for part in parts]
-        if standing.follows((self._handle, self._replays)):
-            resolved = [part.resolve(slots, bindings) for part, slots in zip(parts, standing.other_slots)]
-            return [*resolved, (standing.written, [])]
-        shared = standing.buffers
-        standing.latest = None
-        standing.other_slots = [{b: slot for b, slot in p.slots.items() if (b.base or b) not in shared} for p in parts]
+        if unchanging.follows((self._handle, self._replays)):
+            resolved = [part.resolve(slots, bindings) for part, slots in zip(parts, unchanging.other_slots)]
+            return [*resolved, (unchanging.written, [])]
+        shared = unchanging.buffers
+        unchanging.latest = None
+        unchanging.other_slots = [
+            {b: slot for b, slot in p.slots.items() if (b.base or b) not in shared} for p in parts
+        ]
         written = (b.base or b for part in parts for b, slot in part.slots.items() if slot in part.written)
-        standing.written = [shared[buffer].base or shared[buffer] for buffer in written if buffer in shared]
+        unchanging.written = [shared[buffer].base or shared[buffer] for buffer in written if buffer in shared]
         return [part.resolve(part.slots, shared | dict(bindings)) for part in parts]
 
     def _check_bindings(self, bindings: Mapping[Buffer, Buffer]) -> None:
@@ -129,8 +134,8 @@ class Graph:
     @functools.cached_property
     def _notes(self) -> Notes:
         return {
-            link.number: [Note.of(index, self.items[index], link.name) for index in part.items]
-            for link, part in self._parts.items()
+            connection.number: [StepInfo.of(index, self.items[index], connection.name) for index in part.items]
+            for connection, part in self._parts.items()
         }
 
     def _capture(self, part: Part) -> tuple[wire.Capture, int]:
@@ -140,8 +145,8 @@ class Graph:
         size = len(encode(capture)) if len(part.steps) > 256 else 0
         if len(part.steps) > MAX_STEPS or size > _MAX_CAPTURE:
             raise ValueError(
-                f"{part.link.name} cannot take a graph of {len(part.steps)} steps in {size} bytes: the limits are "
-                f"{MAX_STEPS} and {_MAX_CAPTURE}. Run it in several parts"
+                f"{part.connection.name} cannot take a graph of {len(part.steps)} steps in {size} bytes: the limits "
+                f"are {MAX_STEPS} and {_MAX_CAPTURE}. Run it in several parts"
             )
         return capture, size
 
@@ -173,9 +178,9 @@ class Graph:
             if first is second:
                 first.steps.append(wire.Copy(dst, src, item.size))
             else:
-                self._pairs.add((first.link, second.link))
-                first.steps.append(wire.Send(src, item.size, second.link.number, index))
-                second.steps.append(wire.Receive(dst, item.size, first.link.number, index))
+                self._pairs.add((first.connection, second.connection))
+                first.steps.append(wire.Send(src, item.size, second.connection.number, index))
+                second.steps.append(wire.Receive(dst, item.size, first.connection.number, index))
             # A small transfer is pushed unasked, so the receiver's credit is all that bounds how many pile up.
             first.weight += _TASK_BYTES
             second.weight += _TASK_BYTES + min(target.size, INLINE) * (first is not second)
@@ -189,21 +194,21 @@ class Graph:
             second.names.add(variable.name)
 
     def _device(self, device: object) -> Device:
-        if not isinstance(device, Device) or device._network is not self._network:
+        if not isinstance(device, Device) or device._pool is not self._pool:
             raise ValueError(f"{device} belongs to another cluster")
         return device
 
     def _part(self, device: Device) -> Part:
-        if device._link not in self._parts:
-            self._parts[device._link] = Part(device._link)
-        return self._parts[device._link]
+        if device._connection not in self._parts:
+            self._parts[device._connection] = Part(device._connection)
+        return self._parts[device._connection]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Graph cannot be copied or pickled: capture its items again")
 
     def __del__(self) -> None:
-        for link in self._stored_on:
-            link.released.append(self._handle)
+        for connection in self._stored_on:
+            connection.released.append(self._handle)
 
 
 def _name(key: object) -> str:

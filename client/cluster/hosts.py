@@ -7,10 +7,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from tgd.runtime import records, settings
+from tgd.runtime import settings
 from tgd.runtime.address import Address, unquoted
 from tgd.runtime.errors import AuthError
-from tgd.runtime.tokens import Token, redacted
+from tgd.runtime.files import records
+from tgd.runtime.keys.tokens import Token, redacted
 
 
 class Alias(records.Record, frozen=True):

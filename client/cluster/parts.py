@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Set
 from typing import TypeAlias
 
-from tgd.client.cluster.link import Link
+from tgd.client.cluster.connections.engine import EngineConnection
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.expr import Values
 from tgd.runtime.items import Argument, Symbol, rebound
@@ -21,8 +21,8 @@ Resolved: TypeAlias = tuple[list[Buffer], list[tuple[int, int, int]]]
 
 
 class Part:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, connection: EngineConnection) -> None:
+        self.connection = connection
         self.slots: dict[Buffer, int] = {}
         self.steps: list[wire.Step] = []
         self.items: list[int] = []  # the position in the graph of each step's item
@@ -47,8 +47,8 @@ class Part:
 
     def guard(self, handle: int, buffers: Set[Buffer]) -> None:
         slots = [slot for buffer, slot in self.slots.items() if (buffer.base or buffer) in buffers]
-        if slots and self.link.devices[0].takes_guard:
-            self.link.add(wire.Guard(handle, slots))
+        if slots and self.connection.devices[0].takes_guard:
+            self.connection.add(wire.Guard(handle, slots))
 
     def resolve(self, slots: Mapping[Buffer, int], bindings: Mapping[Buffer, Buffer]) -> Resolved:
         """What these slots are bound to."""
@@ -70,12 +70,12 @@ class Part:
     def replay(self, handle: int, number: int, changes: list[tuple[int, int, int]], values: Values) -> None:
         for slot, *place in changes:
             self.places[slot] = tuple(place)
-        self.link.add(
+        self.connection.add(
             wire.Replay(handle, number, changes, {name: values[name] for name in self.names}, min(self.weight, WINDOW))
         )
 
 
-class Standing:
+class UnchangingBindings:
     """Bindings that a run of replays share, such as a model's weights. Only the first replay looks at each."""
 
     def __init__(self, buffers: dict[Buffer, Buffer]) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copyreg
 from typing import Any
 
-from tgd.client.cluster.core import OPEN, Cluster
+from tgd.client.cluster.cluster import OPEN, Cluster
+from tgd.client.cluster.connecting import default_device
 from tgd.client.cluster.device import Device
-from tgd.client.cluster.opening import default_device
 
 
 def find_device(name: str, position: int) -> Device:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tgd.client.cluster.interrupts import handlers_outside
+from tgd.client.cluster.connections.signals import handlers_outside
 from tgd.client.jit.captured import Captured, Effect, Input, Ref, Value
 from tgd.client.jit.guarding import guard
 from tgd.client.jit.precomputed import Precomputed
-from tgd.client.jit.recorder import Argument, Draw, GradientOf, Recording, Source, Variables
+from tgd.client.jit.recorder import Argument, CallTracer, Draw, GradientOf, Source, Variables
 from tgd.client.jit.splitting import split
 from tgd.client.jit.trees import Leaf, describe, rebuild
 from tgd.client.lazy.plans import Plan, Planner, to_read, value_of
@@ -47,7 +47,7 @@ class _Final:
 class _Outcome:
     """Numbers the tensors that outlast the call, and notes their state without keeping them alive."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: CallTracer) -> None:
         self.finals: list[_Final] = []
         self._numbers: dict[int, int] = {}
         self._recording = recording
@@ -88,7 +88,7 @@ def capture(
     sizes: Variables,
     precompute: bool,
 ) -> Capture:
-    recording = Recording(name, sizes)
+    recording = CallTracer(name, sizes)
     outcome = _Outcome(recording)
     with handlers_outside():
         token = RECORDER.set(recording)
@@ -122,7 +122,7 @@ def _trace(
     function: Callable[..., Any],
     call: tuple[Any, Any],
     leaves: list[Leaf],
-    recording: Recording,
+    recording: CallTracer,
     sizes: Variables,
     outcome: _Outcome,
 ) -> Any:
@@ -152,7 +152,7 @@ def _snapshot(tree: Any) -> object:
     return describe(tree, leaves, []), list(map(id, leaves))
 
 
-def _compile(recording: Recording, finals: list[_Final], template: Any, precompute: bool) -> Captured:
+def _compile(recording: CallTracer, finals: list[_Final], template: Any, precompute: bool) -> Captured:
     sources = recording.sources
     changed = {
         at: final.node for at, final in enumerate(finals) if at >= len(sources) or final.node is not sources[at].start
@@ -174,7 +174,7 @@ def _compile(recording: Recording, finals: list[_Final], template: Any, precompu
     schedule = planner.compile(flat.structure(roots, held)) if planner else Schedule([], {}, {}, [])
     schedule = replace(schedule, items=[item.bind({}, fixed) for item in schedule.items])
     state: frozenset[Buffer] = frozenset()
-    if planner and len(planner.cluster._network.links) > 1:
+    if planner and len(planner.cluster._pool.connections) > 1:
         updates = {source.placeholder: changed[at] for at, source in enumerate(sources) if at in changed}
         schedule, state = guard(schedule, flat, updates, roots)
     everything = schedule.inputs | schedule.results
@@ -202,7 +202,7 @@ def _compile(recording: Recording, finals: list[_Final], template: Any, precompu
     )
 
 
-def _split(recording: Recording, changed: dict[int, UOp]) -> tuple[dict[int, UOp], dict[UOp, Precomputed]]:
+def _split(recording: CallTracer, changed: dict[int, UOp]) -> tuple[dict[int, UOp], dict[UOp, Precomputed]]:
     """A weight is a tensor that the function only closes over, and leaves as it was."""
     weights = {
         source.placeholder: tensor
@@ -222,7 +222,7 @@ def _input(source: Source, slot: Slot | None, written: set[Buffer]) -> Input:
 
 
 def _effects(
-    recording: Recording, finals: list[_Final], changed: dict[int, UOp], slots: dict[UOp, Slot]
+    recording: CallTracer, finals: list[_Final], changed: dict[int, UOp], slots: dict[UOp, Slot]
 ) -> Iterator[Effect]:
     for at, final in enumerate(finals):
         node, value = changed.get(at, final.node), None

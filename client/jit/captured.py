@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
-from tgd.client.cluster.parts import Standing
+from tgd.client.cluster.parts import UnchangingBindings
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.jit.snapshot import Snapshot
 from tgd.client.jit.trees import Leaf, rebuild
 from tgd.client.lazy.plans import Plan, bound_to, value_of
 from tgd.client.lazy.seeds import STATE
-from tgd.client.lazy.values import Cut, buffers_of, is_computed, mark, reshaped, send_unsent, stored
+from tgd.client.lazy.values import Detached, buffers_of, is_computed, mark, reshaped, send_unsent, stored
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Home, Lineage, Shape
-from tgd.compiler.ir.uop import UOp, substitute
+from tgd.compiler.ir.ops import Home, Lineage
+from tgd.compiler.ir.uop import Shape, UOp, substitute
 from tgd.compiler.schedule.compile import Slot
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.sizes import is_static, map_sizes, tidy
@@ -27,7 +27,7 @@ from tgd.runtime.dtypes import DType, Number
 from tgd.runtime.expr import Expr, evaluate
 
 _MAX_PREFETCHED = 16
-_ACROSS = Cut(Lineage.CAPTURED)
+_ACROSS = Detached(Lineage.CAPTURED)
 
 
 Tensors: TypeAlias = dict[int, Tensor]  # a call's, by the numbers of their Refs
@@ -111,7 +111,7 @@ class Captured:
     def find(self, leaves: Sequence[Leaf]) -> Tensors | None:
         """The call's input tensors, or None if the graph was captured under conditions that no longer hold."""
         snapshot, tensors = self._snapshot, _Found(self._references)
-        known = snapshot.ids if snapshot and snapshot.standing else None
+        known = snapshot.ids if snapshot and snapshot.unchanging else None
         doubtful = self._steady + self._others if known is None else self._others
         for at, source in doubtful:
             if (tensor := _follow(source.routes[0], leaves, tensors)) is None or id(tensor) in (known or ()):
@@ -140,25 +140,25 @@ class Captured:
             return self._finish(tensors, {}, {}, bound, survivors or {})
 
         def run(plan: Plan = self.plan) -> Any:
-            standing = self._stand(tensors)
+            unchanging = self._stand(tensors)
             bindings, nodes = self._bind(tensors)
-            prefetch = [bindings.get(slot) or standing.buffers[slot] for slot in self.prefetched[:_MAX_PREFETCHED]]
-            plan.replay(bindings, values, prefetch, standing if standing.buffers else None)
+            prefetch = [bindings.get(slot) or unchanging.buffers[slot] for slot in self.prefetched[:_MAX_PREFETCHED]]
+            plan.replay(bindings, values, prefetch, unchanging if unchanging.buffers else None)
             return self._finish(tensors, bindings, nodes, bound, survivors or {})
 
         return self.plan.planner.lock.run(run)  # so a call has all of its effects, or none
 
-    def _stand(self, tensors: Tensors) -> Standing:
+    def _stand(self, tensors: Tensors) -> UnchangingBindings:
         """Makes all inputs ready, and returns the buffers of the steady ones."""
-        doubtful = self._others if self._snapshot and self._snapshot.standing else self._others + self._steady
+        doubtful = self._others if self._snapshot and self._snapshot.unchanging else self._others + self._steady
         if lazy := [tensors[at] for at, source in doubtful if source.slot and not is_computed(tensors[at]._uop)]:
             Tensor.realize(*lazy)
         for at in self._overwritten:
             tensors[at]._make_private()
-        while not (standing := self._snapshot and self._snapshot.standing):
+        while not (unchanging := self._snapshot and self._snapshot.unchanging):
             steady = [tensors[at] for at, _ in self._steady]
             self._snapshot = Snapshot(steady, _bindings(_nodes(self._steady, tensors)))
-        return standing
+        return unchanging
 
     def _bind(self, tensors: Tensors) -> tuple[dict[Buffer, Buffer], dict[Slot, UOp]]:
         nodes = _nodes(self._others, tensors) | self.constants

@@ -19,7 +19,7 @@ from typing import Any
 from tgd.client.jit import hooks
 from tgd.client.jit.objects import Reader, is_code, is_inert, is_plain, own_attributes, reader_of
 from tgd.client.jit.trees import describe, is_value
-from tgd.client.lazy.tracing import RECORDER, Recorder
+from tgd.client.lazy.tracing import RECORDER, Tracer
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Observer:
         self._roots = roots
         self._seen: dict[int, _Seen] = {}
         self._hooked: set[type] = set()
-        self._recorder: Recorder | None = None  # of the capture, while the function runs
+        self._recorder: Tracer | None = None  # of the capture, while the function runs
         self._lock = threading.RLock()
 
     def watch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

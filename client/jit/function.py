@@ -11,8 +11,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar, overload
 
-from tgd.client.cluster.core import OPEN
-from tgd.client.cluster.spans import spanned
+from tgd.client.cluster.cluster import OPEN
+from tgd.client.cluster.events.spans import spanned
 from tgd.client.jit.capture import capture
 from tgd.client.jit.captured import Captured
 from tgd.client.jit.conditions import Conditions, Observer

@@ -14,7 +14,7 @@ from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.compile import Schedule
 from tgd.compiler.schedule.memory import Placeholder
-from tgd.compiler.schedule.structure import Flat, storage_of
+from tgd.compiler.schedule.structure import FlatGraph, storage_of
 from tgd.compiler.sizes import is_static
 from tgd.runtime.buffer import Buffer, Owner
 from tgd.runtime.items import ExecItem
@@ -24,7 +24,7 @@ _MAX_MESH = 8  # hosts. More hear only from those that they exchange data with
 
 
 def guard(
-    schedule: Schedule, flat: Flat, updates: Mapping[UOp, UOp], outputs: Iterable[UOp]
+    schedule: Schedule, flat: FlatGraph, updates: Mapping[UOp, UOp], outputs: Iterable[UOp]
 ) -> tuple[Schedule, frozenset[Buffer]]:
     """And the buffers to guard. `updates` has the old and new node of each tensor that is changed, among `outputs`."""
     at, stay = flat.positions, set(map(storage_of, outputs))

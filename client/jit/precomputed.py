@@ -6,9 +6,9 @@ import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tgd.client.cluster.locks import Lock, unlocked
+from tgd.client.cluster.connections.locks import Lock, unlocked
 from tgd.client.jit.trees import Identity
-from tgd.client.lazy.values import Cut, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
+from tgd.client.lazy.values import Detached, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, toposort
@@ -92,7 +92,7 @@ def _applied(values: list[Precomputed]) -> list[Tensor]:
         if node.op is Op.BUFFER:
             leaf = _on_loan(storage_of(sources[node]._uop) if node in sources else node)
             # The mark keeps the result apart from its recipe, which computing it would otherwise overwrite.
-            done[node] = reshaped(mark(leaf, Cut(Lineage.NONE)), node.shape)
+            done[node] = reshaped(mark(leaf, Detached(Lineage.NONE)), node.shape)
         else:
             inner = tuple([done[source] for source in node.src])
             done[node] = inner[0] if node.op is Op.MARK else node.with_src(inner)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import tgd.client
-from tgd.client.lazy.values import Cut, Watch, is_computed, mark, reshaped, split_of, stored
+from tgd.client.lazy.values import Detached, GradientLeaf, is_computed, mark, reshaped, split_of, stored
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import UNREAD
 from tgd.compiler.ir.ops import INDEX, Bounded, Lineage, Op
@@ -78,7 +78,7 @@ class Variables:
         return self.stand_ins[size] if size.op is Op.VARIABLE else tidy(substitute(size, self.stand_ins))
 
 
-class Recording:
+class CallTracer:
     def __init__(self, name: str, sizes: Variables) -> None:
         self.name = name
         self.sources: list[Source] = []
@@ -126,9 +126,9 @@ class Recording:
         stand_in = Tensor._wrap(value := reshaped(placeholder, kind[0]))
         stand_in._requires_grad, stand_in._grad = tensor._requires_grad, UNREAD
         if tensor._requires_grad:
-            stand_in._uop = mark(value, Watch(weakref.ref(stand_in)))
+            stand_in._uop = mark(value, GradientLeaf(weakref.ref(stand_in)))
         elif node.lineage >= Lineage.CAPTURED:
-            stand_in._uop = mark(value, Cut(Lineage.CAPTURED))
+            stand_in._uop = mark(value, Detached(Lineage.CAPTURED))
         self._numbers[id(tensor)] = self._numbers[id(stand_in)] = len(self.sources)
         self.sources.append(Source([route], kind, placeholder, stand_in._uop))
         self.originals.append(tensor)

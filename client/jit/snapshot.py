@@ -8,7 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from tgd.client.cluster.parts import Standing
+from tgd.client.cluster.parts import UnchangingBindings
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Lineage
 from tgd.runtime.buffer import Buffer
@@ -19,7 +19,7 @@ class Snapshot:
 
     def __init__(self, tensors: Sequence[Tensor], bindings: dict[Buffer, Buffer]) -> None:
         self.ids = frozenset(map(id, tensors))
-        self._standing: Standing | None = Standing(bindings)
+        self._unchanging: UnchangingBindings | None = UnchangingBindings(bindings)
         expire = weakref.WeakMethod(self._expire)
         self._tensors = [weakref.ref(tensor, lambda _: (method := expire()) and method()) for tensor in tensors]
         # A backward pass changes this under a tensor, which is not told.
@@ -28,10 +28,10 @@ class Snapshot:
             tensor._tell_of_change(self._expire)
 
     @property
-    def standing(self) -> Standing | None:
+    def unchanging(self) -> UnchangingBindings | None:
         """The tensors' buffers, unless a tensor has changed or is gone."""
         is_changed = any((node := ref()) is None or node.lineage is not lineage for ref, lineage in self._lineages)
-        return None if is_changed else self._standing
+        return None if is_changed else self._unchanging
 
     def _expire(self) -> None:
-        self._standing = None
+        self._unchanging = None

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Draw
-from tgd.client.lazy.values import Cut, devices_of, is_unsent, mark, reshaped, stored
+from tgd.client.lazy.values import Detached, devices_of, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.heuristics.draft import is_narrow, is_native
-from tgd.compiler.ir.ops import Lineage, Op, Size
-from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.ir.ops import Lineage, Op
+from tgd.compiler.ir.uop import Size, UOp, toposort
 from tgd.compiler.schedule.fusion import must_store
 from tgd.compiler.schedule.traits import Traits, find_traits
 from tgd.compiler.sizes import capacity, product
@@ -49,7 +49,7 @@ def split(
     for node in left:
         if node in values:
             done[node] = reshaped(placeholders[values[node]], node.shape)
-            done[node] = mark(done[node], Cut(node.lineage)) if node.lineage > Lineage.NONE else done[node]
+            done[node] = mark(done[node], Detached(node.lineage)) if node.lineage > Lineage.NONE else done[node]
         else:
             done[node] = node.with_src(tuple([done[source] for source in node.src]))
     return [done[root] for root in roots], {node: value for value, node in placeholders.items()}

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import msgspec
 from msgspec import Struct
 
-from tgd.client.kernels import winners
-from tgd.client.kernels.compiled import compile_or_recall
+from tgd.client.kernels import tuning_cache
+from tgd.client.kernels.compile_cache import compile_or_recall
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.pipeline import Compiled
 from tgd.compiler.schedule.compile import Schedule
@@ -60,7 +60,7 @@ def allowed(ast: UOp, info: DeviceInfo) -> DeviceInfo:
 
 def compile_as_chosen(ast: UOp, info: DeviceInfo) -> Compiled:
     info = allowed(ast, info)
-    if (winner := winners.find(ast, info)) and (opts := winner.options()) is not None:
+    if (result := tuning_cache.find(ast, info)) and (opts := result.options()) is not None:
         with contextlib.suppress(KernelOptError):  # another version of tgd may have found them
             return compile_or_recall(ast, info, opts)
     return compile_or_recall(ast, info)

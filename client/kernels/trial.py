@@ -14,9 +14,9 @@ import numpy.typing as npt
 from tgd.client.cluster import Cluster, Device, Graph
 from tgd.compiler.ir.ops import Op, OptOps
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.analysis import size_in_bytes
 from tgd.compiler.kernel.pipeline import Compiled
-from tgd.compiler.kernel.survey import size_in_bytes
-from tgd.compiler.library import relaunch
+from tgd.compiler.kernel_cache import relaunch
 from tgd.compiler.render.printer import program_source
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.errors import CompileError, DeviceError

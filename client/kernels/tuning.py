@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tgd.client.cluster import Cluster, Device
-from tgd.client.cluster.core import OPEN
-from tgd.client.cluster.opening import check_seconds
-from tgd.client.kernels import winners
+from tgd.client.cluster.cluster import OPEN
+from tgd.client.cluster.connecting import check_seconds
+from tgd.client.kernels import tuning_cache
 from tgd.client.kernels.choices import CHOICES, allowed, compile_as_chosen
 from tgd.client.kernels.trial import Trial, agree
 from tgd.compiler.ir.ops import Opt
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.pipeline import Compiled, compile_kernel
-from tgd.compiler.library import device_of
+from tgd.compiler.kernel_cache import device_of
 from tgd.compiler.schedule.compile import Schedule
 from tgd.compiler.search import Timed, beam_search
 from tgd.runtime.devices import MATMULS, DeviceInfo
@@ -61,7 +61,7 @@ class _Seen:
 def tune(seconds: float = 60, *, again: bool = False, progress: bool = True) -> Iterator[list[Tuned]]:
     """Searches, when the block ends, for faster versions of the kernels that ran in it, for about so many seconds.
 
-    The costliest kernels go first, and get the most time. The winners are used from then on, by jitted functions
+    The costliest kernels go first, and get the most time. The results are used from then on, by jitted functions
     too, and by later runs on the same model of device and driver. A kernel that has been searched is left alone,
     unless `again`. The list is filled with what was found. `progress` shows a bar, if standard error is a terminal.
     """
@@ -77,7 +77,7 @@ def tune(seconds: float = 60, *, again: bool = False, progress: bool = True) -> 
         yield report
     finally:
         CHOICES.watchers.remove(watch)
-    kernels = [seen for seen in _kernels_of(list(runs.values())) if again or not winners.find(seen.ast, seen.info)]
+    kernels = [seen for seen in _kernels_of(list(runs.values())) if again or not tuning_cache.find(seen.ast, seen.info)]
     for cluster in {Cluster.of(seen.device) for seen in kernels}:
         cluster.synchronize()
     deadline = time.monotonic() + seconds
@@ -131,7 +131,7 @@ def _search(seen: _Seen, deadline: float, show: Callable[[str], None]) -> Tuned:
     usual = start = compile_kernel(seen.ast, seen.info)
     name = usual.function.name.rpartition("_")[0]
     trial, tried = seen.trial(usual), []
-    if winners.find(seen.ast, seen.info):
+    if tuning_cache.find(seen.ast, seen.info):
         start = compile_as_chosen(seen.ast, seen.device.info)
 
     def measure(kernels: Sequence[Compiled]) -> list[float]:
@@ -156,7 +156,7 @@ def _search(seen: _Seen, deadline: float, show: Callable[[str], None]) -> Tuned:
                 best = Timed(seconds, kernel)
                 break
     opts = None if best.kernel is usual else [(op.name, axis, amount) for op, axis, amount in best.kernel.opts]
-    winners.keep(seen.ast, seen.info, winners.Winner(name, opts, round(before / best.seconds, 3)))
+    tuning_cache.keep(seen.ast, seen.info, tuning_cache.TuningResult(name, opts, round(before / best.seconds, 3)))
     return Tuned(name, seen.launches, before, best.seconds, best.kernel.opts, sum(map(math.isfinite, tried)))
 
 

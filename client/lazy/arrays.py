@@ -11,8 +11,7 @@ from tgd.client.cluster import Device
 from tgd.client.lazy.dlpack import from_dlpack
 from tgd.client.lazy.replicas import read_any
 from tgd.client.lazy.values import buffers_of, stored
-from tgd.compiler.ir.ops import Shape
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.uop import Shape, UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.pieces import part_shapes
 from tgd.compiler.sizes import is_static, span, upper

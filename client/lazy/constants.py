@@ -9,7 +9,7 @@ from tgd.client.lazy.values import settle
 from tgd.compiler.algebra import evaluate
 from tgd.compiler.ir.ops import ARITHMETIC, IDENTITIES, Lineage, Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.schedule.structure import Flat, storage_of
+from tgd.compiler.schedule.structure import FlatGraph, storage_of
 from tgd.compiler.shard.pieces import size_in_bytes
 from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime.dtypes import Number
@@ -18,7 +18,7 @@ _SMALL = 1 << 16  # bytes; a device fills more than this sooner than it is sent
 _KEEPING = IDENTITIES | {Op.FILL, Op.RESHAPE, Op.EXPAND, Op.PERMUTE, Op.SLICE, Op.WINDOW}
 
 
-def settle_constants(roots: list[UOp], flat: Flat) -> bool:
+def settle_constants(roots: list[UOp], flat: FlatGraph) -> bool:
     """Whether any root was one. A graph that holds data is left to the compiler: it needs a program anyway."""
     if any(node.op is Op.BUFFER for node in flat.positions):
         return False

@@ -12,10 +12,10 @@ from typing import Any
 
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.schedule.structure import Flat
+from tgd.compiler.schedule.structure import FlatGraph
 
 
-def held_nodes(flat: Flat) -> list[UOp]:
+def held_nodes(flat: FlatGraph) -> list[UOp]:
     """Those with references from outside the graph: what is left of a node's count after the graph's own."""
     inner = dict.fromkeys(range(-1, len(flat.entries)), 0)
     for _, _, _, sources in flat.entries:

@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tgd.client.cluster import Cluster, Device, Graph
-from tgd.client.cluster.interrupts import uninterrupted
-from tgd.client.cluster.locks import Lock
-from tgd.client.cluster.parts import Standing
-from tgd.client.cluster.spans import spanned
+from tgd.client.cluster.connections.locks import Lock
+from tgd.client.cluster.connections.signals import uninterrupted
+from tgd.client.cluster.events.spans import spanned
+from tgd.client.cluster.parts import UnchangingBindings
 from tgd.client.kernels.choices import CHOICES, compile_as_chosen
 from tgd.client.lazy.schedule_cache import recall_or_compile
 from tgd.client.lazy.values import devices_of
-from tgd.compiler.ir.ops import Op, Split
+from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.library import Library
+from tgd.compiler.kernel_cache import KernelCache
 from tgd.compiler.schedule.compile import Schedule, compile_schedule
 from tgd.compiler.schedule.memory import origin_of
 from tgd.compiler.schedule.structure import Structure
@@ -47,13 +48,13 @@ class Plan:
         bindings: Mapping[Buffer, Buffer],
         values: Mapping[str, Number],
         prefetch: Iterable[Buffer],
-        standing: Standing | None = None,
+        unchanging: UnchangingBindings | None = None,
     ) -> None:
         schedule = self.schedule
         for watch in CHOICES.watchers:
             watch(schedule, values)
-        graph = self._graph = self._graph or Graph(self.planner.cluster._network, schedule.items, self._guarded)
-        graph._replay(bindings, {name: values[name] for name in graph.variables}, prefetch, standing)
+        graph = self._graph = self._graph or Graph(self.planner.cluster._pool, schedule.items, self._guarded)
+        graph._replay(bindings, {name: values[name] for name in graph.variables}, prefetch, unchanging)
 
 
 class Planner:
@@ -62,7 +63,7 @@ class Planner:
     def __init__(self, cluster: Cluster) -> None:
         self.lock = Lock()  # held from looking at who shares a graph's nodes until they are settled
         self.cluster = cluster
-        self._library = Library(compile_as_chosen)
+        self._kernel_cache = KernelCache(compile_as_chosen)
         self._version = CHOICES.version
         self._plans: OrderedDict[Structure, Plan] = OrderedDict()
         self._entries = 0
@@ -75,20 +76,22 @@ class Planner:
 
     @spanned("compile")
     def compile(self, structure: Structure) -> Schedule:
-        return self._compiled(lambda: recall_or_compile(structure, lambda: compile_schedule(structure, self._library)))
+        return self._compiled(
+            lambda: recall_or_compile(structure, lambda: compile_schedule(structure, self._kernel_cache))
+        )
 
     @spanned("compile")
     def refreshed(self, schedule: Schedule) -> Schedule:
         items, kernels = schedule.items, schedule.kernels
-        return self._compiled(lambda: replace(schedule, items=self._library.refreshed(items, kernels)))
+        return self._compiled(lambda: replace(schedule, items=self._kernel_cache.refreshed(items, kernels)))
 
     def _compiled(self, make: Callable[[], Schedule]) -> Schedule:
         with self.lock:
             if self._version != CHOICES.version:
                 self._version = CHOICES.version
-                self._library.clear()
+                self._kernel_cache.clear()
             schedule = uninterrupted.abortable(make)
-            self.cluster._compiles = self._library.rendered
+            self.cluster._compiles = self._kernel_cache.rendered
             return schedule
 
     def plan(self, structure: Structure) -> Plan:

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tgd.client.cluster.spans import spanned
+from tgd.client.cluster.events.spans import spanned
 from tgd.client.lazy.constants import settle_constants
 from tgd.client.lazy.holders import held_nodes
 from tgd.client.lazy.plans import Plan, Planner, bound_to, lock_of, to_read, value_of
 from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, output, send_unsent, settle
-from tgd.compiler.ir.ops import Lineage, Op, Split
+from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.compile import Schedule
-from tgd.compiler.schedule.structure import Flat, flatten, storage_of
+from tgd.compiler.schedule.structure import FlatGraph, flatten, storage_of
 from tgd.compiler.shard.pieces import size_in_bytes
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import Number
@@ -135,14 +136,14 @@ def _versions(buffers: tuple[Buffer, ...]) -> list[int]:
     return [buffer._version for buffer in buffers]
 
 
-def _other_outputs(flat: Flat) -> list[UOp]:
+def _other_outputs(flat: FlatGraph) -> list[UOp]:
     """A custom kernel's outputs are kept together, or it would run again for each."""
     several = [node for node in flat.positions if node.op is Op.CUSTOM and len(node.arg.outputs) > 1]
     outputs = (output(node.src, node.arg, at) for node in several for at in node.arg.outputs)
     return [node for node in outputs if node not in flat.positions]
 
 
-def _readers_in_the_way(flat: Flat, held: list[UOp], live: Live) -> list[UOp]:
+def _readers_in_the_way(flat: FlatGraph, held: list[UOp], live: Live) -> list[UOp]:
     """Tensors not yet computed that read what an update is about to overwrite.
 
     Computed along with it, they let it go in place. They are left alone if that is more than copying the buffer.

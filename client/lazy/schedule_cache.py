@@ -10,7 +10,7 @@ from typing import Any
 from blake3 import blake3
 
 from tgd.client.cluster import Device
-from tgd.client.kernels import compiled, winners
+from tgd.client.kernels import compile_cache, tuning_cache
 from tgd.client.kernels.choices import CHOICES
 from tgd.compiler.ir.ops import INDEX, VOID
 from tgd.compiler.ir.uop import UOp
@@ -31,12 +31,12 @@ def recall_or_compile(structure: Structure, compile: Callable[[], Schedule]) -> 
     if (pickled := _pickled((structure.entries, structure.roots, structure.held, structure.origins), outside)) is None:
         return compile()
     hosts = [device.host for device in outside[2:]]
-    devices = [(hosts.index(device.host), device.info, winners.known(device.info)) for device in outside[2:]]
+    devices = [(hosts.index(device.host), device.info, tuning_cache.known(device.info)) for device in outside[2:]]
     key = repr(("schedule", blake3(pickled).hexdigest(), devices))
-    if data := compiled.recall(key):
+    if data := compile_cache.recall(key):
         schedule: Schedule = _Unpickler(data, outside).load()
     elif data := _pickled(schedule := compile(), outside):
-        compiled.keep(key, data)
+        compile_cache.keep(key, data)
     return schedule
 
 

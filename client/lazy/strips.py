@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from tgd.client.lazy.tracing import RECORDER
 from tgd.client.lazy.values import is_computed
-from tgd.compiler.ir.ops import Home, Lattice, Lineage, Op, Place, Shape, Size
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.arguments import Lattice, Place
+from tgd.compiler.ir.ops import Home, Lineage, Op
+from tgd.compiler.ir.uop import Shape, Size, UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.sizes import is_static, tidy
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
-from tgd.compiler.ir.ops import Op, Size
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import Size, UOp
 from tgd.compiler.sizes import tidy, variables
 from tgd.runtime.dtypes import DType
 from tgd.runtime.errors import CaptureError
@@ -14,7 +14,7 @@ from tgd.runtime.errors import CaptureError
 T = TypeVar("T")
 
 
-class Recorder(Protocol):
+class Tracer(Protocol):
     def adopt(self, tensor: Any) -> None:
         """Notes a tensor made inside the function."""
 
@@ -37,7 +37,7 @@ class Recorder(Protocol):
         """The error for a use of one of its tensors that is no part of the capture."""
 
 
-RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+RECORDER: ContextVar[Tracer | None] = ContextVar("recorder", default=None)
 
 
 def forbid_in_capture(what: str) -> None:

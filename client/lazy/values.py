@@ -10,9 +10,10 @@ from typing import Any, Protocol, cast
 from msgspec import Struct
 
 from tgd.client.cluster import Device
-from tgd.client.cluster.locks import Lock, unlocked
-from tgd.compiler.ir.ops import Custom, Lineage, Op, Shape, Split, Stored
-from tgd.compiler.ir.uop import UOp
+from tgd.client.cluster.connections.locks import Lock, unlocked
+from tgd.compiler.ir.arguments import Custom, Split, Stored
+from tgd.compiler.ir.ops import Lineage, Op
+from tgd.compiler.ir.uop import Shape, UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DType, Number
@@ -24,27 +25,27 @@ class Unsent(Protocol):
     def send(self, devices: tuple[Device, ...], shape: Shape, split: Split | None) -> tuple[Buffer, ...]: ...
 
 
-class Cut(Struct, frozen=True, eq=False):
+class Detached(Struct, frozen=True, eq=False):
     """Gradients stop here."""
 
     lineage: Lineage
 
 
-class Watch(Struct, frozen=True, eq=False):
+class GradientLeaf(Struct, frozen=True, eq=False):
     """The value of a tensor that wants its gradient."""
 
     tensor: weakref.ref[Any]
     lineage: Lineage = Lineage.LIVE
 
 
-class Past(Struct, frozen=True, eq=False):
+class History(Struct, frozen=True, eq=False):
     """How a value that now has a buffer was computed."""
 
     node: UOp
     lineage: Lineage = Lineage.LIVE
 
 
-class Twin(Struct, frozen=True, eq=False):
+class DifferentiableForm(Struct, frozen=True, eq=False):
     """Makes, on demand, the same value in operations that have gradients. It gives None once it is too late."""
 
     make: Callable[[], UOp | None]
@@ -58,11 +59,11 @@ class Copy(Struct, frozen=True, eq=False):
     lineage: Lineage = Lineage.NONE
 
 
-DETACHED = Cut(Lineage.NONE)
+DETACHED = Detached(Lineage.NONE)
 _sending = Lock()
 
 
-def mark(node: UOp, note: Cut | Watch | Twin | Copy) -> UOp:
+def mark(node: UOp, note: Detached | GradientLeaf | DifferentiableForm | Copy) -> UOp:
     return UOp(Op.MARK, node.dtype, (node,), note)
 
 
@@ -70,16 +71,16 @@ def copied(node: UOp) -> UOp:
     """The same value. If a gradient can be asked for it with no flag, it is a node of its own."""
     if isinstance(node.arg, Copy):  # marks on marks would pile up in a loop
         return mark(node.src[0], Copy((weakref.ref(node), *(ref for ref in node.arg.originals if ref() is not None))))
-    is_leaf = node.op is Op.BUFFER or isinstance(node.arg, Cut)
+    is_leaf = node.op is Op.BUFFER or isinstance(node.arg, Detached)
     is_target = is_leaf and node.dtype.is_float and node.lineage is Lineage.NONE
     return mark(node, Copy((weakref.ref(node),))) if is_target else node
 
 
 def detached(node: UOp) -> UOp:
     """The same value, as a leaf of its own."""
-    while isinstance(node.arg, Cut | Copy):
+    while isinstance(node.arg, Detached | Copy):
         node = node.src[0]
-    return mark(node, Cut(Lineage.NONE))
+    return mark(node, Detached(Lineage.NONE))
 
 
 def stored(
@@ -87,7 +88,7 @@ def stored(
 ) -> UOp:
     """`storage` is a tuple with a Buffer for each device, or is Unsent."""
     # A result may be in an old buffer. So it takes the number that a new one would have had.
-    computed_at = next((device[0] if isinstance(device, tuple) else device)._network.handles) if is_result else 0
+    computed_at = next((device[0] if isinstance(device, tuple) else device)._pool.handles) if is_result else 0
     return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage, split, computed_at))
 
 
@@ -163,7 +164,7 @@ def settle(node: UOp, buffers: tuple[Buffer, ...], split: Split | None, keeps_pa
         # Once the node has left the table of interned ones, building it again gives a twin.
         op, src, arg = node.op, node.src, node.arg
         node.settle(Op.MARK, (value,), DETACHED, Lineage.LIVE)
-        node.settle(Op.MARK, (value,), Past(UOp(op, node.dtype, src, arg)), Lineage.LIVE)
+        node.settle(Op.MARK, (value,), History(UOp(op, node.dtype, src, arg)), Lineage.LIVE)
     else:
         lineage = Lineage.NONE if node.lineage is Lineage.LIVE else node.lineage  # only seen through a detach()
         node.settle(Op.BUFFER, (), value.arg, lineage)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from tgd.client.cluster.recorder import Event
+from tgd.client.cluster.events.recorder import Event
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -10,15 +10,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tgd.client.cluster import Cluster, spans
-from tgd.client.cluster.core import OPEN, WATCHERS
+from tgd.client.cluster import Cluster
+from tgd.client.cluster.cluster import OPEN, WATCHERS
+from tgd.client.cluster.events import spans
 from tgd.client.profiling.summary import summarize
 from tgd.client.profiling.tables import tabulate
 from tgd.client.profiling.timeline import Timeline
 from tgd.client.profiling.trace import write_trace
-from tgd.runtime.drafts import draft_of
 from tgd.runtime.errors import Error
 from tgd.runtime.events import MAX_EVENTS
+from tgd.runtime.files.atomic import draft_of
 
 
 @contextlib.contextmanager
@@ -65,9 +66,9 @@ class _Watcher:
         timeline = self._timeline
         try:
             for cluster in self._clusters if self.may_wait else ():
-                for link in cluster._network.links:
+                for connection in cluster._pool.connections:
                     with contextlib.suppress(Error):
-                        cluster._network.sync([link], is_counted=False)
+                        cluster._pool.sync([connection], is_counted=False)
         finally:
             timeline.end = time.monotonic_ns()
             with contextlib.suppress(ValueError):
@@ -79,17 +80,17 @@ class _Watcher:
         return timeline
 
     def opened(self, cluster: Cluster) -> None:
-        cluster._recorder.listen(self._timeline.haul, self._limit)
+        cluster._recorder.listen(self._timeline.collected, self._limit)
         self._clusters.append(cluster)
         self._timeline.devices |= dict.fromkeys(map(str, cluster.devices))
 
     def closing(self, cluster: Cluster) -> None:
         if cluster in self._clusters:
             self._clusters.remove(cluster)
-            cluster._recorder.leave(self._timeline.haul)
+            cluster._recorder.leave(self._timeline.collected)
 
     def _note(self, span: spans.Span) -> None:
         if len(self._timeline.spans) < self._limit:
             self._timeline.spans.append(span._replace(origin="") if self.may_wait else span)  # that wait is ours
         else:
-            self._timeline.haul.dropped["client"] += 1
+            self._timeline.collected.dropped["client"] += 1

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from tgd.client.cluster.names import short_names, shortened
-from tgd.client.cluster.recorder import Event
+from tgd.client.cluster.events.host_names import short_names, shortened
+from tgd.client.cluster.events.recorder import Event
 from tgd.client.profiling.costs import Kernel, Route, rank_kernels, rank_routes
 from tgd.client.profiling.timeline import Timeline
 from tgd.runtime.events import Kind
@@ -38,15 +38,15 @@ class Summary(Struct, frozen=True):
 
 
 def summarize(timeline: Timeline) -> Summary:
-    haul, by_device = timeline.haul, defaultdict(list)
-    for event in haul.events:
+    collected, by_device = timeline.collected, defaultdict(list)
+    for event in collected.events:
         by_device[event.device].append(event)
-    kernels = rank_kernels((event for event in haul.events if event.source), timeline.kernel_name)
+    kernels = rank_kernels((event for event in collected.events if event.source), timeline.kernel_name)
     devices = [_shares(device, by_device[device], timeline) for device in timeline.devices]
     sentences = [_bottleneck(timeline, kernels, devices)]
-    if dropped := haul.dropped.total():
+    if dropped := collected.dropped.total():
         sentences.append(f"{dropped:,} events were dropped, and their time counts as waiting: raise the limit.")
-    sentences += [f"{host} was lost, and its events with it." for host in sorted(haul.lost)]
+    sentences += [f"{host} was lost, and its events with it." for host in sorted(collected.lost)]
     hosts = short_names(device.rpartition("#")[0] for device in timeline.devices)
     seconds, verdict = (timeline.end - timeline.start) / 1e9, shortened(" ".join(sentences), hosts)
     return Summary(seconds, verdict, kernels, devices, rank_routes(timeline.transfers()), hosts)
@@ -90,7 +90,7 @@ def _split(layers: Sequence[list[Interval]], timeline: Timeline) -> list[float]:
 
 def _bottleneck(timeline: Timeline, kernels: list[Kernel], devices: list[Shares]) -> str:
     """The cluster is taken as one device: it computes while any of them does, and so on."""
-    whole, seconds = _shares("", timeline.haul.events, timeline), (timeline.end - timeline.start) / 1e9
+    whole, seconds = _shares("", timeline.collected.events, timeline), (timeline.end - timeline.start) / 1e9
     moving = whole.transfer + whole.peer
     worst = max(whole.compute, moving, whole.driver, whole.client)
     share = percent(worst, seconds)

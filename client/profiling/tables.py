@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tgd.client.cluster.names import shortened
+from tgd.client.cluster.events.host_names import shortened
 from tgd.client.profiling.costs import Cost, Kernel, Route
 from tgd.client.profiling.summary import Shares, Summary, percent
 from tgd.runtime.devices import format_bytes

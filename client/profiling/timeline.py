@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tgd.client.cluster.recorder import Event, Haul
-from tgd.client.cluster.spans import Mark, Span
+from tgd.client.cluster.events.recorder import Collected, Event
+from tgd.client.cluster.events.spans import Mark, Span
 from tgd.runtime.events import Kind
 from tgd.runtime.sources import is_generated, kernel_source
 
@@ -19,7 +19,7 @@ class Timeline:
     start: int = 0
     end: int = 0
     devices: dict[str, None] = field(default_factory=dict)  # in order
-    haul: Haul = field(default_factory=Haul)
+    collected: Collected = field(default_factory=Collected)
     spans: list[Span] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # of the kernels that have been named
     _names: dict[tuple[str, str], str] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Timeline:
     def marks(self) -> dict[Mark, tuple[int, int]]:
         """When the work of each began and ended on the devices, in the order of the calls."""
         found: dict[Mark, tuple[int, int]] = {}
-        for event in self.haul.events:
+        for event in self.collected.events:
             if event.mark:
                 start, end = found.get(event.mark, (event.start, event.end))
                 found[event.mark] = min(start, event.start), max(end, event.end)
@@ -45,30 +45,32 @@ class Timeline:
 
     def transfers(self) -> Iterator[tuple[Event, Event]]:
         """Each send with its receive."""
-        sends = {event.transfer: event for event in self.haul.events if event.kind is Kind.SEND}
-        for event in self.haul.events:
+        sends = {event.transfer: event for event in self.collected.events if event.kind is Kind.SEND}
+        for event in self.collected.events:
             if event.kind is Kind.RECEIVE and event.transfer in sends:
                 yield sends[event.transfer], event
 
     def align(self) -> None:
         """Data that seems to arrive before it left shows an error in a clock. That is mended within its uncertainty."""
-        haul = self.haul
+        collected = self.collected
         slack: dict[tuple[str, str], int] = {}
         for send, receive in self.transfers():
             pair, flight = (send.host, receive.host), receive.start - send.start
             slack[pair] = min(flight, slack.get(pair, flight))
         shifts: Counter[str] = Counter()
-        for _ in haul.offsets:
+        for _ in collected.offsets:
             for (sender, receiver), flight in slack.items():
-                most = haul.offsets[sender].uncertainty + haul.offsets[receiver].uncertainty + shifts[sender]
+                most = collected.offsets[sender].uncertainty + collected.offsets[receiver].uncertainty + shifts[sender]
                 shifts[receiver] = max(shifts[receiver], min(shifts[sender] - flight, most))
         for host, shift in shifts.items():
-            offset = haul.offsets[host]
-            haul.offsets[host] = offset._replace(ahead=offset.ahead - shift, uncertainty=offset.uncertainty + shift)
+            offset = collected.offsets[host]
+            collected.offsets[host] = offset._replace(
+                ahead=offset.ahead - shift, uncertainty=offset.uncertainty + shift
+            )
         # Another listener may hold the same events.
-        haul.events = sorted((_shifted(event, shifts[event.host]) for event in haul.events), key=_order)
-        self.start = min([self.start, *(event.start for event in haul.events[:1])])
-        self.end = max([self.end, *(event.end for event in haul.events)])
+        collected.events = sorted((_shifted(event, shifts[event.host]) for event in collected.events), key=_order)
+        self.start = min([self.start, *(event.start for event in collected.events[:1])])
+        self.end = max([self.end, *(event.end for event in collected.events)])
 
 
 def _shifted(event: Event, shift: int) -> Event:

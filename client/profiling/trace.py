@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from tgd.client.cluster.names import shortened
-from tgd.client.cluster.recorder import Event
+from tgd.client.cluster.events.host_names import shortened
+from tgd.client.cluster.events.recorder import Event
 from tgd.client.profiling.summary import Summary
 from tgd.client.profiling.timeline import Timeline
 from tgd.runtime.events import Kind
@@ -35,15 +35,15 @@ class _Slice:
 
 
 def write_trace(file: BinaryIO, timeline: Timeline, summary: Summary) -> None:
-    trace, haul = _Trace(timeline, summary.hosts), timeline.haul
+    trace, collected = _Trace(timeline, summary.hosts), timeline.collected
     file.write(b'{"traceEvents":[\n')
     for number, entry in enumerate(trace.entries()):
         file.write(b",\n" * bool(number) + msgspec.json.encode(entry))
     clocks = [
         {"host": host, "offset_us": offset.ahead / 1000, "uncertainty_us": offset.uncertainty / 1000}
-        for host, offset in haul.offsets.items()
+        for host, offset in collected.offsets.items()
     ]
-    own = {"version": VERSION, "sources": timeline.sources, "clocks": clocks, "dropped": haul.dropped}
+    own = {"version": VERSION, "sources": timeline.sources, "clocks": clocks, "dropped": collected.dropped}
     file.write(b'\n],"tgd":' + msgspec.json.encode(own | {"summary": summary}) + b"}\n")
 
 
@@ -55,7 +55,7 @@ class _Trace:
         self._client_tracks: dict[str, int] = {activity.upper(): number for number, activity in enumerate(_ACTIVITIES)}
 
     def entries(self) -> Iterator[Entry]:
-        events = [event for event in self._timeline.haul.events if event.device in self._pids]
+        events = [event for event in self._timeline.collected.events if event.device in self._pids]
         slices = {id(event): self._slice(event) for event in events if event.kind is not Kind.MEMORY}
         ordered = sorted(
             [*self._client_slices(), *self._marks(), *slices.values()], key=lambda one: (one.start, -one.end)

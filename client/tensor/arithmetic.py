@@ -13,7 +13,8 @@ from tgd.client.lazy.tracing import size_as
 from tgd.client.lazy.values import scalar
 from tgd.client.tensor.base import TensorBase
 from tgd.client.tensor.movement import Movement
-from tgd.compiler.ir.ops import COMPARISONS, INDEX, Op, Place
+from tgd.compiler.ir.arguments import Place
+from tgd.compiler.ir.ops import COMPARISONS, INDEX, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.sizes import tidy
 from tgd.runtime import dtypes

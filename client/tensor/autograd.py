@@ -7,12 +7,23 @@ from typing import Any, Self, cast
 
 from tgd.client.lazy.plans import lock_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
-from tgd.client.lazy.values import Copy, Cut, Past, Twin, Watch, buffers_of, is_computed, is_differentiable, is_unsent
+from tgd.client.lazy.values import (
+    Copy,
+    Detached,
+    DifferentiableForm,
+    GradientLeaf,
+    History,
+    buffers_of,
+    is_computed,
+    is_differentiable,
+    is_unsent,
+)
 from tgd.client.tensor.base import live_values
 from tgd.client.tensor.custom import CustomKernels, outputs_by_first
 from tgd.client.tensor.derivatives import derivative
-from tgd.compiler.ir.ops import Lineage, Op, Place, Shape
-from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.ir.arguments import Place
+from tgd.compiler.ir.ops import Lineage, Op
+from tgd.compiler.ir.uop import Shape, UOp, toposort
 from tgd.compiler.schedule.structure import storage_of
 from tgd.runtime.errors import CaptureError
 
@@ -132,7 +143,13 @@ def _parents(node: UOp) -> tuple[UOp, ...]:
     if isinstance(node.arg, Copy):
         return (next(original for ref in node.arg.originals if (original := ref()) is not None),)
     if node.op is Op.MARK:
-        past = node.arg.node if isinstance(node.arg, Past) else node.arg.make() if isinstance(node.arg, Twin) else None
+        past = (
+            node.arg.node
+            if isinstance(node.arg, History)
+            else node.arg.make()
+            if isinstance(node.arg, DifferentiableForm)
+            else None
+        )
         return () if past is None else (past,)
     sources = node.src[1:] if node.op is Op.ASSIGN else () if node.op is Op.BITCAST else node.src
     return tuple(source for source in sources if source.dtype.is_float and source.device)
@@ -162,12 +179,12 @@ def _is_result(node: UOp) -> bool:
 
 
 def _is_watched(node: UOp) -> bool:
-    return node.op is Op.MARK and isinstance(node.arg, Watch)
+    return node.op is Op.MARK and isinstance(node.arg, GradientLeaf)
 
 
 def _spend(node: UOp) -> None:
     if node.lineage is Lineage.LIVE and not _is_watched(node):
-        node.settle(node.op, node.src, Cut(Lineage.SPENT) if node.op is Op.MARK else node.arg, Lineage.SPENT)
+        node.settle(node.op, node.src, Detached(Lineage.SPENT) if node.op is Op.MARK else node.arg, Lineage.SPENT)
 
 
 def _check_has_no_past(node: UOp) -> None:

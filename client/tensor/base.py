@@ -11,11 +11,12 @@ from typing import Any, ClassVar, Self, TypeAlias, cast
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
 from tgd.client.lazy.replicas import rescued
-from tgd.client.lazy.tracing import RECORDER, Recorder, size_as
-from tgd.client.lazy.values import DETACHED, Watch, detached, devices_of, is_unsent, mark, stored
+from tgd.client.lazy.tracing import RECORDER, Tracer, size_as
+from tgd.client.lazy.values import DETACHED, GradientLeaf, detached, devices_of, is_unsent, mark, stored
 from tgd.client.tensor.training import WithTraining, is_training, train
-from tgd.compiler.ir.ops import INDEX, Lineage, Op, Place, Shape, Sharding, Size, Split
-from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.ir.arguments import Place, Sharding, Split
+from tgd.compiler.ir.ops import INDEX, Lineage, Op
+from tgd.compiler.ir.uop import Shape, Size, UOp, toposort
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.distribute import distribute
 from tgd.compiler.sizes import is_static, product, tidy
@@ -45,7 +46,7 @@ class TensorBase(metaclass=WithTraining):
     _uop: UOp
     _grad: Self | None
     _requires_grad: bool | None
-    _recorder: Recorder | None  # of the capture that it was made in
+    _recorder: Tracer | None  # of the capture that it was made in
     _assigned_at: int | None
     _listeners: tuple[weakref.WeakMethod[Callable[[], None]], ...]  # each is called at its next change
 
@@ -123,7 +124,7 @@ class TensorBase(metaclass=WithTraining):
 
     def _become(self, node: UOp) -> None:
         own = self._own()
-        own._uop = mark(node, Watch(weakref.ref(own))) if own._requires_grad else node
+        own._uop = mark(node, GradientLeaf(weakref.ref(own))) if own._requires_grad else node
         if own._listeners:
             listeners, own._listeners = own._listeners, ()
             for listener in filter(None, [listener() for listener in listeners]):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any, Self, TypedDict, Unpack
 
-from tgd.client.lazy.values import Cut, mark
+from tgd.client.lazy.values import Detached, mark
 from tgd.client.tensor.arithmetic import as_node, check_fits, result_type
 from tgd.client.tensor.base import Devices, as_shape, pick_device
 from tgd.client.tensor.functions import Functions
-from tgd.compiler.ir.ops import Home, Lineage, Op, Place, Size
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.arguments import Place
+from tgd.compiler.ir.ops import Home, Lineage, Op
+from tgd.compiler.ir.uop import Size, UOp
 from tgd.compiler.sizes import tidy, upper
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, DTypeLike, Number, as_dtype
@@ -42,7 +43,7 @@ class Creation(Functions):
     def _made(self, dtype: DType, options: Options) -> Self:
         tensor = self.cast(dtype)
         if dtype.is_float:  # it is its own tensor to a gradient, whatever others have the same value
-            tensor = self._wrap(mark(tensor.uop, Cut(Lineage.NONE)))
+            tensor = self._wrap(mark(tensor.uop, Detached(Lineage.NONE)))
         if (wanted := options.get("requires_grad")) is not None:
             tensor.requires_grad = wanted
         return tensor

@@ -8,9 +8,10 @@ from typing import Any, Self
 from tgd.client.lazy.values import output
 from tgd.client.tensor.networks import Networks
 from tgd.compiler.ir import derive
+from tgd.compiler.ir.arguments import Custom, Split
 from tgd.compiler.ir.equality import writing_kernel
-from tgd.compiler.ir.ops import Custom, Op, Param, Shape, Split
-from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.ir.ops import Op, Param
+from tgd.compiler.ir.uop import Shape, UOp, toposort
 from tgd.compiler.kernel.custom import adopt, outputs_of
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.distribute import distribute

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from tgd.client.tensor.networks import Networks
-from tgd.compiler.ir.ops import Op, Windows
+from tgd.compiler.ir.arguments import Windows
+from tgd.compiler.ir.ops import Op
 
 Value: TypeAlias = Networks
 

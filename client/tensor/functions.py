@@ -154,7 +154,7 @@ class Functions(Arithmetic):
 
     def _bounded(self, bound: Operand, is_upper: bool) -> Self:
         """A bound that is NaN gives NaN, though nothing is beyond it."""
-        is_beyond = self > bound if is_upper else self < bound
+        is_beyond: Self = self > bound if is_upper else self < bound
         if isinstance(limit := self._operand(bound), UOp):
             is_beyond = is_beyond | self._wrap(limit).isnan() if limit.dtype.is_float else is_beyond
         elif self.dtype.is_integer and isinstance(limit, int):  # which need not fit, if nothing can be beyond it

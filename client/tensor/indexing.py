@@ -19,8 +19,9 @@ from tgd.client.tensor.arithmetic import Operand
 from tgd.client.tensor.base import TensorBase
 from tgd.client.tensor.joining import Joining
 from tgd.compiler.ir import derive
-from tgd.compiler.ir.ops import INDEX, Lattice, Op, Scatter, Shape, Size
-from tgd.compiler.ir.uop import UOp, as_index
+from tgd.compiler.ir.arguments import Lattice, Scatter
+from tgd.compiler.ir.ops import INDEX, Op
+from tgd.compiler.ir.uop import Shape, Size, UOp, as_index
 from tgd.compiler.sizes import product, tidy, upper
 from tgd.runtime import dtypes
 

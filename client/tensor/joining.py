@@ -8,7 +8,9 @@ from typing import Any, Self
 
 from tgd.client.lazy.strips import as_strip, note_join
 from tgd.client.tensor.reductions import Reductions
-from tgd.compiler.ir.ops import Lattice, Op, Size
+from tgd.compiler.ir.arguments import Lattice
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import Size
 from tgd.compiler.sizes import tidy
 from tgd.runtime.dtypes import Number, promote
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tgd.client.lazy.tracing import require_natural
-from tgd.client.lazy.values import Twin, is_computed, mark, reshaped
+from tgd.client.lazy.values import DifferentiableForm, is_computed, mark, reshaped
 from tgd.client.tensor.base import Axes, spread_out
 from tgd.client.tensor.exchange import Exchange
-from tgd.compiler.ir.ops import Lattice, Op, Shape, Size, Windows
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.arguments import Lattice, Windows
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import Shape, Size, UOp
 from tgd.compiler.sizes import exact_quotient, product, tidy
 
 
@@ -104,7 +105,7 @@ class Movement(Exchange):
                 return None
             return function(*(wrap(reshaped(node, shape)) for node, shape in zip(found[1:], shapes))).uop
 
-        return wrap(mark(self.uop, Twin(twin, self.uop.lineage)))
+        return wrap(mark(self.uop, DifferentiableForm(twin, self.uop.lineage)))
 
     def _slice(self, lattice: Lattice) -> Self:
         is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)

@@ -11,8 +11,9 @@ from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.tensor.base import as_shape
 from tgd.client.tensor.creation import Options, read_options
 from tgd.client.tensor.ordering import Ordering
-from tgd.compiler.ir.ops import Home, Op, Place, Shape
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.arguments import Place
+from tgd.compiler.ir.ops import Home, Op
+from tgd.compiler.ir.uop import Shape, UOp
 from tgd.compiler.sizes import product
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType

@@ -9,7 +9,9 @@ from typing import Self
 from tgd.client.lazy.values import reshaped
 from tgd.client.tensor.base import Axes
 from tgd.client.tensor.creation import Creation
-from tgd.compiler.ir.ops import Fold, Op, Size
+from tgd.compiler.ir.arguments import Fold
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import Size
 from tgd.compiler.sizes import product
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DTypeLike, as_dtype

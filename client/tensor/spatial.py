@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any, Self, TypeAlias
 
 from tgd.client.tensor.products import Products
-from tgd.compiler.ir.ops import Lattice, Lineage, Op
+from tgd.compiler.ir.arguments import Lattice
+from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.sizes import product
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DTypeLike

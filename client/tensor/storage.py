@@ -17,8 +17,9 @@ from tgd.client.lazy.replicas import survivor_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.lazy.values import buffers_of, copied, devices_of, is_computed, reshaped, split_of, stored
 from tgd.client.tensor.base import Devices, TensorBase, as_shape, live_values, pick_device, placed
-from tgd.compiler.ir.ops import OVERWRITES, Op, Shape, Split
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.ops import OVERWRITES, Op
+from tgd.compiler.ir.uop import Shape, UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.pieces import even_sizes
 from tgd.compiler.sizes import capacity

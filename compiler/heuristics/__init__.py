@@ -10,6 +10,6 @@ from tgd.runtime.devices import DeviceInfo
 def choose_opts(loops: UOp, info: DeviceInfo) -> list[Opt]:
     draft = Draft(loops, info)
     # A kernel that has a shape of its own is run as it was written.
-    if not draft.survey.scratches and not draft.survey.of_type(AxisType.LOCAL, AxisType.UPCAST, AxisType.UNROLL):
+    if not draft.analysis.scratches and not draft.analysis.of_type(AxisType.LOCAL, AxisType.UPCAST, AxisType.UNROLL):
         (cpu if info.kind == "cpu" else gpu).shape(draft)
     return draft.opts

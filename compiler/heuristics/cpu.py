@@ -9,8 +9,8 @@ from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, is_nat
 from tgd.compiler.heuristics.panels import tile_in_panels
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.analysis import KernelAnalysis, extent, pointer, size_in_bytes, static_extent, step_along
 from tgd.compiler.kernel.groups import turns
-from tgd.compiler.kernel.survey import Survey, extent, pointer, size_in_bytes, static_extent, step_along
 
 _WORK_PER_ITEM = 4096  # elements; below this, a CPU driver spends more on starting a work-item than in it
 _SQUARE = 16
@@ -24,7 +24,7 @@ _AHEAD = 6 << 10  # bytes of a stream to ask for before they are needed
 
 def shape(draft: Draft) -> None:
     lanes = min(max(draft.info.target.lanes, 4), 16)
-    if draft.survey.of_type(AxisType.REDUCE) and not draft.survey.of_type(AxisType.LOOP):
+    if draft.analysis.of_type(AxisType.REDUCE) and not draft.analysis.of_type(AxisType.LOOP):
         registers = draft.info.target.registers
         if tile_dots(draft, lanes, registers) or tile_in_panels(draft, lanes, registers):
             return
@@ -36,13 +36,13 @@ def shape(draft: Draft) -> None:
     _coarsen(draft)
 
 
-def _is_large(survey: Survey) -> bool:
+def _is_large(analysis: KernelAnalysis) -> bool:
     """Whether it is worth more code to make the kernel faster."""
-    return max(turns(access.ranges) for access in survey.accesses) >= _WORTH_UNROLLING
+    return max(turns(access.ranges) for access in analysis.accesses) >= _WORTH_UNROLLING
 
 
-def _large_streams(survey: Survey) -> list[UOp]:
-    return [load for load in survey.streams if size_in_bytes(pointer(load)) > _CACHED]
+def _large_streams(analysis: KernelAnalysis) -> list[UOp]:
+    return [load for load in analysis.streams if size_in_bytes(pointer(load)) > _CACHED]
 
 
 def _stream_short_rows(draft: Draft, lanes: int) -> bool:
@@ -50,9 +50,9 @@ def _stream_short_rows(draft: Draft, lanes: int) -> bool:
 
     The rows of a tile would share pages, and a CPU foresees only one run of memory in each page.
     """
-    survey = draft.survey
-    streams, loads, axes = _large_streams(survey), inner_loads(survey), survey.of_type(AxisType.REDUCE)
-    if not 0 < len(streams) < len(loads) or len(axes) > len(survey.reductions):
+    analysis = draft.analysis
+    streams, loads, axes = _large_streams(analysis), inner_loads(analysis), analysis.of_type(AxisType.REDUCE)
+    if not 0 < len(streams) < len(loads) or len(axes) > len(analysis.reductions):
         return False
     itemsize = streams[0].dtype.itemsize
     is_along = all(step_along(load, axis) == 1 for axis in axes for load in loads if axis in load.ranges)
@@ -66,14 +66,14 @@ def _stream_short_rows(draft: Draft, lanes: int) -> bool:
 
 def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
     """Vectors along the contiguous axis, and a tile over the axes along which loads are shared."""
-    survey = draft.survey
-    outputs, reduced = survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
-    loads = inner_loads(survey)
+    analysis = draft.analysis
+    outputs, reduced = analysis.of_type(AxisType.GLOBAL), analysis.of_type(AxisType.REDUCE)
+    loads = inner_loads(analysis)
 
     def merit(axis: UOp) -> tuple[float, int]:
         filled = min(extent(axis).hi, lanes) / lanes
         score = contiguity([load for load in loads if axis in load.ranges], axis)
-        return filled * min(score, 1), contiguity(survey.stores, axis) if axis in outputs else 1
+        return filled * min(score, 1), contiguity(analysis.stores, axis) if axis in outputs else 1
 
     best = max(reversed(outputs + reduced), key=merit)
     has_vectors = merit(best)[0] > 0 if best in outputs else merit(best)[0] >= 0.5
@@ -89,7 +89,7 @@ def _tile_reduction(draft: Draft, lanes: int, accumulators: int) -> None:
         accumulators //= draft.widen(best.arg.number, vectors) if width > 1 else 1
         shared = others
     elif merit(best)[0] > 0:
-        for closer in survey.closers:
+        for closer in analysis.closers:
             if closer.op is Op.REDUCE:
                 draft.widen(max(reversed(closer.src[1:]), key=merit).arg.number, lanes, as_lanes=True)
     tiled: list[UOp] = []
@@ -110,9 +110,9 @@ def _strip(draft: Draft, columns: UOp) -> int:
 
 def _unroll_window(draft: Draft) -> bool:
     """Unrolls short reductions whole, if they are. A driver then vectorises the loop over a row, padding and all."""
-    survey = draft.survey
-    reduced, grid = survey.of_type(AxisType.REDUCE), survey.of_type(AxisType.GLOBAL)
-    size = sum(turns(closer.src[1:]) for closer in survey.reductions)
+    analysis = draft.analysis
+    reduced, grid = analysis.of_type(AxisType.REDUCE), analysis.of_type(AxisType.GLOBAL)
+    size = sum(turns(closer.src[1:]) for closer in analysis.reductions)
     if not all(map(static_extent, reduced)) or size > _WINDOW or size * turns(grid) < _WORTH_UNROLLING:
         return False
     for axis in reversed(reduced):
@@ -122,7 +122,7 @@ def _unroll_window(draft: Draft) -> bool:
 
 def _keep_large_operand_near(draft: Draft, loads: list[UOp]) -> None:
     """Neighbouring work-items should share the largest operand, so that it passes through the cache once."""
-    grid = [axis.arg.number for axis in draft.survey.of_type(AxisType.GLOBAL)]
+    grid = [axis.arg.number for axis in draft.analysis.of_type(AxisType.GLOBAL)]
     original = {axis.arg.number: axis for load in loads for axis in load.ranges}
     if len(grid) > 1:
         best = max(
@@ -134,35 +134,35 @@ def _keep_large_operand_near(draft: Draft, loads: list[UOp]) -> None:
 
 def _vectorise_rows(draft: Draft, lanes: int) -> None:
     """For elementwise kernels, and those whose work-items reduce a row and then go along it."""
-    survey = draft.survey
-    is_tuned = is_native(draft.info) and _is_large(survey)
-    for closer in survey.closers:
-        if closer.op is Op.REDUCE and contiguity(survey.loads, closer.src[-1]) >= 0:
+    analysis = draft.analysis
+    is_tuned = is_native(draft.info) and _is_large(analysis)
+    for closer in analysis.closers:
+        if closer.op is Op.REDUCE and contiguity(analysis.loads, closer.src[-1]) >= 0:
             draft.widen(number := closer.src[-1].arg.number, lanes, as_lanes=True)
             if is_tuned and draft.size(number) >= 16:  # or each turn would wait for the last one's result
                 draft.apply(OptOps.UNROLL, number, 4)
-    if is_tuned and (sums := [axis.arg.number for axis in survey.of_type(AxisType.REDUCE)]):
+    if is_tuned and (sums := [axis.arg.number for axis in analysis.of_type(AxisType.REDUCE)]):
         # The first pass over a row would wait for memory, so the last asks for the next row.
         draft.apply(OptOps.PREFETCH, sums[-1], draft.size(sums[-1]))
-    along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(survey.stores, axis) > 0]
+    along = [axis for axis in analysis.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(analysis.stores, axis) > 0]
     if not along:
         return
-    if contiguity(survey.accesses, axis := along[-1]) <= 0:
+    if contiguity(analysis.accesses, axis := along[-1]) <= 0:
         _transpose_in_blocks(draft, axis, lanes)
         return
     number, size = axis.arg.number, static_extent(axis)
     if axis.arg.type is AxisType.GLOBAL and (size is None or size % lanes) and extent(axis).hi >= lanes:
         # As a loop, it can end in a scalar tail.
-        number = draft.survey.next_number
+        number = draft.analysis.next_number
         draft.apply(OptOps.LOOP, axis.arg.number, min(_WORK_PER_ITEM, extent(axis).hi))
     draft.widen(number, lanes, as_lanes=True)
 
 
 def _transpose_in_blocks(draft: Draft, written: UOp, lanes: int) -> None:
     """Where loads run along another axis than stores, a square of both uses whole cache lines on either side."""
-    read = [axis for axis in draft.survey.of_type(AxisType.GLOBAL) if contiguity(draft.survey.loads, axis) > 0]
+    read = [axis for axis in draft.analysis.of_type(AxisType.GLOBAL) if contiguity(draft.analysis.loads, axis) > 0]
     if read and written.arg.type is AxisType.GLOBAL and min(extent(read[-1]).hi, extent(written).hi) >= _SQUARE:
-        if is_native(draft.info) and not draft.survey.reductions and _is_large(draft.survey):
+        if is_native(draft.info) and not draft.analysis.reductions and _is_large(draft.analysis):
             for axis in (written, read[-1]):
                 draft.widen(axis.arg.number, lanes, as_lanes=True)
             draft.apply(OptOps.LOOP, written.arg.number, min(draft.size(written.arg.number), 4 * _SQUARE // lanes))
@@ -173,15 +173,15 @@ def _transpose_in_blocks(draft: Draft, written: UOp, lanes: int) -> None:
 
 def _prefetch_streams(draft: Draft) -> None:
     """A CPU foresees one long run of memory. A tile reads several short ones, and would wait at the start of each."""
-    survey = draft.survey
-    if not (streams := _large_streams(survey)) or not survey.of_type(AxisType.UPCAST):
+    analysis = draft.analysis
+    if not (streams := _large_streams(analysis)) or not analysis.of_type(AxisType.UPCAST):
         return
     load = streams[0]
     tile = math.prod(extent(axis).hi for axis in load.ranges if axis.arg.type in (AxisType.UPCAST, AxisType.UNROLL))
-    inner = [axis for axis in survey.of_type(AxisType.REDUCE) if axis in load.ranges]
+    inner = [axis for axis in analysis.of_type(AxisType.REDUCE) if axis in load.ranges]
     row = tile * math.prod(extent(axis).hi for axis in inner) * load.dtype.itemsize
-    grid = survey.of_type(AxisType.GLOBAL)
-    if grid and survey.of_type(AxisType.UNROLL) and row <= _CACHED:
+    grid = analysis.of_type(AxisType.GLOBAL)
+    if grid and analysis.of_type(AxisType.UNROLL) and row <= _CACHED:
         draft.apply(OptOps.PREFETCH, grid[-1].arg.number, max(1, _AHEAD // row))
     elif (ahead := max(1, _AHEAD // (tile * load.dtype.itemsize))) < extent(inner[-1]).hi:
         draft.apply(OptOps.PREFETCH, inner[-1].arg.number, ahead)
@@ -189,11 +189,13 @@ def _prefetch_streams(draft: Draft) -> None:
 
 def _coarsen(draft: Draft) -> None:
     """Has each work-item loop over a stretch of the grid, if it would have too little to do."""
-    survey = draft.survey
-    work = max(math.prod(extent(a).hi for a in n.ranges if a.arg.type is not AxisType.GLOBAL) for n in survey.accesses)
-    for axis in reversed(survey.of_type(AxisType.GLOBAL)):
+    analysis = draft.analysis
+    work = max(
+        math.prod(extent(a).hi for a in n.ranges if a.arg.type is not AxisType.GLOBAL) for n in analysis.accesses
+    )
+    for axis in reversed(analysis.of_type(AxisType.GLOBAL)):
         amount = min(_WORK_PER_ITEM // max(work, 1), extent(axis).hi)
-        if amount < 2 or any(axis in other.src[0].ranges for other in survey.of_type(AxisType.LOOP)):
+        if amount < 2 or any(axis in other.src[0].ranges for other in analysis.of_type(AxisType.LOOP)):
             return
         draft.apply(OptOps.LOOP, axis.arg.number, amount)
         work *= amount

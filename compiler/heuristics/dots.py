@@ -5,8 +5,8 @@ from __future__ import annotations
 from tgd.compiler.heuristics.draft import Draft
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import toposort
+from tgd.compiler.kernel.analysis import extent, step_along
 from tgd.compiler.kernel.groups import turns
-from tgd.compiler.kernel.survey import extent, step_along
 
 _AHEAD = 4 << 10  # bytes of the weights to ask for before they are needed
 _ROWS = 128  # in a work-item, at most, so that they stay in the cache from one panel to the next
@@ -14,23 +14,23 @@ _ROWS = 128  # in a work-item, at most, so that they stay in the cache from one 
 
 def tile_dots(draft: Draft, lanes: int, registers: int) -> bool:
     """Whether the kernel is one for this."""
-    survey = draft.survey
-    blocks = [closer for closer in survey.reductions if closer.src[0].op is Op.DOT]
+    analysis = draft.analysis
+    blocks = [closer for closer in analysis.reductions if closer.src[0].op is Op.DOT]
     if not blocks:
         return False
     weights = [next(node for node in toposort(block.src[0].src[:1]) if node.op is Op.LOAD) for block in blocks]
-    grid, words = survey.of_type(AxisType.GLOBAL), [axis for block in blocks for axis in block.src[1:]]
+    grid, words = analysis.of_type(AxisType.GLOBAL), [axis for block in blocks for axis in block.src[1:]]
     rows = [axis for axis in grid if axis not in weights[0].ranges]
     for axis in words:
         draft.apply(OptOps.UNROLL, axis.arg.number, extent(axis).hi)
     for axis in grid:
         if step_along(weights[0], axis) == 1:
             draft.widen(axis.arg.number, lanes, as_lanes=True)
-    for axis in [] if rows else draft.survey.of_type(AxisType.REDUCE):
+    for axis in [] if rows else draft.analysis.of_type(AxisType.REDUCE):
         draft.apply(OptOps.PREFETCH, axis.arg.number, _AHEAD // (4 * lanes * turns(words[:1])))
     if rows:
         # As a loop, the rows that fill no tile are done one by one, and a tile's addresses are a fixed way apart.
-        loop = draft.survey.next_number
+        loop = draft.analysis.next_number
         draft.apply(OptOps.LOOP, rows[-1].arg.number, min(extent(rows[-1]).hi, _ROWS))
         draft.widen(loop, registers // 4)
     return True

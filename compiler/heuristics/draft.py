@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from tgd.compiler.ir.ops import AxisType, Opt, OptOps
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.analysis import (
+    WIDTHS,
+    KernelAnalysis,
+    extent,
+    pointer,
+    size_in_bytes,
+    static_extent,
+    step_along,
+)
 from tgd.compiler.kernel.options import apply_opt
-from tgd.compiler.kernel.survey import WIDTHS, Survey, extent, pointer, size_in_bytes, static_extent, step_along
 from tgd.runtime.devices import NATIVE_C, DeviceInfo
 from tgd.runtime.errors import KernelOptError
 
@@ -13,17 +21,17 @@ from tgd.runtime.errors import KernelOptError
 class Draft:
     def __init__(self, ast: UOp, info: DeviceInfo) -> None:
         self.info = info
-        self.survey = Survey(ast)
+        self.analysis = KernelAnalysis(ast)
         self.opts: list[Opt] = []
 
     def size(self, number: int) -> int:
         """What is left of an axis, at most."""
-        return extent(axis).hi if (axis := self.survey.axis(number)) is not None else 1
+        return extent(axis).hi if (axis := self.analysis.axis(number)) is not None else 1
 
     def apply(self, op: OptOps, number: int, amount: int) -> bool:
         """Whether the option applies."""
         try:
-            self.survey = Survey(apply_opt(self.survey.ast, Opt(op, number, amount), self.info))
+            self.analysis = KernelAnalysis(apply_opt(self.analysis.ast, Opt(op, number, amount), self.info))
         except KernelOptError:
             return False
         self.opts.append(Opt(op, number, amount))
@@ -31,7 +39,7 @@ class Draft:
 
     def widen(self, number: int, most: int, as_lanes: bool = False) -> int:
         """Upcasts or unrolls an axis by the best amount up to `most`, and returns that amount."""
-        if (axis := self.survey.axis(number)) is None or self.survey.carries(axis):
+        if (axis := self.analysis.axis(number)) is None or self.analysis.carries(axis):
             return 1
         is_grid, size = axis.arg.type is AxisType.GLOBAL, static_extent(axis)
         for amount in [n for n in WIDTHS if n <= most] if as_lanes else range(most, 1, -1):
@@ -39,7 +47,7 @@ class Draft:
                 fits = True
             elif not is_grid:
                 fits = amount <= extent(axis).hi
-            elif self.survey.is_in_place:
+            elif self.analysis.is_in_place:
                 fits = False
             elif size is None:
                 fits = amount <= (extent(axis).lo if as_lanes else extent(axis).hi)
@@ -68,10 +76,10 @@ def contiguity(accesses: list[UOp], axis: UOp) -> int:
     return sum(1 if step == 1 else 0 if step == 0 else -1 for step in steps)
 
 
-def inner_loads(survey: Survey) -> list[UOp]:
+def inner_loads(analysis: KernelAnalysis) -> list[UOp]:
     """Those in the loops of reductions."""
-    reduced = survey.of_type(AxisType.REDUCE)
-    return [load for load in survey.loads if not load.ranges.isdisjoint(reduced)]
+    reduced = analysis.of_type(AxisType.REDUCE)
+    return [load for load in analysis.loads if not load.ranges.isdisjoint(reduced)]
 
 
 def shared_bytes(loads: list[UOp], axis: UOp) -> int:

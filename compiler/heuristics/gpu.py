@@ -5,11 +5,11 @@ from __future__ import annotations
 from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.analysis import KernelAnalysis, extent, pointer, size_in_bytes, static_extent
 from tgd.compiler.kernel.groups import WARP, turns
 from tgd.compiler.kernel.launch import grid_of
 from tgd.compiler.kernel.matmuls import FEW_ROWS
 from tgd.compiler.kernel.splits import divides
-from tgd.compiler.kernel.survey import Survey, extent, pointer, size_in_bytes, static_extent
 
 _LANES = 4
 _GROUP = 256
@@ -19,13 +19,13 @@ _DEPTH = 16  # of a staged tile
 
 
 def shape(draft: Draft) -> None:
-    survey = draft.survey
+    analysis = draft.analysis
     if _stream_matrix(draft):
         return
-    if survey.reductions and (sides := _sides_of_product(survey)):
-        if not (len(survey.reductions) == 1 and _use_tensor_cores(draft, *sides)):
+    if analysis.reductions and (sides := _sides_of_product(analysis)):
+        if not (len(analysis.reductions) == 1 and _use_tensor_cores(draft, *sides)):
             _tile_product(draft, *sides)
-    elif not (survey.reductions and _share_reductions(draft)):
+    elif not (analysis.reductions and _share_reductions(draft)):
         _spread_elements(draft)
 
 
@@ -35,8 +35,8 @@ def _power_below(limit: int) -> int:
 
 def _add_items(draft: Draft, op: OptOps, number: int, most: int) -> int:
     """Gives the work-group another dimension, as far as the device has room for it, and returns its size."""
-    info, survey = draft.info, draft.survey
-    taken = survey.of_type(AxisType.LOCAL) + survey.of_type(AxisType.GROUP)[:1]
+    info, analysis = draft.info, draft.analysis
+    taken = analysis.of_type(AxisType.LOCAL) + analysis.of_type(AxisType.GROUP)[:1]
     if len(taken) >= 3:
         return 1
     room = min(min(_GROUP, info.max_work_group) // turns(taken), info.max_work_items[len(taken)])
@@ -61,11 +61,11 @@ def _as_vectors(draft: Draft, axis: UOp, itemsize: int) -> None:
 
 def _stream_matrix(draft: Draft) -> bool:
     """A product of few rows, or of quantised weights, reads its matrix once. A warp or more takes each row of that."""
-    survey, loads = draft.survey, inner_loads(draft.survey)
-    blocks = [closer for closer in survey.reductions if closer.src[0].op is Op.DOT]
-    sums, grid = [closer for closer in survey.reductions if closer not in blocks], survey.of_type(AxisType.GLOBAL)
+    analysis, loads = draft.analysis, inner_loads(draft.analysis)
+    blocks = [closer for closer in analysis.reductions if closer.src[0].op is Op.DOT]
+    sums, grid = [closer for closer in analysis.reductions if closer not in blocks], analysis.of_type(AxisType.GLOBAL)
     is_plain = all(len(closer.src) == 2 and closer.ranges.issubset(grid) for closer in sums)
-    if not (loads and sums and is_plain) or survey.is_in_place or survey.of_type(AxisType.LOOP):
+    if not (loads and sums and is_plain) or analysis.is_in_place or analysis.of_type(AxisType.LOOP):
         return False
     matrix = max(loads, key=lambda load: size_in_bytes(pointer(load)))
     rows, outputs = ([axis for axis in grid if (axis in matrix.ranges) is is_own] for is_own in (False, True))
@@ -100,24 +100,24 @@ def _group(draft: Draft, axes: list[UOp], most: int) -> int:
     return amount
 
 
-def _sides_of_product(survey: Survey) -> tuple[UOp, UOp] | None:
+def _sides_of_product(analysis: KernelAnalysis) -> tuple[UOp, UOp] | None:
     """Two axes of the grid that each share some loads which the other does not: a matmul's rows and columns."""
-    loads = inner_loads(survey)
-    grid = [axis for axis in survey.of_type(AxisType.GLOBAL) if extent(axis).hi >= _LANES]
+    loads = inner_loads(analysis)
+    grid = [axis for axis in analysis.of_type(AxisType.GLOBAL) if extent(axis).hi >= _LANES]
 
     def is_shared_by(axis: UOp, other: UOp) -> bool:
         return any(axis not in load.ranges and other in load.ranges for load in loads)
 
     pairs = [(a, b) for at, b in enumerate(grid) for a in grid[:at] if is_shared_by(a, b) and is_shared_by(b, a)]
-    return pairs[-1] if pairs and not survey.of_type(AxisType.LOOP) else None
+    return pairs[-1] if pairs and not analysis.of_type(AxisType.LOOP) else None
 
 
 def _use_tensor_cores(draft: Draft, rows: UOp, columns: UOp) -> bool:
-    inner = max(draft.survey.reductions[0].src[1:], key=lambda axis: extent(axis).hi)
+    inner = max(draft.analysis.reductions[0].src[1:], key=lambda axis: extent(axis).hi)
     if min(extent(axis).hi for axis in (rows, columns, inner)) < 16 or not draft.apply(OptOps.TC, inner.arg.number, 0):
         return False
     for axis, copies in ((columns, 4), (rows, 2)):
-        if (left := draft.survey.axis(axis.arg.number)) is not None:
+        if (left := draft.analysis.axis(axis.arg.number)) is not None:
             _upcast(draft, left, copies)
         _add_items(draft, OptOps.LOCAL, axis.arg.number, 2)
     return True
@@ -125,9 +125,9 @@ def _use_tensor_cores(draft: Draft, rows: UOp, columns: UOp) -> bool:
 
 def _tile_product(draft: Draft, rows: UOp, columns: UOp) -> None:
     """Each work-item has a tile of results in registers, and its group has tiles of the operands in local memory."""
-    reductions = draft.survey.reductions
+    reductions = draft.analysis.reductions
     # A side of a tile has at most 64 elements, of at most 8 bytes.
-    room = draft.info.local_memory // (64 * 8 * len(inner_loads(draft.survey)))
+    room = draft.info.local_memory // (64 * 8 * len(inner_loads(draft.analysis)))
     for axis in (columns, rows):
         _upcast(draft, axis, _LANES)
     sides = [_add_items(draft, OptOps.LOCAL, axis.arg.number, 16) for axis in (columns, rows)]
@@ -148,15 +148,15 @@ def _stage(draft: Draft, axes: tuple[UOp, ...], room: int) -> None:
 
 def _share_reductions(draft: Draft) -> bool:
     """Has a group share each reduction, if it runs along memory or there are too few results to fill the device."""
-    survey, info = draft.survey, draft.info
-    loads, grid, rows = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.LOOP)
-    own = [closer for closer in survey.reductions if closer.ranges.issubset(grid)]
+    analysis, info = draft.analysis, draft.info
+    loads, grid, rows = inner_loads(analysis), analysis.of_type(AxisType.GLOBAL), analysis.of_type(AxisType.LOOP)
+    own = [closer for closer in analysis.reductions if closer.ranges.issubset(grid)]
 
     def merit(axis: UOp) -> tuple[bool, int]:
         return extent(axis).hi >= WARP, contiguity(loads, axis)
 
     axes = [max(reversed(closer.src[1:]), key=merit) for closer in own]
-    if not axes or survey.is_in_place or len(own) < len(survey.reductions) or any(map(survey.carries, rows)):
+    if not axes or analysis.is_in_place or len(own) < len(analysis.reductions) or any(map(analysis.carries, rows)):
         return False
     longest = max(extent(axis).hi for axis in axes)
     is_along = all(contiguity([load for load in loads if axis in load.ranges], axis) > 0 for axis in axes)
@@ -177,13 +177,13 @@ def _share_reductions(draft: Draft) -> bool:
 
 
 def _spread_elements(draft: Draft) -> None:
-    survey = draft.survey
-    along = [axis for axis in survey.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(survey.stores, axis) > 0]
-    if along and contiguity(survey.accesses, axis := along[-1]) > 0:
+    analysis = draft.analysis
+    along = [axis for axis in analysis.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(analysis.stores, axis) > 0]
+    if along and contiguity(analysis.accesses, axis := along[-1]) > 0:
         _as_vectors(
-            draft, axis, max(access.dtype.itemsize for access in survey.loads + [s.src[2] for s in survey.stores])
+            draft, axis, max(access.dtype.itemsize for access in analysis.loads + [s.src[2] for s in analysis.stores])
         )
-    grid = grid_of(draft.survey.ast).groups
-    is_transposing = len(grid) > 1 and contiguity(draft.survey.loads, grid[1]) > 0
+    grid = grid_of(draft.analysis.ast).groups
+    is_transposing = len(grid) > 1 and contiguity(draft.analysis.loads, grid[1]) > 0
     for at, axis in enumerate(grid):
         _add_items(draft, OptOps.LOCAL, axis.arg.number, 16 if is_transposing and not at else _GROUP)

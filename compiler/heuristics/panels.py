@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, is_narrow, is_native, shared_bytes
 from tgd.compiler.ir.ops import AxisType, OptOps
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.analysis import condition, extent, static_extent, step_along
 from tgd.compiler.kernel.groups import turns
-from tgd.compiler.kernel.survey import condition, extent, static_extent, step_along
 
 _LEAST_WORK = 1 << 21  # multiplications. Below this, a large tile takes longer to compile than it will ever save
 _LEAST_ROWS = 16  # that pay for a panel, where there would be no vectors without it
@@ -32,21 +32,21 @@ class _Layout(NamedTuple):
 
 def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
     """Whether the kernel is one for this."""
-    survey = draft.survey
-    reduced, grid = survey.of_type(AxisType.REDUCE), survey.of_type(AxisType.GLOBAL)
-    if not all(map(static_extent, reduced)) or any(not closer.ranges.issubset(grid) for closer in survey.reductions):
+    analysis = draft.analysis
+    reduced, grid = analysis.of_type(AxisType.REDUCE), analysis.of_type(AxisType.GLOBAL)
+    if not all(map(static_extent, reduced)) or any(not closer.ranges.issubset(grid) for closer in analysis.reductions):
         return False
-    depth = sum(turns(closer.src[1:]) for closer in survey.reductions)
+    depth = sum(turns(closer.src[1:]) for closer in analysis.reductions)
     if depth < _LEAST_DEPTH or depth * turns(grid) < _LEAST_WORK or (layout := _find_layout(draft, lanes)) is None:
         return False
     columns, rows, is_packed = layout
     # The panel shares the cache with the rows that pass through it.
-    itemsize = max(closer.dtype.itemsize for closer in survey.reductions)
+    itemsize = max(closer.dtype.itemsize for closer in analysis.reductions)
     room = draft.info.target.cache * 5 // 8 // (depth * lanes * max(itemsize, 4))
     if not room or draft.widen(columns.arg.number, lanes, as_lanes=True) == 1:
         return False
     # Where each step of the sum is on another page of the rows, no CPU foresees it. A tall tile uses more of a line.
-    steps = [step_along(load, reduced[-1]) or 0 for load in inner_loads(survey) if rows[-1] in load.ranges]
+    steps = [step_along(load, reduced[-1]) or 0 for load in inner_loads(analysis) if rows[-1] in load.ranges]
     is_tall = not is_narrow(draft.info) and max(steps, default=0) >= _PAGE
     vectors = draft.widen(columns.arg.number, min(2 if is_tall else registers // 8, room))
     height = min((registers - 4) // max(vectors, 2), 16 if is_tall else 8)
@@ -56,15 +56,15 @@ def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
         height //= draft.widen(axis.arg.number, height)
     if is_tall:
         draft.apply(OptOps.PREFETCH, reduced[-1].arg.number, _AHEAD)
-    for closer in () if is_packed else survey.reductions:
+    for closer in () if is_packed else analysis.reductions:
         draft.apply(OptOps.STAGE, closer.src[1].arg.number, extent(closer.src[1]).hi)
     _loop_over_rows(draft, [axis.arg.number for axis in rows], turns(rows))
     return True
 
 
 def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
-    survey, narrow = draft.survey, is_narrow(draft.info)
-    loads, grid, reduced = inner_loads(survey), survey.of_type(AxisType.GLOBAL), survey.of_type(AxisType.REDUCE)
+    analysis, narrow = draft.analysis, is_narrow(draft.info)
+    loads, grid, reduced = inner_loads(analysis), analysis.of_type(AxisType.GLOBAL), analysis.of_type(AxisType.REDUCE)
 
     # With few registers any other tile is small, and in C a panel is filled with vectors whichever way it lies.
     is_eager = narrow or is_native(draft.info)
@@ -81,7 +81,7 @@ def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
 
     has_vectors = any(contiguity(loads_along(axis), axis) > 0 and filled(axis) > 0.7 for axis in (*grid, *reduced))
     # A window's own loops are too short for vectors, and it walks the image in strides. A panel mends both.
-    is_window = any(len(c.src) > 2 and extent(c.src[-1]).hi < _LEAST_DEPTH for c in survey.reductions)
+    is_window = any(len(c.src) > 2 and extent(c.src[-1]).hi < _LEAST_DEPTH for c in analysis.reductions)
     found = []
     for axis in grid:
         panel = loads_along(axis)
@@ -95,19 +95,19 @@ def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
             continue
         steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
         if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
-            is_plain = contiguity(survey.stores, axis) > 0 and not is_native(draft.info)
+            is_plain = contiguity(analysis.stores, axis) > 0 and not is_native(draft.info)
             return None if is_plain else _Layout(axis, rows, is_packed=True)
         is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= draft.info.target.cache
         pays = is_large or (is_eager and reuse >= _SOME_ROWS)
-        if is_window or not has_vectors or (pays and contiguity(survey.stores, axis) > 0):
+        if is_window or not has_vectors or (pays and contiguity(analysis.stores, axis) > 0):
             found.append(_Layout(axis, rows))
-    return max(found, key=lambda layout: contiguity(survey.stores, layout.columns), default=None)
+    return max(found, key=lambda layout: contiguity(analysis.stores, layout.columns), default=None)
 
 
 def _loop_over_rows(draft: Draft, numbers: list[int], rows: int) -> None:
     """A work-item takes as many rows as leaves enough work-items for the cores, since each packs its own panel."""
     tiles = math.prod(map(draft.size, numbers))
-    panels, cores = turns(draft.survey.of_type(AxisType.GLOBAL)) // tiles, draft.info.compute_units
+    panels, cores = turns(draft.analysis.of_type(AxisType.GLOBAL)) // tiles, draft.info.compute_units
     blocks = max(min(-(-4 * cores // panels), rows // _MANY_ROWS), min(-(-cores // panels), rows // _LEAST_ROWS), 1)
     wanted = -(-tiles // blocks)
     for number in reversed(numbers):

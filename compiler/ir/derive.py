@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
-from tgd.compiler.ir.ops import ARITHMETIC, IDENTITIES, OVERWRITES, Home, Lineage, Op, Shape
+from tgd.compiler.ir.ops import ARITHMETIC, IDENTITIES, OVERWRITES, Home, Lineage, Op
+from tgd.runtime.dtypes import DType
 
-if TYPE_CHECKING:
-    from tgd.compiler.ir.node import Node
-
+T = TypeVar("T")
 _PLACED = frozenset({Op.BUFFER, Op.EMPTY, Op.IOTA, Op.FILL})
 _LIKE_FIRST = OVERWRITES | IDENTITIES | {Op.COPY, Op.SHARD, Op.REDUCE, Op.AFTER, Op.INTERLEAVE}
 
 
-def broadcast(a: Shape, b: Shape) -> Shape:
+class Source(Protocol):
+    """As much of a node as another one's properties follow from."""
+
+    dtype: DType
+    shape: tuple[Any, ...]
+    device: Home | None
+    lineage: Lineage
+    lo: int
+    hi: int
+    src: tuple[Any, ...]
+
+
+def broadcast(a: tuple[T, ...], b: tuple[T, ...]) -> tuple[T, ...]:
     if a == b or not b:
         return a
     if len(a) < len(b):
@@ -24,9 +35,9 @@ def broadcast(a: Shape, b: Shape) -> Shape:
     return a[:lead] + tuple(n if m == 1 else m for m, n in zip(a[lead:], b))
 
 
-def shape(op: Op, src: tuple[Node, ...], arg: Any) -> Shape:
+def shape(op: Op, src: tuple[Source, ...], arg: Any) -> tuple[Any, ...]:
     """A tensor's shape. In a kernel, a vector has the shape (lanes,)."""
-    result: Shape = ()
+    result: tuple[Any, ...] = ()
     if op in ARITHMETIC:
         for source in src:
             result = broadcast(result, source.shape) if result else source.shape
@@ -62,7 +73,7 @@ def shape(op: Op, src: tuple[Node, ...], arg: Any) -> Shape:
     return result
 
 
-def device(op: Op, src: tuple[Node, ...], arg: Any) -> Home | None:
+def device(op: Op, src: tuple[Source, ...], arg: Any) -> Home | None:
     """A tensor on one device joins in with those that span several. It is sent to them when that is compiled."""
     if op in _PLACED or op is Op.COPY or op is Op.SHARD or op is Op.JOIN:
         placed: Home = arg if op is Op.COPY else arg.device
@@ -77,7 +88,7 @@ def device(op: Op, src: tuple[Node, ...], arg: Any) -> Home | None:
     return found
 
 
-def lineage(op: Op, src: tuple[Node, ...], arg: Any) -> Lineage:
+def lineage(op: Op, src: tuple[Source, ...], arg: Any) -> Lineage:
     found: Lineage = arg.lineage if op is Op.MARK else Lineage.NONE
     for source in () if op is Op.MARK else src[1:] if op is Op.ASSIGN else src:
         if source.lineage > found:
@@ -85,7 +96,7 @@ def lineage(op: Op, src: tuple[Node, ...], arg: Any) -> Lineage:
     return found
 
 
-def bounds(op: Op, src: tuple[Node, ...], arg: Any) -> tuple[int, int]:
+def bounds(op: Op, src: tuple[Source, ...], arg: Any) -> tuple[int, int]:
     """The least and the greatest value that an index can have."""
     match op:
         case Op.CONST:

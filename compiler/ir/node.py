@@ -11,7 +11,7 @@ import weakref
 from typing import Any, Self
 
 from tgd.compiler.ir import derive
-from tgd.compiler.ir.ops import CLOSERS, INDEX, VOID, Home, Lineage, Op, Shape
+from tgd.compiler.ir.ops import CLOSERS, INDEX, VOID, Home, Lineage, Op
 from tgd.runtime.dtypes import DType
 
 _NO_RANGES: frozenset[Any] = frozenset()
@@ -48,7 +48,7 @@ class Node:
     dtype: DType
     src: tuple[Self, ...]
     arg: Any
-    shape: Shape
+    shape: tuple[int | Self, ...]
     device: Home | None
     lineage: Lineage
     lo: int  # the bounds of an index; other nodes have none

@@ -12,23 +12,13 @@ from typing import Literal, TypeAlias
 
 from tgd.compiler.ir.equality import equality
 from tgd.compiler.ir.node import Node
-from tgd.compiler.ir.ops import (
-    BITWISE,
-    COMPARISONS,
-    EFFECTS,
-    INDEX,
-    VOID,
-    Axis,
-    AxisType,
-    KernelInfo,
-    Op,
-    Scratch,
-    Size,
-)
+from tgd.compiler.ir.ops import BITWISE, COMPARISONS, EFFECTS, INDEX, VOID, Axis, AxisType, KernelInfo, Op, Scratch
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, DTypeLike, Number, as_dtype
 from tgd.runtime.expr import Apply, Expr, Operator, Var, evaluate
 
+Size: TypeAlias = "int | UOp"
+Shape: TypeAlias = "tuple[Size, ...]"
 Operand: TypeAlias = "UOp | Number"
 
 _placeholders = itertools.count()

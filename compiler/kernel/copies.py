@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.kernel.survey import static_extent
+from tgd.compiler.kernel.analysis import static_extent
 from tgd.compiler.linear import Linear
 
 

@@ -12,10 +12,10 @@ import itertools
 from tgd.compiler.algebra import ALGEBRA
 from tgd.compiler.ir.ops import ARITHMETIC, BITWISE, CLOSERS, INDEX, AxisType, KernelInfo, Op
 from tgd.compiler.ir.uop import UOp, base_of, substitute, toposort
+from tgd.compiler.kernel.analysis import SIDE_BY_SIDE, KernelAnalysis, extent, pointer, separates, static_extent
 from tgd.compiler.kernel.groups import leave_to_first, share_out, turns, with_work_items, work_items
 from tgd.compiler.kernel.ranges import rebuild, reindex
 from tgd.compiler.kernel.splits import nested
-from tgd.compiler.kernel.survey import SIDE_BY_SIDE, Survey, extent, pointer, separates, static_extent
 from tgd.compiler.rewrite import graph_rewrite
 from tgd.compiler.simplify import SIMPLIFY, simplify
 from tgd.runtime import dtypes
@@ -49,15 +49,15 @@ def _plain(ast: UOp) -> UOp:
 @functools.lru_cache(maxsize=256)
 def outputs_of(ast: UOp) -> frozenset[int]:
     """The positions of the tensors that a kernel writes."""
-    return frozenset(memory.arg.position for memory in Survey(ast).written if memory.op is Op.PARAM)
+    return frozenset(memory.arg.position for memory in KernelAnalysis(ast).written if memory.op is Op.PARAM)
 
 
 @functools.lru_cache(maxsize=256)
 def _adopt(ast: UOp) -> UOp:
-    _check_ranges(Survey(ast))
+    _check_ranges(KernelAnalysis(ast))
     ast = graph_rewrite(ast, _TIDY)
     for step in (_join_outer_ends, _tell_ranges_apart, _give_turns_their_own_memory, _settle_types, _form_work_group):
-        ast = step(Survey(ast))
+        ast = step(KernelAnalysis(ast))
     return simplify(ast)
 
 
@@ -77,17 +77,17 @@ def _check_value(node: UOp) -> None:
         raise TypeError(f"{op.name} takes numbers, not bools: cast first")
 
 
-def _check_ranges(survey: Survey) -> None:
-    for closer in survey.closers:
+def _check_ranges(analysis: KernelAnalysis) -> None:
+    for closer in analysis.closers:
         if any(axis.op is not Op.RANGE for axis in closer.src[1:]):
             raise TypeError(f"end and reduce take ranges, not {closer.src[1:]}")
         if len(set(closer.src[1:])) < len(closer.src[1:]):
             raise ValueError(f"two of the ranges {closer.src[1:]} are the same: give each a number of its own")
         if any(extent(axis).ranges.intersection(closer.src[at:]) for at, axis in enumerate(closer.src[1:], 1)):
             raise ValueError(f"of the ranges {closer.src[1:]}, one has to come before another that its extent uses")
-    if left := sorted(axis.arg.number for axis in survey.ast.ranges):
+    if left := sorted(axis.arg.number for axis in analysis.ast.ranges):
         raise ValueError(f"range {left[0]} of the kernel is never ended: pass it to end() or reduce()")
-    for axis in survey.axes:
+    for axis in analysis.axes:
         if axis.arg.number < 0:
             raise ValueError(f"a range's number is 0 or more, not {axis.arg.number}")
         if axis.arg.type in (AxisType.GROUP, AxisType.STAGE):
@@ -100,9 +100,9 @@ def _retyped(axis: UOp, kind: AxisType) -> UOp:
     return UOp.range(extent(axis), axis.arg.number, kind)
 
 
-def _join_outer_ends(survey: Survey) -> UOp:
+def _join_outer_ends(analysis: KernelAnalysis) -> UOp:
     """Afterwards one END has all the ranges around the whole kernel. No other ends its LOCAL ones, which go on."""
-    body, ranges = survey.ast.src[0], list[UOp]()
+    body, ranges = analysis.ast.src[0], list[UOp]()
     while body.op is Op.END or (body.op is Op.GROUP and len(body.src) == 1):
         body, ranges = body.src[0], [*ranges, *body.src[1:]]
 
@@ -111,13 +111,13 @@ def _join_outer_ends(survey: Survey) -> UOp:
             return node
         return node.src[0].end(*(axis for axis in node.src[1:] if not (_is_local(axis) and axis in ranges)))
 
-    return survey.ast.with_src((rebuild(list(toposort([body])), reopen).end(*dict.fromkeys(ranges)),))
+    return analysis.ast.with_src((rebuild(list(toposort([body])), reopen).end(*dict.fromkeys(ranges)),))
 
 
-def _tell_ranges_apart(survey: Survey) -> UOp:
+def _tell_ranges_apart(analysis: KernelAnalysis) -> UOp:
     """A range may be ended several times. Each of those loops gets a number of its own, and the last keeps its."""
-    numbers = itertools.count(survey.next_number)
-    owners = {axis.arg.number: (closer, at) for closer in survey.closers for at, axis in enumerate(closer.src) if at}
+    numbers = itertools.count(analysis.next_number)
+    owners = {axis.arg.number: (closer, at) for closer in analysis.closers for at, axis in enumerate(closer.src) if at}
 
     def change(original: UOp, node: UOp) -> UOp:
         for at in range(1, len(node.src)) if node.op in CLOSERS else ():
@@ -128,26 +128,26 @@ def _tell_ranges_apart(survey: Survey) -> UOp:
             node = reindex(node, {axis: own}, node.src[1:])
         return node
 
-    return rebuild(survey.nodes, change)
+    return rebuild(analysis.nodes, change)
 
 
-def _give_turns_their_own_memory(survey: Survey) -> UOp:
+def _give_turns_their_own_memory(analysis: KernelAnalysis) -> UOp:
     """A placeholder that is used only within a parallel range is a new one in each turn of it."""
     instances = {}
-    for scratch in survey.scratches:
-        accesses = [access for access in survey.accesses if pointer(access) is scratch]
+    for scratch in analysis.scratches:
+        accesses = [access for access in analysis.accesses if pointer(access) is scratch]
         kinds = (AxisType.GLOBAL,) if scratch.arg.is_local else (AxisType.GLOBAL, AxisType.LOCAL)
         stored_along = {axis for access in accesses if access.op is Op.STORE for axis in access.ranges}
         carried = {axis for access in accesses if access.op is Op.LOAD for axis in _marks(access)}
         ranges = [
             axis
-            for closer in survey.closers
+            for closer in analysis.closers
             if toposort([closer]).keys() >= set(accesses)
             for axis in closer.src[1:]
             if axis.arg.type in kinds and axis in stored_along and (axis not in carried or _is_local(axis))
         ]
         instances[scratch] = scratch.with_src(tuple(ranges))
-    return substitute(survey.ast, instances)
+    return substitute(analysis.ast, instances)
 
 
 def _is_local(axis: UOp) -> bool:
@@ -163,9 +163,9 @@ def _marks(access: UOp) -> list[UOp]:
     return marks
 
 
-def _is_serial(survey: Survey, axis: UOp) -> bool:
-    for memory in survey.written:
-        accesses = [access for access in survey.accesses if pointer(access) is memory and axis in access.ranges]
+def _is_serial(analysis: KernelAnalysis, axis: UOp) -> bool:
+    for memory in analysis.written:
+        accesses = [access for access in analysis.accesses if pointer(access) is memory and axis in access.ranges]
         stores = [access for access in accesses if access.op is Op.STORE]
         if not stores or axis in memory.ranges:
             continue
@@ -176,12 +176,14 @@ def _is_serial(survey: Survey, axis: UOp) -> bool:
     return axis.arg.type is AxisType.REDUCE
 
 
-def _settle_types(survey: Survey) -> UOp:
+def _settle_types(analysis: KernelAnalysis) -> UOp:
     """Makes a LOOP of each range that cannot run as declared. Only serial ones stay among the marks of an AFTER."""
-    top = survey.ast.src[0]
-    ended = [axis for closer in survey.closers if closer.op is Op.END for axis in closer.src[1:] if not _is_local(axis)]
-    serial = {axis for axis in ended if _is_serial(survey, axis)}
-    results = [store for store in survey.stores if pointer(store).op is Op.PARAM]
+    top = analysis.ast.src[0]
+    ended = [
+        axis for closer in analysis.closers if closer.op is Op.END for axis in closer.src[1:] if not _is_local(axis)
+    ]
+    serial = {axis for axis in ended if _is_serial(analysis, axis)}
+    results = [store for store in analysis.stores if pointer(store).op is Op.PARAM]
     retyped: dict[UOp, UOp] = {}
 
     def kind_of(axis: UOp) -> AxisType:
@@ -201,19 +203,19 @@ def _settle_types(survey: Survey) -> UOp:
             return node.with_src((node.src[0].after(*(retyped[axis] for axis in carried)), *node.src[1:]))
         return node.with_src((node.src[0], *nested(node.src[1:]))) if node.op is Op.END else node
 
-    return rebuild(survey.nodes, change)
+    return rebuild(analysis.nodes, change)
 
 
-def _form_work_group(survey: Survey) -> UOp:
+def _form_work_group(analysis: KernelAnalysis) -> UOp:
     """LOCAL ranges around the whole kernel are its work-items. Those around a part are dealt out to these."""
-    top = survey.ast.src[0]
-    items = [axis for axis in work_items(survey) if top.op is Op.END and axis in top.src[1:]]
+    top = analysis.ast.src[0]
+    items = [axis for axis in work_items(analysis) if top.op is Op.END and axis in top.src[1:]]
     parts = {
         closer: local
-        for closer in survey.closers
+        for closer in analysis.closers
         if closer is not top and (local := list(filter(_is_local, closer.src[1:])))
     }
-    numbers = itertools.count(survey.next_number)
+    numbers = itertools.count(analysis.next_number)
     added = [] if items or not parts else [UOp.range(max(map(turns, parts.values())), next(numbers), AxisType.LOCAL)]
 
     def change(original: UOp, node: UOp) -> UOp:
@@ -225,6 +227,6 @@ def _form_work_group(survey: Survey) -> UOp:
         body = node.src[0].end(*(axis for axis in node.src[1:] if axis not in axes))
         return share_out(body, axes, items + added, next(numbers))
 
-    ast = rebuild(survey.nodes, change)
+    ast = rebuild(analysis.nodes, change)
     ast = simplify(with_work_items(ast, added[0]) if added else ast)
     return rebuild(list(toposort([ast])), lambda _, n: leave_to_first(n, items + added) if n.op is Op.STORE else n)

@@ -12,9 +12,9 @@ from collections.abc import Collection, Sequence
 
 from tgd.compiler.ir.ops import CLOSERS, AxisType, Op, Scratch
 from tgd.compiler.ir.uop import UOp, as_index, substitute
+from tgd.compiler.kernel.analysis import KernelAnalysis, condition, extent, guarded, pointer
 from tgd.compiler.kernel.ranges import rebuild
 from tgd.compiler.kernel.splits import nested, pad, resized
-from tgd.compiler.kernel.survey import Survey, condition, extent, guarded, pointer
 from tgd.compiler.simplify import simplify
 from tgd.runtime.devices import Target
 from tgd.runtime.errors import KernelOptError
@@ -35,9 +35,9 @@ def turns(axes: Collection[UOp]) -> int:
     return math.prod(extent(axis).hi for axis in axes)
 
 
-def work_items(survey: Survey) -> list[UOp]:
+def work_items(analysis: KernelAnalysis) -> list[UOp]:
     """The LOCAL ranges. Neighbouring work-items differ in the last."""
-    return sorted(survey.of_type(AxisType.LOCAL), key=lambda axis: -int(axis.arg.number))
+    return sorted(analysis.of_type(AxisType.LOCAL), key=lambda axis: -int(axis.arg.number))
 
 
 def share_out(effect: UOp, axes: Sequence[UOp], items: Sequence[UOp], number: int) -> UOp:
@@ -72,14 +72,14 @@ def across_warp(value: UOp, op: Op = Op.ADD, count: int = WARP) -> UOp:
 
 
 def lower_groups(ast: UOp, target: Target) -> UOp:
-    survey = Survey(ast)
-    if not (groups := survey.of_type(AxisType.GROUP)):
+    analysis = KernelAnalysis(ast)
+    if not (groups := analysis.of_type(AxisType.GROUP)):
         return ast
-    for closer in survey.closers:
+    for closer in analysis.closers:
         if len(closer.ranges.union(closer.src[1:]).intersection(groups)) > 1 and set(closer.src[1:]) & set(groups):
             raise KernelOptError("one GROUP axis is inside another, and both would need the same work-items")
     items = UOp.range(groups[0].hi + 1, min(axis.arg.number for axis in groups), AxisType.LOCAL)
-    others, numbers = work_items(survey), itertools.count(survey.next_scratch)
+    others, numbers = work_items(analysis), itertools.count(analysis.next_scratch)
     are_neighbours = all(items.arg.number < axis.arg.number for axis in others) and not items.hi & items.hi + 1
     fills_warps = "shuffle" in target.features and are_neighbours and turns([*others, items]) % WARP == 0
 
@@ -93,7 +93,7 @@ def lower_groups(ast: UOp, target: Target) -> UOp:
         if node.op is Op.END:
             return node.src[0].end(*(axis for axis in node.src[1:] if axis is not items))
         # Copies of one reduction get the same ranges, so that they share loops, and so barriers.
-        number = survey.next_number + 2 * groups.index(original.src[1])
+        number = analysis.next_number + 2 * groups.index(original.src[1])
         value, count = node.src[0], items.hi + 1
         if fills_warps and not any(extent(axis).ranges for axis in node.ranges):
             value = across_warp(value, node.arg, min(count, WARP))
@@ -109,7 +109,7 @@ def lower_groups(ast: UOp, target: Target) -> UOp:
         each = UOp.range(count, number, AxisType.REDUCE)
         return _exchange(value, others, items, count, each, next(numbers)).reduce(each, op=node.arg)
 
-    return simplify(with_work_items(rebuild(survey.nodes, change), items))
+    return simplify(with_work_items(rebuild(analysis.nodes, change), items))
 
 
 def _exchange(value: UOp, others: Sequence[UOp], items: UOp, count: int, source: UOp, number: int) -> UOp:

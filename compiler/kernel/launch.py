@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tgd.compiler.ir.ops import AxisType, Op
 from tgd.compiler.ir.uop import UOp, as_index
+from tgd.compiler.kernel.analysis import KernelAnalysis, extent, size_in_bytes
 from tgd.compiler.kernel.ranges import reindex
-from tgd.compiler.kernel.survey import Survey, extent, size_in_bytes
 from tgd.compiler.simplify import simplify
 from tgd.runtime.devices import DeviceInfo, format_bytes
 from tgd.runtime.errors import KernelOptError
@@ -62,7 +62,7 @@ def check_limits(ast: UOp, info: DeviceInfo) -> None:
     if len(size) > 3 or math.prod(size) > info.max_work_group or any(n > m for n, m in zip(size, info.max_work_items)):
         limits = f"{info.max_work_group} work-items, and {info.max_work_items[:3]} by dimension"
         raise KernelOptError(f"a work-group of {size} is past the limits of {info.name}: {limits}")
-    scratches = Survey(ast).scratches
+    scratches = KernelAnalysis(ast).scratches
     local = sum(size_in_bytes(scratch) for scratch in scratches if scratch.arg.is_local)
     private = (sum(map(size_in_bytes, scratches)) - local) * math.prod(size)
     for kind, used, limit in (("local", local, info.local_memory), ("private", private, _MAX_PRIVATE)):

@@ -12,7 +12,7 @@ import msgspec
 
 from tgd.compiler.ir.ops import AxisType, Op
 from tgd.compiler.ir.uop import UOp, as_index, substitute
-from tgd.compiler.kernel.survey import Survey, extent, pointer, step_along
+from tgd.compiler.kernel.analysis import KernelAnalysis, extent, pointer, step_along
 from tgd.compiler.render.printer import Function, Parameter
 from tgd.compiler.simplify import simplify
 from tgd.runtime import dtypes
@@ -88,11 +88,11 @@ def describe_matmul(loops: UOp, name: str, parameters: Sequence[Parameter], info
     """A compute capability in `info` is the user's leave to multiply float32 as TF32."""
     if not (types := library_types(info.target)):
         return None
-    survey = Survey(loops)
-    if not (accesses := _accesses(survey, types)):
+    analysis = KernelAnalysis(loops)
+    if not (accesses := _accesses(analysis, types)):
         return None
-    strides = [[step_along(access, axis) for axis in survey.axes] for access in accesses]
-    if not (product := as_product(survey.axes, strides)):
+    strides = [[step_along(access, axis) for axis in analysis.axes] for access in accesses]
+    if not (product := as_product(analysis.axes, strides)):
         return None
     rows, columns, depth, batch, left = product
     nodes = [node for node, _ in parameters]
@@ -102,7 +102,7 @@ def describe_matmul(loops: UOp, name: str, parameters: Sequence[Parameter], info
         return Matrix(
             nodes.index(pointer(access)),
             cast(Any, pointer(access).dtype.name),
-            simplify(substitute(access.src[1], dict.fromkeys(survey.axes, as_index(0)))).to_expr(),
+            simplify(substitute(access.src[1], dict.fromkeys(analysis.axes, as_index(0)))).to_expr(),
             (sides[0].strides[which], sides[1].strides[which]),
             tuple(loop.strides[which] for loop in batch),
         )
@@ -119,11 +119,11 @@ def describe_matmul(loops: UOp, name: str, parameters: Sequence[Parameter], info
     return Function(name, msgspec.json.encode(msgspec.structs.replace(matmul, name=name)).decode(), (), MATMULS)
 
 
-def _accesses(survey: Survey, types: Sequence[DType]) -> list[UOp] | None:
+def _accesses(analysis: KernelAnalysis, types: Sequence[DType]) -> list[UOp] | None:
     """The store and the two loads, if the kernel is a plain sum of products with no mask."""
-    if len(survey.stores) != 1 or len(survey.reductions) != 1 or survey.is_in_place or survey.scratches:
+    if len(analysis.stores) != 1 or len(analysis.reductions) != 1 or analysis.is_in_place or analysis.scratches:
         return None
-    [store], [total] = survey.stores, survey.reductions
+    [store], [total] = analysis.stores, analysis.reductions
     if _uncast(store.src[2]) is not total or (total.arg, total.dtype, total.src[0].op) != (
         Op.ADD,
         dtypes.float32,
@@ -134,9 +134,9 @@ def _accesses(survey: Survey, types: Sequence[DType]) -> list[UOp] | None:
     is_plain = len(store.src) == 3 and all(load.op is Op.LOAD and len(load.src) == 2 for load in loads)
     is_typed = left.dtype is right.dtype and left.dtype in types and store.src[2].dtype in (total.dtype, left.dtype)
     is_dense = all(
-        axis.arg.type in (AxisType.GLOBAL, AxisType.REDUCE) and not extent(axis).ranges for axis in survey.axes
+        axis.arg.type in (AxisType.GLOBAL, AxisType.REDUCE) and not extent(axis).ranges for axis in analysis.axes
     )
-    is_direct = set(survey.loads) == set(loads) and all(node.op is not Op.SCALAR for node in survey.nodes)
+    is_direct = set(analysis.loads) == set(loads) and all(node.op is not Op.SCALAR for node in analysis.nodes)
     return [store, *loads] if is_plain and is_typed and is_dense and is_direct else None
 
 

@@ -9,20 +9,20 @@ from tgd.compiler.heuristics import choose_opts
 from tgd.compiler.heuristics.draft import is_native
 from tgd.compiler.ir.ops import AxisType, KernelInfo, Opt
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.kernel.analysis import SCRATCH_ALIGNMENT, KernelAnalysis, extent, static_extent
 from tgd.compiler.kernel.estimates import estimate
-from tgd.compiler.kernel.expand import expand
 from tgd.compiler.kernel.groups import lower_groups
-from tgd.compiler.kernel.images import use_images
 from tgd.compiler.kernel.launch import check_limits, fit_grid, grid_of
 from tgd.compiler.kernel.matmuls import describe_matmul
 from tgd.compiler.kernel.options import apply_opt
+from tgd.compiler.kernel.passes.expand import expand
+from tgd.compiler.kernel.passes.images import use_images
+from tgd.compiler.kernel.passes.recomputing import keep_summed_row
+from tgd.compiler.kernel.passes.scalars import SCALARS
+from tgd.compiler.kernel.passes.squares import load_by_squares
+from tgd.compiler.kernel.passes.staging import stage_operands
+from tgd.compiler.kernel.passes.types import LOWER_TYPES
 from tgd.compiler.kernel.ranges import tidy_ranges
-from tgd.compiler.kernel.recomputing import keep_summed_row
-from tgd.compiler.kernel.scalars import SCALARS
-from tgd.compiler.kernel.squares import load_by_squares
-from tgd.compiler.kernel.staging import stage_operands
-from tgd.compiler.kernel.survey import SCRATCH_ALIGNMENT, Survey, extent, static_extent
-from tgd.compiler.kernel.types import LOWER_TYPES
 from tgd.compiler.render.printer import Function, Parameter, parameters_of, program_source, render
 from tgd.compiler.rewrite import graph_rewrite
 from tgd.compiler.targets import DIALECTS, OPENCL
@@ -63,7 +63,7 @@ def compile_kernel(ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None
     """
     loops = tidy_ranges(ast)
     parameters = parameters_of(loops)
-    if not info.has_float64 and any(node.dtype is dtypes.float64 for node in Survey(loops).nodes):
+    if not info.has_float64 and any(node.dtype is dtypes.float64 for node in KernelAnalysis(loops).nodes):
         raise CompileError(f"{info.name} has no float64: cast to float32 before the tensor is made")
     if 8 * len(parameters) > info.max_argument_bytes:
         raise CompileError(f"{info.name} takes {info.max_argument_bytes // 8} arguments, not {len(parameters)}")
@@ -87,6 +87,6 @@ def compile_kernel(ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None
 
 
 def _name(ast: UOp) -> str:
-    survey = Survey(ast)
-    kind = "map" if not survey.of_type(AxisType.REDUCE) else "rows" if survey.of_type(AxisType.LOOP) else "reduce"
-    return "_".join([kind, *(f"{'' if static_extent(axis) else 'n'}{extent(axis).hi}" for axis in survey.axes)])
+    analysis = KernelAnalysis(ast)
+    kind = "map" if not analysis.of_type(AxisType.REDUCE) else "rows" if analysis.of_type(AxisType.LOOP) else "reduce"
+    return "_".join([kind, *(f"{'' if static_extent(axis) else 'n'}{extent(axis).hi}" for axis in analysis.axes)])

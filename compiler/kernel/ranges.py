@@ -7,26 +7,26 @@ from itertools import pairwise
 
 from tgd.compiler.ir.ops import CLOSERS, INDEX, AxisType, Op
 from tgd.compiler.ir.uop import UOp, as_index, substitute
-from tgd.compiler.kernel.survey import Survey, extent, static_extent
+from tgd.compiler.kernel.analysis import KernelAnalysis, extent, static_extent
 from tgd.compiler.linear import Linear
 from tgd.compiler.simplify import simplify
 
 
 def tidy_ranges(ast: UOp) -> UOp:
-    """Afterwards the ranges are numbered from 0, in the order of `Survey.axes`, unless options already name them."""
+    """Afterwards the ranges are numbered from 0, in the order of `KernelAnalysis.axes`, unless options name them."""
     ast = simplify(ast)
     for change in (_split_divided, _merge_contiguous) if ast.arg.opts is None else (_split_divided,):
-        while (changed := change(Survey(ast))) is not None:
+        while (changed := change(KernelAnalysis(ast))) is not None:
             ast = simplify(changed)
     if ast.arg.opts is not None:
         return ast
-    survey = Survey(ast)
-    numbers = {axis: number for number, axis in enumerate(survey.axes)}
+    analysis = KernelAnalysis(ast)
+    numbers = {axis: number for number, axis in enumerate(analysis.axes)}
 
     def renumber(node: UOp, rebuilt: UOp) -> UOp:
         return UOp.range(rebuilt.src[0], numbers[node], node.arg.type) if node in numbers else rebuilt
 
-    return simplify(rebuild(survey.nodes, renumber))
+    return simplify(rebuild(analysis.nodes, renumber))
 
 
 def rebuild(order: Sequence[UOp], change: Callable[[UOp, UOp], UOp]) -> UOp:
@@ -43,40 +43,40 @@ def reindex(closer: UOp, values: dict[UOp, UOp], ranges: Sequence[UOp]) -> UOp:
     return closer.with_src((body, *new_ranges))
 
 
-def _replace(survey: Survey, values: dict[UOp, UOp], new: Sequence[UOp]) -> UOp:
+def _replace(analysis: KernelAnalysis, values: dict[UOp, UOp], new: Sequence[UOp]) -> UOp:
     def change(_: UOp, node: UOp) -> UOp:
         if node.op not in CLOSERS or not any(axis in values for axis in node.src[1:]):
             return node
         at = min(node.src.index(axis, 1) for axis in values)
         return reindex(node, values, (*node.src[1:at], *new, *node.src[at + len(values) :]))
 
-    return rebuild(survey.nodes, change)
+    return rebuild(analysis.nodes, change)
 
 
-def _split_divided(survey: Survey) -> UOp | None:
+def _split_divided(analysis: KernelAnalysis) -> UOp | None:
     """A range that is used as r // c or r % c is really two."""
-    for node in survey.nodes:
+    for node in analysis.nodes:
         if node.op in (Op.IDIV, Op.MOD) and node.src[0].op is Op.RANGE and node.src[1].op is Op.CONST:
             axis, inner_size = node.src[0], node.src[1].arg
             is_splittable = inner_size > 0 and axis.arg.type is not AxisType.LOCAL
             if is_splittable and simplify(extent(axis) % inner_size) is as_index(0):
                 outer = UOp.range(simplify(extent(axis) // inner_size), axis.arg.number, axis.arg.type)
-                inner = UOp.range(inner_size, survey.next_number, axis.arg.type)
-                return _replace(survey, {axis: outer * inner_size + inner}, (outer, inner))
+                inner = UOp.range(inner_size, analysis.next_number, axis.arg.type)
+                return _replace(analysis, {axis: outer * inner_size + inner}, (outer, inner))
     return None
 
 
-def _merge_contiguous(survey: Survey) -> UOp | None:
+def _merge_contiguous(analysis: KernelAnalysis) -> UOp | None:
     """Two nested ranges that only ever appear as outer * size + inner are really one."""
     sums = {
         source
-        for node in survey.nodes
+        for node in analysis.nodes
         if node.op not in CLOSERS and not _is_linear_step(node)
         for source in node.src
         if source.dtype is INDEX
     }
     forms = [Linear.of(index).terms for index in sums]
-    for closer in survey.closers:
+    for closer in analysis.closers:
         for outer, inner in pairwise(closer.src[1:]):
             size = static_extent(inner)
             if (
@@ -84,8 +84,8 @@ def _merge_contiguous(survey: Survey) -> UOp | None:
                 and outer.arg.type is inner.arg.type is not AxisType.LOCAL
                 and all(f.get(outer, 0) == f.get(inner, 0) * size for f in forms)
             ):
-                merged = UOp.range(simplify(extent(outer) * size), survey.next_number, outer.arg.type)
-                return _replace(survey, {outer: as_index(0), inner: merged}, (merged,))
+                merged = UOp.range(simplify(extent(outer) * size), analysis.next_number, outer.arg.type)
+                return _replace(analysis, {outer: as_index(0), inner: merged}, (merged,))
     return None
 
 

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from tgd.compiler.algebra import identity
 from tgd.compiler.ir.ops import AxisType, Op
 from tgd.compiler.ir.uop import UOp, as_index, toposort
+from tgd.compiler.kernel.analysis import extent, guarded
 from tgd.compiler.kernel.ranges import rebuild, reindex
-from tgd.compiler.kernel.survey import extent, guarded
 from tgd.compiler.simplify import simplify
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tgd.compiler.ir.ops import AxisType, Lanes, Op
 from tgd.compiler.ir.uop import UOp, as_index, substitute, toposort
+from tgd.compiler.kernel.analysis import KernelAnalysis, extent
 from tgd.compiler.kernel.splits import nested, pad, resized
-from tgd.compiler.kernel.survey import Survey, extent
 from tgd.runtime import dtypes
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.dtypes import DType
@@ -72,16 +72,16 @@ TENSOR_CORES = (  # the best first
 )
 
 
-def use_tensor_cores(survey: Survey, inner: UOp, depth: int, info: DeviceInfo) -> UOp:
-    reduction, rows, columns = _find_matmul(survey, inner)
+def use_tensor_cores(analysis: KernelAnalysis, inner: UOp, depth: int, info: DeviceInfo) -> UOp:
+    reduction, rows, columns = _find_matmul(analysis, inner)
     factors = reduction.src[0].src
     core = _pick({_narrowest(factor).dtype for factor in factors}, depth, info)
     height, width = core.product.shape
-    number, top = survey.next_number, survey.ast.src[0]
-    at = survey.reductions.index(reduction)
+    number, top = analysis.next_number, analysis.ast.src[0]
+    at = analysis.reductions.index(reduction)
     top, rows = pad(top, rows, height)
     top, columns = pad(top, columns, width)
-    reduction = Survey(top).reductions[at]
+    reduction = KernelAnalysis(top).reductions[at]
     padded, inner = pad(reduction, inner, core.depth)
     is_inside, product = (None, padded.src[0]) if padded is reduction else padded.src[0].src[:2]
     left, right = product.src if rows in product.src[0].ranges else product.src[::-1]
@@ -106,27 +106,27 @@ def use_tensor_cores(survey: Survey, inner: UOp, depth: int, info: DeviceInfo) -
     first, second, third, fourth = (UOp(Op.LANES, total.dtype, (total,), Lanes(n, 1)) for n in range(4))
     own = (high < 1).where((low < 1).where(first, second), (low < 1).where(third, fourth))
     body = substitute(top.src[0], {reduction: own} | within(core.product, high * 2 + low, rows, columns))
-    return survey.ast.with_src(
+    return analysis.ast.with_src(
         (body.end(*nested([*(tiles.get(axis, axis) for axis in top.src[1:]), lane, high, low])),)
     )
 
 
-def _find_matmul(survey: Survey, inner: UOp) -> tuple[UOp, UOp, UOp]:
+def _find_matmul(analysis: KernelAnalysis, inner: UOp) -> tuple[UOp, UOp, UOp]:
     """The reduction over the axis, and the axes of its rows and its columns."""
-    reduction, *others = [closer for closer in survey.reductions if inner in closer.src[1:]]
+    reduction, *others = [closer for closer in analysis.reductions if inner in closer.src[1:]]
     product = reduction.src[0]
     if others or reduction.arg is not Op.ADD or product.op is not Op.MUL or product.dtype is not dtypes.float32:
         raise KernelOptError("tensor cores run one sum of products of float32, which may be widened from 16 bits")
-    if survey.of_type(AxisType.LOCAL, AxisType.GROUP, AxisType.STAGE) or survey.scratches:
+    if analysis.of_type(AxisType.LOCAL, AxisType.GROUP, AxisType.STAGE) or analysis.scratches:
         raise KernelOptError("it has to come before all that makes a work-group or uses local memory")
     if any(node.op is Op.REDUCE for node in toposort([product])):
         raise KernelOptError("the factors hold reductions of their own")
-    grid = survey.of_type(AxisType.GLOBAL)
+    grid = analysis.of_type(AxisType.GLOBAL)
     own = [[axis for axis in grid if axis in a.ranges - b.ranges] for a, b in (product.src, product.src[::-1])]
     if not all(own):
         raise KernelOptError("each factor needs a GLOBAL axis that the other lacks")
     rows, columns = sorted((own[0][-1], own[1][-1]), key=grid.index)
-    if any(extent(axis).ranges & {rows, columns} for axis in survey.axes):
+    if any(extent(axis).ranges & {rows, columns} for axis in analysis.axes):
         raise KernelOptError("a loop's extent depends on the row or the column, and a warp has to stay together")
     return reduction, rows, columns
 

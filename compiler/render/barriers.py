@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tgd.compiler.ir.ops import AxisType, Op
 from tgd.compiler.ir.uop import UOp, toposort
-from tgd.compiler.kernel.survey import Survey, extent, pointer, separates
+from tgd.compiler.kernel.analysis import KernelAnalysis, extent, pointer, separates
 from tgd.compiler.render.linearize import Barrier, Block, Statement
 from tgd.runtime.errors import KernelOptError
 
@@ -26,9 +26,9 @@ class _Exposed(NamedTuple):
     always_waits: bool = False  # a loop may have no turns
 
 
-def place_barriers(root: Block, survey: Survey) -> None:
-    items = survey.of_type(AxisType.LOCAL)
-    if not items or not any(scratch.arg.is_local for scratch in survey.scratches):
+def place_barriers(root: Block, analysis: KernelAnalysis) -> None:
+    items = analysis.of_type(AxisType.LOCAL)
+    if not items or not any(scratch.arg.is_local for scratch in analysis.scratches):
         return
 
     @functools.cache

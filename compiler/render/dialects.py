@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tgd.compiler.kernel.dots import PLAIN
-from tgd.compiler.render.expressions import Speller
+from tgd.compiler.kernel.passes.dots import PLAIN
+from tgd.compiler.render.expressions import ExpressionPrinter
 from tgd.compiler.rewrite import PatternMatcher
 
 
@@ -41,5 +41,5 @@ class Dialect(NamedTuple):
     wraps_shifts: bool = True  # whether it takes a shift's count modulo the width by itself
     shuffle: str = ""
     group_size: str = ""  # has a kernel built with few enough registers for its group
-    speller: type[Speller] = Speller  # a subclass spells what no format can
+    expressions: type[ExpressionPrinter] = ExpressionPrinter  # a subclass spells what no format can
     rules: PatternMatcher = PLAIN  # rewrite what it cannot spell. Their context is the Target

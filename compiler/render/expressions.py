@@ -36,7 +36,7 @@ def lanes_of(node: UOp) -> int:
     return int(node.shape[0]) if node.shape else 1
 
 
-class Speller:
+class ExpressionPrinter:
     """Spells the expressions of one kernel, and collects the helper functions that they call."""
 
     def __init__(self, dialect: Dialect, target: Target, index_type: DType) -> None:

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from tgd.compiler.ir.ops import EFFECTS, Op
 from tgd.compiler.ir.uop import UOp, toposort
-from tgd.compiler.kernel.survey import Survey
+from tgd.compiler.kernel.analysis import KernelAnalysis
 
 _WHOLE = EFFECTS | {Op.REDUCE, Op.RANGE}  # these see to their own sources
 
@@ -49,11 +49,11 @@ class Block(Struct, eq=False):
 Statement: TypeAlias = UOp | Declare | Accumulate | Barrier | Block
 
 
-def linearize(survey: Survey) -> Block:
+def linearize(analysis: KernelAnalysis) -> Block:
     siblings: defaultdict[object, list[UOp]] = defaultdict(list)
-    for node in survey.reductions:
+    for node in analysis.reductions:
         siblings[node.src[1:], node.ranges].append(node)
-    is_in_place = survey.is_in_place
+    is_in_place = analysis.is_in_place
 
     def compute(values: tuple[UOp, ...] | list[UOp], block: Block) -> None:
         def is_open(node: UOp) -> bool:
@@ -109,5 +109,5 @@ def linearize(survey: Survey) -> Block:
         block.known.add(effect)
 
     root = Block(None, None)
-    compute(survey.ast.src, root)
+    compute(analysis.ast.src, root)
     return root

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from tgd.compiler.algebra import identity
 from tgd.compiler.ir.ops import INDEX, AxisType, Op
 from tgd.compiler.ir.uop import UOp, is_wide
+from tgd.compiler.kernel.analysis import SCRATCH_ALIGNMENT, KernelAnalysis, condition, is_aligned, pointer
 from tgd.compiler.kernel.launch import grid_of
-from tgd.compiler.kernel.survey import SCRATCH_ALIGNMENT, Survey, condition, is_aligned, pointer
 from tgd.compiler.render.barriers import place_barriers
 from tgd.compiler.render.dialects import Dialect
 from tgd.compiler.render.expressions import lanes_of
@@ -39,7 +39,7 @@ class Function(NamedTuple):
 
 def parameters_of(ast: UOp) -> list[Parameter]:
     """They follow from a kernel's plain loops, so any options give a function that is called in the same way."""
-    nodes = Survey(ast).nodes
+    nodes = KernelAnalysis(ast).nodes
     buffers = sorted((node for node in nodes if node.op is Op.PARAM), key=lambda node: node.arg.position)
     found = [Parameter(node, node.dtype) for node in buffers]
     for node in nodes:
@@ -66,30 +66,30 @@ def render(
 
     The name gets a hash of the code added, so it is stable, and unique within a program.
     """
-    survey = Survey(ast)
-    printer = _Printer(survey, dialect, target, alignment)
+    analysis = KernelAnalysis(ast)
+    printer = _Printer(analysis, dialect, target, alignment)
     code = printer.function(parameters)
     grid = grid_of(ast)
     group = dialect.group_size.format(*grid.local_size, 1, 1, items=math.prod(grid.local_size)) if grid.items else ""
     name = (
         f"{re.sub(r'[^A-Za-z0-9_]|^[0-9]', '_', name)[:48]}_{hashlib.sha256((group + code).encode()).hexdigest()[:8]}"
     )
-    has_float64 = any(node.dtype is dtypes.float64 for node in (*survey.nodes, *(node for node, _ in parameters)))
-    prelude = (*dialect.prelude, *(dialect.float64 if has_float64 else ()), *printer.speller.helpers)
-    entry = printer.speller.entry(name, parameters, printer.body)
+    has_float64 = any(node.dtype is dtypes.float64 for node in (*analysis.nodes, *(node for node, _ in parameters)))
+    prelude = (*dialect.prelude, *(dialect.float64 if has_float64 else ()), *printer.expressions.helpers)
+    entry = printer.expressions.entry(name, parameters, printer.body)
     return Function(name, f"{dialect.kernel.format(group)}{name}{code}{entry}", prelude, dialect.format)
 
 
 class _Printer:
-    def __init__(self, survey: Survey, dialect: Dialect, target: Target, alignment: int) -> None:
-        is_large = any(node.dtype is INDEX and is_wide(node) for node in survey.nodes)
-        self.speller = dialect.speller(dialect, target, dtypes.int64 if is_large else dtypes.int32)
-        self.body = linearize(survey)
-        self._survey, self._dialect, self._alignment = survey, dialect, alignment
-        self._grid = grid_of(survey.ast)
-        self._users = Counter(source for node in survey.nodes for source in node.src)
+    def __init__(self, analysis: KernelAnalysis, dialect: Dialect, target: Target, alignment: int) -> None:
+        is_large = any(node.dtype is INDEX and is_wide(node) for node in analysis.nodes)
+        self.expressions = dialect.expressions(dialect, target, dtypes.int64 if is_large else dtypes.int32)
+        self.body = linearize(analysis)
+        self._analysis, self._dialect, self._alignment = analysis, dialect, alignment
+        self._grid = grid_of(analysis.ast)
+        self._users = Counter(source for node in analysis.nodes for source in node.src)
         # A product that is added up is written into the sum, where the driver may fuse the two.
-        sums = [node.src[0] for node in survey.reductions if node.arg is Op.ADD and node.dtype.is_float]
+        sums = [node.src[0] for node in analysis.reductions if node.arg is Op.ADD and node.dtype.is_float]
         self._fused = {term for term in sums if term.op in (Op.MUL, Op.MMA) and self._users[term] == 1}
         self._lines: list[str] = []
         self._texts: dict[UOp, str] = {}
@@ -97,33 +97,33 @@ class _Printer:
 
     def function(self, parameters: Sequence[Parameter]) -> str:
         declarations = [self._parameter(at, *parameter) for at, parameter in enumerate(parameters)]
-        declarations += self.speller.coordinates()
-        for number, scratch in enumerate(self._survey.scratches):
+        declarations += self.expressions.coordinates()
+        for number, scratch in enumerate(self._analysis.scratches):
             name = self._texts[scratch] = f"{_space(scratch)}{number}"
             start = f"{self._dialect.local if scratch.arg.is_local else ''}{self._element(scratch)}"
             self._lines.append(f"  {start} {name}[{scratch.arg.size}] __attribute__((aligned({SCRATCH_ALIGNMENT})));")
-        if self._dialect.touch and any(node.op in (Op.WHERE, Op.MAX, Op.MIN) for node in self._survey.nodes):
-            self.speller.helpers[self._dialect.touch] = None
+        if self._dialect.touch and any(node.op in (Op.WHERE, Op.MAX, Op.MIN) for node in self._analysis.nodes):
+            self.expressions.helpers[self._dialect.touch] = None
             self._lines.append("  TOUCH_CONSTANTS();")
-        place_barriers(self.body, self._survey)
+        place_barriers(self.body, self._analysis)
         self._block(self.body, 1)
         return f"({', '.join(declarations)}) {{\n" + "\n".join(self._lines) + "\n}"
 
     def _element(self, memory: UOp) -> str:
-        return self.speller.type(dtypes.uint8 if memory.dtype is dtypes.bool else memory.dtype)
+        return self.expressions.type(dtypes.uint8 if memory.dtype is dtypes.bool else memory.dtype)
 
     def _parameter(self, at: int, node: UOp, dtype: DType) -> str:
         if node.op is not Op.PARAM:
-            name, index_type = f"arg{at}", self.speller.index_type
+            name, index_type = f"arg{at}", self.expressions.index_type
             is_narrow = node.dtype is INDEX and dtype.itemsize < index_type.itemsize
             own = node if node.dtype is INDEX else UOp(Op.SCALAR, dtype, (), node.arg)
             self._texts[own] = f"(long){name}" if is_narrow else name
-            return f"{self.speller.type(dtype)} {name}"
+            return f"{self.expressions.type(dtype)} {name}"
         image = UOp(Op.PARAM, node.dtype, (), node.arg._replace(is_image=True))
         name = self._texts[node] = self._texts[image] = f"data{node.arg.position}"
         if image in self._users:
-            return f"__{'write' if image in self._survey.written else 'read'}_only image2d_t {name}"
-        qualifiers = self._dialect.spaces["global"] + ("" if node in self._survey.written else "const ")
+            return f"__{'write' if image in self._analysis.written else 'read'}_only image2d_t {name}"
+        qualifiers = self._dialect.spaces["global"] + ("" if node in self._analysis.written else "const ")
         return f"{qualifiers}{self._element(node)} *{self._dialect.restrict} {name}"
 
     def _block(self, block: Block, depth: int) -> None:
@@ -132,7 +132,9 @@ class _Printer:
             sums += [statement.reduction] if isinstance(statement, Declare) else []
             if isinstance(statement, Block):
                 self._loop(statement, depth)
-                self._lines += ["  " * depth + line for line in self.speller.after_sums([self._texts[s] for s in sums])]
+                self._lines += [
+                    "  " * depth + line for line in self.expressions.after_sums([self._texts[s] for s in sums])
+                ]
                 sums = []
             elif line := self._statement(statement):
                 self._lines.append("  " * depth + line)
@@ -140,7 +142,7 @@ class _Printer:
     def _loop(self, block: Block, depth: int) -> None:
         axis = block.axis
         assert axis is not None
-        indent, kind = "  " * depth, self.speller.type(INDEX)
+        indent, kind = "  " * depth, self.expressions.type(INDEX)
         name = self._texts[axis] = f"r{axis.arg.number}".replace("-", "_")
         if axis.arg.type in (AxisType.GLOBAL, AxisType.LOCAL):
             is_group = axis.arg.type is AxisType.GLOBAL
@@ -156,7 +158,7 @@ class _Printer:
             self._lines.append(indent + "}")
 
     def _statement(self, statement: UOp | Declare | Accumulate | Barrier) -> str | None:
-        spell, texts = self.speller, self._texts
+        spell, texts = self.expressions, self._texts
         if isinstance(statement, Barrier):
             return self._dialect.barrier
         if isinstance(statement, Declare):
@@ -197,27 +199,27 @@ class _Printer:
         if _is_image(memory) or not (fits or not self._dialect.computes_on_vectors):
             return None
         qualifiers = self._dialect.spaces[_space(memory)] + ("const " if access.op is Op.LOAD else "")
-        return f"*({qualifiers}{self.speller.type(dtype, access.arg)} *)({address} + {index})"
+        return f"*({qualifiers}{self.expressions.type(dtype, access.arg)} *)({address} + {index})"
 
     def _load(self, load: UOp) -> str:
         address, index = (self._texts[source] for source in load.src[:2])
         if _is_image(pointer(load)):
             return f"read_imagef({address}, {_pixel(index)})"
-        kind = self.speller.type(load.dtype, load.arg)
+        kind = self.expressions.type(load.dtype, load.arg)
         return self._place(load) or self._dialect.load.format(type=kind, n=load.arg, address=f"{address} + {index}")
 
     def _store(self, store: UOp) -> str:
         address, index, value = (self._texts[source] for source in store.src[:3])
-        value = self.speller.spread(value, store.src[2], store.arg)
+        value = self.expressions.spread(value, store.src[2], store.arg)
         if _is_image(pointer(store)):
             return f"write_imagef({address}, {_pixel(index)}, {value});"
         if place := self._place(store):
             return f"{place} = {value};"
-        kind = self.speller.type(store.src[2].dtype, store.arg)
+        kind = self.expressions.type(store.src[2].dtype, store.arg)
         return self._dialect.store.format(type=kind, n=store.arg, address=f"{address} + {index}", value=value)
 
     def _expression(self, node: UOp) -> str:
-        spell, texts = self.speller, [self._texts[source] for source in node.src]
+        spell, texts = self.expressions, [self._texts[source] for source in node.src]
         match node.op:
             case Op.CONST:
                 return spell.constant(node.arg, node.dtype)
@@ -233,7 +235,7 @@ class _Printer:
 
     def _define(self, node: UOp, prefix: str, text: str) -> str:
         name = self._texts[node] = f"{prefix}{next(self._numbers)}"
-        return f"{self.speller.type(node.dtype, lanes_of(node))} {name} = {text};"
+        return f"{self.expressions.type(node.dtype, lanes_of(node))} {name} = {text};"
 
 
 def _space(memory: UOp) -> str:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tgd.compiler.ir.ops import OVERWRITES, Op, Shape, Split
-from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.ops import OVERWRITES, Op
+from tgd.compiler.ir.uop import Shape, UOp, toposort
 from tgd.compiler.kernel.copies import as_plain_copy
 from tgd.compiler.kernel.pipeline import Compiled
-from tgd.compiler.library import Library
+from tgd.compiler.kernel_cache import KernelCache
 from tgd.compiler.schedule.fusion import Fusion, must_store
 from tgd.compiler.schedule.lowering import Lowered, lower, lower_call
 from tgd.compiler.schedule.memory import Placeholder, plan_memory
@@ -53,7 +54,7 @@ class _Call(NamedTuple):
 
 
 @track_rewrites
-def compile_schedule(structure: Structure, library: Library) -> Schedule:
+def compile_schedule(structure: Structure, kernel_cache: KernelCache) -> Schedule:
     nodes: list[UOp] = []
     for entry in structure.entries:
         nodes.append(rebuild(entry, nodes))
@@ -92,7 +93,7 @@ def compile_schedule(structure: Structure, library: Library) -> Schedule:
     given = {at: slot(node, buffers.__getitem__) for at, node in inputs.items()}
     results = {at: slot(node, own_buffer) for at, node in enumerate(nodes) if node in kept and at not in inputs}
     calls = {at: step for at, step in enumerate(steps) if isinstance(step, _Call)}
-    found = dict(zip(calls, library.find((call.lowered.ast, call.device) for call in calls.values())))
+    found = dict(zip(calls, kernel_cache.find((call.lowered.ast, call.device) for call in calls.values())))
     items = [_launch(step, *found[at]) if isinstance(step, _Call) else step for at, step in enumerate(steps)]
     items, temporaries = plan_memory(items, claimed.union(*(slot.buffers for slot in given.values())))
     note_schedule(roots, items)

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tgd.compiler.ir.ops import IDENTITIES, INDEX, MOVEMENTS, OVERWRITES, AxisType, Hole, Op, Shape, Size
-from tgd.compiler.ir.uop import UOp, as_index
+from tgd.compiler.ir.ops import IDENTITIES, INDEX, MOVEMENTS, OVERWRITES, AxisType, Hole, Op
+from tgd.compiler.ir.uop import Shape, Size, UOp, as_index
 from tgd.compiler.schedule.indexing import Index, broadcast_index, lattice_index, source_index
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.schedule.traits import Traits, find_traits

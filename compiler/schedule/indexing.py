@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tgd.compiler.ir.ops import Lattice, Op, Shape, Size
-from tgd.compiler.ir.uop import UOp, as_index
+from tgd.compiler.ir.arguments import Lattice
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import Shape, Size, UOp, as_index
 from tgd.compiler.sizes import product, strides, upper
 
 Index: TypeAlias = tuple[UOp, ...]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 
-from tgd.compiler.ir.ops import VOID, Op, Place
+from tgd.compiler.ir.arguments import Place
+from tgd.compiler.ir.ops import VOID, Op
 from tgd.compiler.ir.uop import UOp, toposort
-from tgd.compiler.schedule.blocks import find_chains, in_blocks
-from tgd.compiler.schedule.matmuls import for_library, little_read
-from tgd.compiler.schedule.padding import with_stored_padding
-from tgd.compiler.schedule.repeats import Repeats
-from tgd.compiler.schedule.stages import in_stages
+from tgd.compiler.schedule.rewrites.blocks import find_chains, in_blocks
+from tgd.compiler.schedule.rewrites.matmuls import for_library, little_read
+from tgd.compiler.schedule.rewrites.padding import with_stored_padding
+from tgd.compiler.schedule.rewrites.repeats import Repeats
+from tgd.compiler.schedule.rewrites.stages import in_stages
+from tgd.compiler.schedule.rewrites.transposes import along_sum
 from tgd.compiler.schedule.structure import storage_of
-from tgd.compiler.schedule.transposes import along_sum
 from tgd.compiler.shard.distribute import distribute
 from tgd.compiler.shard.pieces import Spread, home
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from tgd.compiler.ir.ops import ARITHMETIC, INDEX, Bounded, Lineage, Op, Place, Size, Stored
-from tgd.compiler.ir.uop import UOp, substitute, toposort
+from tgd.compiler.ir.arguments import Place, Stored
+from tgd.compiler.ir.ops import ARITHMETIC, INDEX, Bounded, Lineage, Op
+from tgd.compiler.ir.uop import Size, UOp, substitute, toposort
 from tgd.compiler.sizes import map_sizes, tidy, variables
 from tgd.runtime.dtypes import DType
 
@@ -28,7 +29,7 @@ class Structure:
 
 
 @dataclass(slots=True)
-class Flat:
+class FlatGraph:
     """A graph taken apart."""
 
     entries: tuple[Entry, ...]
@@ -52,7 +53,7 @@ def scalar_name(number: int) -> str:
     return f"s{number}"
 
 
-def flatten(roots: Sequence[UOp]) -> Flat:
+def flatten(roots: Sequence[UOp]) -> FlatGraph:
     entries: list[Entry] = []
     origins: list[str] = []
     positions: dict[UOp, int] = {}
@@ -98,7 +99,7 @@ def flatten(roots: Sequence[UOp]) -> Flat:
         positions[node] = len(entries)
         entries.append((op, node.dtype, arg, sources))
         origins.append(node.origin)
-    return Flat(tuple(entries), positions, arguments, origins)
+    return FlatGraph(tuple(entries), positions, arguments, origins)
 
 
 def rebuild(entry: Entry, earlier: Sequence[UOp]) -> UOp:

@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from tgd.compiler.ir.ops import Op, Split
+from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.shard.pieces import copy, cut, cuts, even_sizes, home, join, reshape, size_in_bytes, starts_of
 from tgd.compiler.sizes import capacity, is_static
@@ -25,21 +26,23 @@ def broadcast(node: UOp, devices: Sequence[Owner]) -> list[UOp]:
     origin = home(node).host
     at = hosts.index(origin) + 1 if origin in hosts else 0
     route = [host for host in hosts[at:] + hosts[:at] if host != origin]
-    doors = {device.host: device for device in reversed(devices)}
+    gateways = {device.host: device for device in reversed(devices)}
     arrived = {origin: node}
     if len(route) < 2 or not _is_large(node):
-        arrived |= {host: copy(node, doors[host]) for host in route}
+        arrived |= {host: copy(node, gateways[host]) for host in route}
     else:
         chunks = _chunks(node, 1)
         for host in route:
-            chunks = [copy(chunk, doors[host]) for chunk in chunks]
+            chunks = [copy(chunk, gateways[host]) for chunk in chunks]
             arrived[host] = reshape(join(chunks, 0), node.shape)
     return [copy(arrived[device.host], device) for device in devices]
 
 
 def all_gather(parts: Sequence[UOp], axis: int, devices: Sequence[Owner]) -> list[UOp]:
-    doors = list({device.host: device for device in reversed(devices)}.values())[::-1]
-    wholes = {door.host: join(pieces, axis) for door, *pieces in zip(doors, *(broadcast(p, doors) for p in parts))}
+    gateways = list({device.host: device for device in reversed(devices)}.values())[::-1]
+    wholes = {
+        gateway.host: join(pieces, axis) for gateway, *pieces in zip(gateways, *(broadcast(p, gateways) for p in parts))
+    }
     return [copy(wholes[device.host], device) for device in devices]
 
 
@@ -70,16 +73,16 @@ def reduce_scatter(parts: Sequence[UOp], op: Op, split: Split, devices: Sequence
 def all_reduce(parts: Sequence[UOp], op: Op) -> list[UOp]:
     """Every device gets the same bits: each element is combined in one place, or in one order by identical devices."""
     totals = _per_host(parts, op)
-    doors = [home(total) for total in totals]
-    is_uniform = len({(door.info.name, door.info.driver) for door in doors}) == 1
-    if len(doors) == 2 and is_uniform and _is_large(totals[0]):
+    gateways = [home(total) for total in totals]
+    is_uniform = len({(gateway.info.name, gateway.info.driver) for gateway in gateways}) == 1
+    if len(gateways) == 2 and is_uniform and _is_large(totals[0]):
         results = _swap(totals, op)
-    elif len(doors) > 1 and _is_large(totals[0]):
+    elif len(gateways) > 1 and _is_large(totals[0]):
         results = _ring(totals, op)
-    elif is_uniform and len(doors) <= _MAX_MESH:
-        results = [_combine([copy(total, door) for total in totals], op) for door in doors]
+    elif is_uniform and len(gateways) <= _MAX_MESH:
+        results = [_combine([copy(total, gateway) for total in totals], op) for gateway in gateways]
     else:
-        results = broadcast(reduce_to(totals, op, doors[0]), doors)
+        results = broadcast(reduce_to(totals, op, gateways[0]), gateways)
     by_host = {home(result).host: result for result in results}
     return [copy(by_host[home(part).host], home(part)) for part in parts]
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tgd.compiler.ir.ops import OVERWRITES, Op, Split
+from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.ops import OVERWRITES, Op
 from tgd.compiler.ir.uop import UOp, substitute, toposort
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard import collectives

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tgd.compiler.ir.ops import Lattice, Op, Place, Shape, Split
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.arguments import Lattice, Place, Split
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.ir.uop import Shape, UOp
 from tgd.compiler.sizes import capacity
 from tgd.runtime.buffer import Owner
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tgd.compiler.ir.ops import ARITHMETIC, Lattice, Op, Place, Split, Stored
+from tgd.compiler.ir.arguments import Lattice, Place, Split, Stored
+from tgd.compiler.ir.ops import ARITHMETIC, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.layouts import conform

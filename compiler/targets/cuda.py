@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.kernel.dots import join_dots, multiply_each_byte
+from tgd.compiler.kernel.passes.dots import join_dots, multiply_each_byte
 from tgd.compiler.render.dialects import Dialect
-from tgd.compiler.render.expressions import Speller
+from tgd.compiler.render.expressions import ExpressionPrinter
 from tgd.compiler.rewrite import PatternMatcher, UPat, rule
 from tgd.runtime.devices import CUDA_C, Target
 
 
-class _Speller(Speller):
+class _CudaExpressionPrinter(ExpressionPrinter):
     def dot(self, node: UOp, operands: Sequence[str]) -> str:
         total = "0"
         for left, right in zip(operands[::2], operands[1::2]):
@@ -71,6 +71,6 @@ template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x ==
     wraps_shifts=False,
     shuffle="__shfl_xor_sync(0xffffffffu, {value}, {mask})",
     group_size="__launch_bounds__({items}) ",
-    speller=_Speller,
+    expressions=_CudaExpressionPrinter,
     rules=PatternMatcher([join_dots, multiply_plainly_without_dp4a]),
 )

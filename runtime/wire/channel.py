@@ -18,12 +18,12 @@ from msgspec import Struct
 
 from tgd.runtime.address import Address
 from tgd.runtime.errors import ProtocolError
-from tgd.runtime.tokens import Token
+from tgd.runtime.keys.tokens import Token
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.admission import Relay
 from tgd.runtime.wire.base import MAX_FRAME, Message
 from tgd.runtime.wire.codec import Decoder, encode
-from tgd.runtime.wire.door import Door
+from tgd.runtime.wire.endpoint import EngineEndpoint
 from tgd.runtime.wire.lookup import Lookup
 from tgd.runtime.wire.stream import Ack, Answer, Knock, Packet, Part, Stream, Switch, Whole
 
@@ -59,11 +59,11 @@ class Channel(Generic[T]):
         self,
         key: bytes,
         decode: Decoder[Heard[T]],
-        door: Door | None = None,
+        endpoint: EngineEndpoint | None = None,
         timeout: float = 0.0,
         watch: Callable[[sockets.Socket, int], object] = lambda socket, events: None,
     ) -> None:
-        """An end with no `door` only waits to be dialled. `watch` is a poller's `register`."""
+        """An end with no `endpoint` only waits to be dialled. `watch` is a poller's `register`."""
         self.stream = Stream()
         self.route: Route | None = None
         self.is_relayed = False
@@ -72,8 +72,8 @@ class Channel(Generic[T]):
         self.dialled: dict[sockets.Socket, _Attempt] = {}
         self._key = key
         self._decode = decode
-        self._door = door
-        self._lookup = _look_up(door)
+        self._endpoint = endpoint
+        self._lookup = _look_up(endpoint)
         self._watch = watch
         self._turn = (0, 0)
         self._waited = 0.0  # since the last word or the last switch
@@ -132,15 +132,15 @@ class Channel(Generic[T]):
         if self._until_knock > 0:
             return
         self._until_knock = TICK / 2
-        is_quiet = self._door is not None and self.silence > self.interval / 3
+        is_quiet = self._endpoint is not None and self.silence > self.interval / 3
         if is_quiet or self.stream.owes_ack:
             self.send_ack(is_quiet)
         for socket, attempt in list(self.dialled.items()):
             if attempt.route != self.route and (attempt.life < 0 or not self._would_take(attempt.route)):
                 self._hang_up(socket)
-        if self._door and self._lookup and not self._lookup.is_pending and self._is_lost and self._until_dial <= 0:
+        if self._endpoint and self._lookup and not self._lookup.is_pending and self._is_lost and self._until_dial <= 0:
             self._until_dial = self.interval
-            self._dial(self._door, self._lookup)
+            self._dial(self._endpoint, self._lookup)
             self._attempts += 1
         for attempt in self.dialled.values():
             if attempt.route != self.route:
@@ -213,13 +213,13 @@ class Channel(Generic[T]):
                 sockets.send(*route, part, data[start : start + _PART])
         sockets.send(*route, encode(Whole(len(header), len(payload or b""))))
 
-    def _dial(self, door: Door, lookup: Lookup) -> None:
+    def _dial(self, endpoint: EngineEndpoint, lookup: Lookup) -> None:
         if self._attempts or self.route:
             lookup.repeat()
         for daemon in lookup.found:
-            self._attempt(daemon.at_offset(door.offset), door.token, None)
+            self._attempt(daemon.at_offset(endpoint.offset), endpoint.token, None)
             if daemon.port is not None:
-                self._attempt(daemon, door.token, encode(Relay(sockets.public_key(door.ticket))))
+                self._attempt(daemon, endpoint.token, encode(Relay(sockets.public_key(endpoint.ticket))))
 
     def _attempt(self, address: Address, token: Token | None, prefix: bytes | None) -> None:
         with contextlib.suppress(zmq.ZMQError):
@@ -233,7 +233,7 @@ class Channel(Generic[T]):
         socket.close()
 
 
-def _look_up(door: Door | None) -> Lookup | None:
+def _look_up(endpoint: EngineEndpoint | None) -> Lookup | None:
     with contextlib.suppress(ValueError):  # an address that cannot be dialled is one that never answers
-        return Lookup(Address.parse(door.daemon)) if door else None
+        return Lookup(Address.parse(endpoint.daemon)) if endpoint else None
     return None

@@ -8,7 +8,7 @@ from tgd.runtime.events import MAX_EVENTS
 from tgd.runtime.expr import Expr
 from tgd.runtime.items import Symbol
 from tgd.runtime.wire.base import BATCH_COST, MAX_STEPS, Count, Failure, Key, Label, Message, Seconds
-from tgd.runtime.wire.door import Door
+from tgd.runtime.wire.endpoint import EngineEndpoint
 
 # The steps of a graph. They name buffers by slot: a position in the graph's table of bindings.
 
@@ -124,7 +124,7 @@ class Meet(Message, frozen=True):
     """Introduces another engine of this client's. Both get the same key, and both dial."""
 
     peer: Count
-    door: Door
+    endpoint: EngineEndpoint
     key: Key
     timeout: Seconds
 

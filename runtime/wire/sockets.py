@@ -11,7 +11,7 @@ import zmq
 from zmq.utils import z85
 
 from tgd.runtime.address import Address
-from tgd.runtime.tokens import Token
+from tgd.runtime.keys.tokens import Token
 from tgd.runtime.wire.base import MAX_FRAME
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
@@ -44,13 +44,13 @@ def dial(address: Address, token: Token | None = None, monitor: str | None = Non
     return socket
 
 
-def listen(address: Address, gate: Gate | None = None) -> tuple[Socket, Address]:
+def listen(address: Address, authenticator: Authenticator | None = None) -> tuple[Socket, Address]:
     """A bound ROUTER and its address, with the port filled in. Raises OSError if the address cannot be had."""
     socket = _open(zmq.ROUTER, address)
     try:
-        if gate:
+        if authenticator:
             socket.set(zmq.CURVE_SERVER, 1)
-            socket.curve_secretkey = gate.secret
+            socket.curve_secretkey = authenticator.secret
             socket.set(zmq.ZAP_DOMAIN, b"tgd")
             socket.set(zmq.ZAP_ENFORCE_DOMAIN, 1)  # or, with no handler, any key at all would do
         if address.port is None:
@@ -65,7 +65,7 @@ def listen(address: Address, gate: Gate | None = None) -> tuple[Socket, Address]
         raise OSError(error.errno, (error.strerror or "").partition(" (addr=")[0]) from None
 
 
-class Gate:
+class Authenticator:
     """The process's ZAP handler, which decides on each CURVE handshake. Call `answer` when `socket` is readable."""
 
     def __init__(self, secret: bytes) -> None:
@@ -87,7 +87,7 @@ class Gate:
 
     @staticmethod
     def sender(frame: zmq.Frame) -> bytes:
-        """The public key behind a message that has come through a gate."""
+        """The public key behind a message that has come through an Authenticator."""
         return bytes.fromhex(str(frame["User-Id"]))
 
 

@@ -14,7 +14,7 @@ from support.daemons import assert_refused, eventually, have_ended, run_tgd, sec
 
 import tgd
 from tgd.client.cluster.hosts import Host, aliases
-from tgd.runtime.invitations import Invitations
+from tgd.runtime.keys.invitations import Invitations
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 

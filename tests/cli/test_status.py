@@ -16,7 +16,7 @@ from support.daemons import TGD, assert_refused, eventually, run_tgd, secure
 from support.proxy import Proxy
 
 import tgd
-from tgd.client.cluster import lease
+from tgd.client.cluster.connections import lease
 
 
 @pytest.fixture(scope="module")

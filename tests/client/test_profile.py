@@ -12,9 +12,9 @@ from support.daemons import secure, spinning
 
 import tgd
 from tgd import ExecItem, Tensor
-from tgd.client.cluster.names import short_names, shortened
-from tgd.client.cluster.recorder import Event, Offset, Recorder
-from tgd.client.cluster.replays import Note, Replays
+from tgd.client.cluster.events.host_names import short_names, shortened
+from tgd.client.cluster.events.recorder import ClockOffset, Event, EventRecorder
+from tgd.client.cluster.events.replays import Replays, StepInfo
 from tgd.client.profiling.summary import summarize
 from tgd.client.profiling.tables import tabulate
 from tgd.client.profiling.timeline import Timeline
@@ -100,7 +100,7 @@ def test_a_kernel_is_ranked_over_all_of_its_lines_in_the_summary():
     for (name, line, span), end in zip(calls, itertools.accumulate(span for *_, span in calls)):
         start, end = (end - span) * 10**6, end * 10**6
         event = Event(Kind.STEP, "", "ipc:///tmp/a/host0#0", name, start, start, end, 0, 10**7, line, source)
-        timeline.haul.events.append(event)
+        timeline.collected.events.append(event)
     assert tabulate(summarize(timeline)).splitlines()[2:] == [
         "kernel  calls      time  share  GFLOP/s  GB/s  line",
         "often       5  20.00 ms    67%      2.5   0.0  5 lines, the costliest 3:",
@@ -213,19 +213,19 @@ def test_hosts_whose_clocks_are_seconds_apart_share_one_timeline(tmp_path):
 @pytest.mark.parametrize(("early", "left"), [(30, 0), (500, 400)])
 def test_a_clock_is_mended_only_within_its_uncertainty(early, left):
     timeline = Timeline()
-    timeline.haul.offsets = {"a": Offset(0, 0, 50), "b": Offset(0, 0, 50)}
+    timeline.collected.offsets = {"a": ClockOffset(0, 0, 50), "b": ClockOffset(0, 0, 50)}
     for kind, host, start in ((Kind.SEND, "a", 1000), (Kind.RECEIVE, "b", 1000 - early)):
-        timeline.haul.events.append(Event(kind, host, host, "", start, start, start + 5, 1, transfer=(1,)))
+        timeline.collected.events.append(Event(kind, host, host, "", start, start, start + 5, 1, transfer=(1,)))
     timeline.align()
     [(send, receive)] = timeline.transfers()
     assert send.start - receive.start == left
 
 
 def test_the_transfers_of_clusters_that_follow_one_another_are_told_apart(cluster):
-    link, replays = cluster._network.links[0], Replays(1)
-    replays.add(1, 1, {link.number: [Note(0, "send", "", Estimates(0, 8), None)]}, {})
+    connection, replays = cluster._pool.links[0], Replays(1)
+    replays.add(1, 1, {connection.number: [StepInfo(0, "send", "", Estimates(0, 8), None)]}, {})
     row = Row(*[0] * len(Row._fields))._replace(kind=Kind.SEND, graph=1, replay=1)
-    keys = {next(Recorder(cluster._network)._events(link, iter([row]), replays)).transfer for _ in range(20)}
+    keys = {next(EventRecorder(cluster._pool)._events(connection, iter([row]), replays)).transfer for _ in range(20)}
     assert len(keys) == 20
 
 

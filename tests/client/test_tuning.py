@@ -11,7 +11,7 @@ from support.reference import assert_same, floats
 
 import tgd
 from tgd import Opt, OptOps, Tensor, UOp, tune
-from tgd.client.kernels import trial, tuning, winners
+from tgd.client.kernels import trial, tuning, tuning_cache
 from tgd.client.kernels.choices import CHOICES
 from tgd.compiler import Op
 from tgd.compiler.ir.ops import Param
@@ -48,7 +48,7 @@ def more_options_are_faster(monkeypatch):
 
 def restart():
     """As in a new process, nothing is known but what is on disk."""
-    winners._loaded.clear()
+    tuning_cache._loaded.clear()
     CHOICES.version += 1
 
 
@@ -120,22 +120,24 @@ def test_winners_belong_to_a_kernel_a_model_and_a_driver():
     def kernel(size):
         return UOp(Op.PARAM, tgd.dtypes.int32, (), Param(0, size)).load(0).store(1).sink()
 
-    winners.keep(kernel(1), SMALL, winner := winners.Winner("one", [("UPCAST", 0, 2)], 2.0))
-    winners.keep(kernel(2), SMALL, winners.Winner("two", None, 1.0))
+    tuning_cache.keep(kernel(1), SMALL, winner := tuning_cache.TuningResult("one", [("UPCAST", 0, 2)], 2.0))
+    tuning_cache.keep(kernel(2), SMALL, tuning_cache.TuningResult("two", None, 1.0))
     restart()
-    assert winners.find(kernel(1), msgspec.structs.replace(SMALL, memory_total=1)) == winner
-    assert winners.find(kernel(3), SMALL) is None
-    assert not any(winners.find(kernel(1), msgspec.structs.replace(SMALL, **{f: "other"})) for f in ("name", "driver"))
+    assert tuning_cache.find(kernel(1), msgspec.structs.replace(SMALL, memory_total=1)) == winner
+    assert tuning_cache.find(kernel(3), SMALL) is None
+    assert not any(
+        tuning_cache.find(kernel(1), msgspec.structs.replace(SMALL, **{f: "other"})) for f in ("name", "driver")
+    )
 
 
 def test_a_damaged_winner_is_forgotten_alone(home):
     one, two = (UOp(Op.PARAM, tgd.dtypes.int32, (), Param(0, size)).load(0).store(1).sink() for size in (1, 2))
-    winners.keep(one, SMALL, winners.Winner("one", [("UPCAST", 0, 2)], 2.0))
-    winners.keep(two, SMALL, sound := winners.Winner("two", [("UPCAST", 0, 4)], 2))
+    tuning_cache.keep(one, SMALL, tuning_cache.TuningResult("one", [("UPCAST", 0, 2)], 2.0))
+    tuning_cache.keep(two, SMALL, sound := tuning_cache.TuningResult("two", [("UPCAST", 0, 4)], 2))
     [path] = home.glob("cache/tuning/*")
     path.write_text(path.read_text().replace("0,2]", "0,8]"))
     restart()
-    assert (winners.find(one, SMALL), winners.find(two, SMALL)) == (None, sound)
+    assert (tuning_cache.find(one, SMALL), tuning_cache.find(two, SMALL)) == (None, sound)
 
 
 def test_the_beam_finds_the_best_of_a_known_landscape():

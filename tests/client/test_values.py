@@ -267,7 +267,7 @@ def test_a_number_that_does_not_fit_its_tensor_is_refused(cluster):
 
 
 def test_kernels_that_are_long_out_of_use_are_let_go(monkeypatch):
-    monkeypatch.setattr("tgd.compiler.library._MAX_KERNELS", 2)
+    monkeypatch.setattr("tgd.compiler.kernel_cache._MAX_KERNELS", 2)
     monkeypatch.setattr("tgd.client.lazy.plans._MAX_ENTRIES", 0)
     with tgd.local():
         programs = []

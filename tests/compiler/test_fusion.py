@@ -10,7 +10,7 @@ from support.reference import assert_same, floats
 
 import tgd
 from tgd import Tensor
-from tgd.compiler.schedule import blocks
+from tgd.compiler.schedule.rewrites import blocks
 
 
 def kernels(tensor):

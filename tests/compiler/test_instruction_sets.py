@@ -13,7 +13,7 @@ from support.reference import assert_same, in_8_bits
 import tgd
 from tgd import Tensor
 from tgd.models.attention import Cache, attend
-from tgd.models.blocks import Packed, Rows, pack
+from tgd.models.matrices import Packed, Rows, pack
 from tgd.runtime.backends.cpu import pool, toolchain
 
 # As Intel's manual defines it: unsigned bytes times signed ones, added to each lane in fours.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.building import ARCHITECTURES, build_log
 
-from benchmarks.random_llama import LLAMA_8B, random_llama
+from benchmarks.support.random_llama import LLAMA_8B, random_llama
 from tgd import Cluster, Tensor, Variable, opt_in
 from tgd.client.lazy.plans import Planner
 from tgd.runtime.backends.cuda.cards import features_of

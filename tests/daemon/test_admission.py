@@ -14,8 +14,8 @@ import tgd
 from tgd import ExecItem, Tensor
 from tgd.client.cluster.hosts import Host, join_token
 from tgd.runtime.address import Address
-from tgd.runtime.invitations import Invitations
-from tgd.runtime.tokens import Token, new_secret
+from tgd.runtime.keys.invitations import Invitations
+from tgd.runtime.keys.tokens import Token, new_secret
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.admission import FromSupervisor, Goodbye, Hello, Inquire, Relay
 from tgd.runtime.wire.codec import Decoder, encode
@@ -105,18 +105,18 @@ def test_a_client_can_name_only_its_own_engine_and_session(daemon):
     other = daemon.invitations.invite("other")
     with tgd.connect(daemon.invited) as cluster:
         kept = Tensor([1, 2]).realize()
-        link = cluster.devices[0]._link
-        door, key = link.peer_door, link.lease.key
-        engine, relay = daemon.address.at_offset(door.offset), encode(Relay(sockets.public_key(door.ticket)))
+        connection = cluster.devices[0]._connection
+        endpoint, key = connection.peer_endpoint, connection.lease.key
+        engine, relay = daemon.address.at_offset(endpoint.offset), encode(Relay(sockets.public_key(endpoint.ticket)))
         knock = encode(Knock(key))
-        assert answer_to(engine, door.token, knock) and answer_to(daemon.address, door.token, relay, knock)
+        assert answer_to(engine, endpoint.token, knock) and answer_to(daemon.address, endpoint.token, relay, knock)
         # Another client's invitation opens neither way, even if it knew the session's key.
         assert answer_to(engine, other, knock) is answer_to(daemon.address, other, relay, knock) is None
         assert "no such session" in refusal(daemon, encode(Goodbye(key)), other).text
         # A peer has the ticket, but not that key, and no invitation.
-        assert refusal(daemon, encode(Hello((1, 1), 1, new_secret(), "", "")), door.token).kind == "AuthError"
-        with sockets.dial(engine, door.token) as peer:
-            free = Packet(link.channel.stream.sent + 1, 0, Batch([Free([1])]))
+        assert refusal(daemon, encode(Hello((1, 1), 1, new_secret(), "", "")), endpoint.token).kind == "AuthError"
+        with sockets.dial(engine, endpoint.token) as peer:
+            free = Packet(connection.channel.stream.sent + 1, 0, Batch([Free([1])]))
             for message in (Knock(new_secret()), Switch(new_secret(), (9, 9), False, 0), free):
                 peer.send(encode(message))
             assert not peer.poll(500)
@@ -138,8 +138,8 @@ def test_what_it_cannot_accept_leaves_it_serving(daemon):
 def test_secrets_show_nowhere(daemon, tmp_path):
     token = daemon.token.reveal()
     with tgd.connect(daemon.invited) as cluster:
-        link = cluster.devices[0]._link
-        shown = [repr((cluster, Tensor([1]), Host.parse(daemon.invited), link.peer_door))]
+        connection = cluster.devices[0]._connection
+        shown = [repr((cluster, Tensor([1]), Host.parse(daemon.invited), connection.peer_endpoint))]
         shown += [
             " ".join(process.cmdline() + list(process.environ().values())) for process in family(daemon.process.pid)
         ]
@@ -160,7 +160,7 @@ def test_secrets_show_nowhere(daemon, tmp_path):
     eventually(lambda: not daemon.status().clients)
     secret = json.loads(daemon.invitations.key_path.read_text())["key"]
     for text in (*shown, daemon.log()):
-        assert not any(part in text for part in (token[-30:], secret[:20], repr(link.peer_door.ticket)[2:20]))
+        assert not any(part in text for part in (token[-30:], secret[:20], repr(connection.peer_endpoint.ticket)[2:20]))
 
 
 @pytest.mark.parametrize("name", ["", "../up", "a b", "a/b", ".hidden", "x" * 64, "naïve"])

@@ -12,7 +12,7 @@ from support.daemons import secure
 
 import tgd
 from tgd.client.cluster.hosts import join_token
-from tgd.daemon.cache import WeightCache
+from tgd.daemon.weight_cache import WeightCache
 
 MIB = 1 << 20
 

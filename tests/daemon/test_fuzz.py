@@ -14,11 +14,11 @@ import msgpack
 import numpy as np
 import pytest
 
-from tgd.daemon.accounts import Accounts
-from tgd.daemon.cache import WeightCache
-from tgd.daemon.executor import Executor
-from tgd.daemon.session.actions import Compile, TellClient, TellPeer
-from tgd.daemon.session.state import Session
+from tgd.daemon.engine.executor import Executor
+from tgd.daemon.engine.session import Session
+from tgd.daemon.supervisor.memory_accounts import Accounts
+from tgd.daemon.tasks.actions import Compile, TellClient, TellPeer
+from tgd.daemon.weight_cache import WeightCache
 from tgd.runtime import backends, settings
 from tgd.runtime.backends.discovery import discover
 from tgd.runtime.devices import OPENCL_C
@@ -28,7 +28,7 @@ from tgd.runtime.items import Symbol
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire.base import INLINE, Failure
 from tgd.runtime.wire.codec import Decoder, encode
-from tgd.runtime.wire.door import Door
+from tgd.runtime.wire.endpoint import EngineEndpoint
 from tgd.runtime.wire.peers import Chunk, Grant
 
 # It touches one byte whatever it is told, since what a kernel does to its own engine is not the engine's fault.
@@ -49,8 +49,8 @@ def machine(tmp_path_factory):
 
 def sound_session(pick):
     """Commands as (host, command), and what each read has to give."""
-    door, n = Door("tgd://x", 1, bytes(32), None), Var("n", (0, 99))
-    commands = [(host, wire.Meet(1 - host, door, bytes(32), 1)) for host in (0, 1)]
+    endpoint, n = EngineEndpoint("tgd://x", 1, bytes(32), None), Var("n", (0, 99))
+    commands = [(host, wire.Meet(1 - host, endpoint, bytes(32), 1)) for host in (0, 1)]
     commands += [(host, wire.Build(0, 0, OPENCL_C, SOURCE)) for host in (0, 1)]
     commands += [(host, wire.Record(pick.choice([0, 5, 999]))) for host in (0, 1)]
     arrays, expected = {}, {}

@@ -13,7 +13,7 @@ from support.daemons import eventually, secure, spinning
 import tgd
 from tgd import ExecItem, Tensor
 from tgd.client.cluster.hosts import Host
-from tgd.client.cluster.inquiry import inquire
+from tgd.client.cluster.status import inquire
 from tgd.runtime.expr import Apply
 from tgd.runtime.wire.base import CHUNK, INLINE, MAX_QUEUED, MAX_SOURCE, MAX_STEPS, WINDOW
 
@@ -97,8 +97,8 @@ def test_a_client_that_runs_ahead_is_held_back(daemon):
         eventually(lambda: len(written) > 20)
         assert not wait([writer], 1).done
         assert len(written) <= WINDOW // CHUNK
-        assert cluster._network.lock.inner.acquire(timeout=30)  # it holds up no other thread
-        cluster._network.lock.inner.release()
+        assert cluster._pool.lock.inner.acquire(timeout=30)  # it holds up no other thread
+        cluster._pool.lock.inner.release()
         cluster.close()
         with pytest.raises(tgd.Error, match="closed"):
             writer.result(30)
@@ -122,12 +122,12 @@ def test_a_thread_that_waits_for_credit_holds_up_no_other(patient, tmp_path, wor
         "jit": tgd.jit(lambda: x + 1),
         "file": lambda: (tgd.load(tmp_path / "large.safetensors", busy)["x"][:1] + 1).realize(),
     }[work]
-    link, steps = busy._link, 1 if work == "file" else 600
+    connection, steps = busy._connection, 1 if work == "file" else 600
     with ThreadPoolExecutor(2) as pool:
         # An engine that is stopped returns no credit.
         with stopped_engine(busy):
             ahead = pool.submit(lambda: [progress.append(step()) for _ in range(steps)])
-            eventually(lambda: link.sleepers)
+            eventually(lambda: connection.sleepers)
             assert pool.submit(lambda: (Tensor([1], elsewhere) + 1).item()).result(30) == 2
             sent = pool.submit(lambda: (Tensor([2], beside) + 1).realize()).result(30)
             assert not ahead.done()
@@ -169,12 +169,12 @@ def test_running_out_of_descriptors_ends_no_session(daemon):
 def test_a_client_that_ignores_its_credit_and_never_reads_is_refused(daemon):
     with tgd.connect(daemon.invited) as cluster:
         buffer = use(cluster, CHUNK)
-        link, engine = buffer.device._link, psutil.Process(daemon.status().clients[0].engine)
+        connection, engine = buffer.device._connection, psutil.Process(daemon.status().clients[0].engine)
         before = engine.memory_info().rss
-        with cluster._network.lock:
+        with cluster._pool.lock:
             for _ in range(2000):
-                link.read(buffer.handle, 0, CHUNK)
-                link.flush()
+                connection.read(buffer.handle, 0, CHUNK)
+                connection.flush()
             eventually(lambda: not daemon.status().clients[0].is_busy)
             assert engine.memory_info().rss - before < 2 * MAX_QUEUED
         with pytest.raises(tgd.ProtocolError, match="left unread"):

@@ -10,7 +10,7 @@ from support.daemons import serving
 import tgd
 from tgd import Tensor
 from tgd.client.cluster.hosts import Host
-from tgd.client.cluster.inquiry import inquire
+from tgd.client.cluster.status import inquire
 from tgd.runtime.backends.cpu.toolchain import THIS_MACHINE, ZIG
 
 # In the C library's place, since that is whom ZeroMQ would ask. No query leaves this machine.

@@ -76,7 +76,7 @@ def test_nothing_is_lost_or_run_twice_across_cuts(daemons, where, how, engines):
     with connected(daemons, engines) as (cluster, proxies):
         rounds, done, pick = stir_rounds(cluster), [0], random.Random(0)
         next(rounds)
-        assert cluster.devices[0]._link.channel.is_relayed == (not engines)
+        assert cluster.devices[0]._connection.channel.is_relayed == (not engines)
 
         def cut_thrice():
             for _ in range(3):
@@ -137,7 +137,7 @@ def test_one_forwarded_port_under_another_number_is_enough(daemons):
     ):
         rounds = stir_rounds(cluster)
         next(rounds), next(rounds)
-        assert [device._link.channel.is_relayed for device in cluster.devices] == [True, False]
+        assert [device._connection.channel.is_relayed for device in cluster.devices] == [True, False]
 
 
 def test_a_tunnel_whose_daemon_comes_up_late_is_not_taken_for_a_wrong_key(daemons):

@@ -7,11 +7,12 @@ import pytest
 from msgspec.structs import replace
 from support.devices import SMALL
 
-from tgd.daemon.accounts import Accounts
-from tgd.daemon.session.actions import (
+from tgd.daemon.engine.session import Session
+from tgd.daemon.supervisor.memory_accounts import Accounts
+from tgd.daemon.tasks.actions import (
     Compile,
     Drain,
-    EnqueueBurst,
+    EnqueueBatch,
     EnqueueStep,
     Load,
     SetArguments,
@@ -19,17 +20,16 @@ from tgd.daemon.session.actions import (
     TellClient,
     TellPeer,
 )
-from tgd.daemon.session.state import Session
 from tgd.runtime.devices import OPENCL_C
 from tgd.runtime.expr import MAX_DEPTH, Apply
 from tgd.runtime.items import Symbol
 from tgd.runtime.wire import commands as wire
 from tgd.runtime.wire.base import BATCH_COST, CHUNK, PEER_WINDOW, WINDOW, Failure
-from tgd.runtime.wire.door import Door
+from tgd.runtime.wire.endpoint import EngineEndpoint
 from tgd.runtime.wire.peers import Chunk, Grant
 
 SIZE = PEER_WINDOW + 4 * CHUNK
-MEET = wire.Meet(0, Door("tgd://peer", 1, bytes(32), None), bytes(32), 1)
+MEET = wire.Meet(0, EngineEndpoint("tgd://peer", 1, bytes(32), None), bytes(32), 1)
 DEEP = reduce(lambda expr, _: Apply("+", expr, 1), range(MAX_DEPTH + 1), 1)
 
 
@@ -136,11 +136,11 @@ def test_small_data_may_arrive_before_its_receive(rig):
 
 def test_a_long_burst_gets_its_arguments_while_it_waits_for_a_peer(rig):
     rig.run(wire.Receive(0, 4, 0, 0), *[kernel(1, [0])] * 20)
-    rig.hear(Chunk((rig.handles, 1, 0), 0, b"1234"))[0].burst.prepared = object()
+    rig.hear(Chunk((rig.handles, 1, 0), 0, b"1234"))[0].batch.prepared = object()
     rig.end_kernels()
     assert kinds(rig.send(*[wire.Replay(rig.handles, number, [], {}) for number in (2, 3)])) == [SetArguments]
     enqueued, following = rig.hear(Chunk((rig.handles, 2, 0), 0, b"1234"))
-    assert kinds([enqueued, following]) == [EnqueueBurst, SetArguments]
+    assert kinds([enqueued, following]) == [EnqueueBatch, SetArguments]
     assert (enqueued.run.replay.number, following.run.replay.number) == (2, 3)
 
 

@@ -15,7 +15,7 @@ from support.daemons import assert_refused, run_tgd
 from support.models import WORDS, greedy, save_tiny_model
 
 from tgd.client.cluster.hosts import Alias, alias_path
-from tgd.runtime import records
+from tgd.runtime.files import records
 
 
 @pytest.fixture(scope="module")

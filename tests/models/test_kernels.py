@@ -10,7 +10,7 @@ from support.reference import assert_same, in_8_bits
 import tgd
 from tgd import Tensor, Variable
 from tgd.models.attention import Cache, attend
-from tgd.models.blocks import Packed, Rows, pack
+from tgd.models.matrices import Packed, Rows, pack
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -19,7 +19,7 @@ from support.reference import assert_same, in_8_bits
 
 import tgd
 from tgd import Tensor
-from tgd.models.blocks import Packed, pack
+from tgd.models.matrices import Packed, pack
 from tgd.models.quantizing import quantized
 from tgd.runtime import settings
 

@@ -10,7 +10,7 @@ from support.models import greedy
 
 import tgd
 from tgd.models.hub import ModelFiles
-from tgd.models.text import Tokenizer
+from tgd.models.text.tokenizer import Tokenizer
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 STORY = " ".join(

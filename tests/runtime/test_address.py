@@ -3,8 +3,8 @@ import pytest
 from tgd.cli.admission import add
 from tgd.client.cluster.hosts import Host
 from tgd.runtime.address import Address
+from tgd.runtime.keys.tokens import Token, new_secret
 from tgd.runtime.settings import split_hosts
-from tgd.runtime.tokens import Token, new_secret
 
 
 @pytest.mark.parametrize(

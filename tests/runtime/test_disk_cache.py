@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tgd.runtime.disk_cache import DiskCache
 from tgd.runtime.errors import CacheError
+from tgd.runtime.files.disk_cache import DiskCache
 
 
 def value_of(key):

@@ -12,7 +12,7 @@ import tgd
 from tgd import Tensor
 from tgd.cli.admission import add
 from tgd.cli.run import _write as write_output
-from tgd.runtime.invitations import Invitations
+from tgd.runtime.keys.invitations import Invitations
 
 
 @contextlib.contextmanager

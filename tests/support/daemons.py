@@ -10,9 +10,9 @@ import psutil
 
 import tgd
 from tgd.client.cluster.hosts import Host, join_token
-from tgd.client.cluster.inquiry import inquire
+from tgd.client.cluster.status import inquire
 from tgd.runtime.address import Address
-from tgd.runtime.invitations import Invitations
+from tgd.runtime.keys.invitations import Invitations
 
 TGD = [sys.executable, "-m", "tgd"]
 

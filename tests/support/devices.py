@@ -35,13 +35,13 @@ def as_gpu(info):
 @contextlib.contextmanager
 def compiling_with(device, policy):
     """Has a function of the IR and the device's description compile all of that cluster's kernels."""
-    library = Planner.of(device)._library
-    before, library._policy = library._policy, lambda ast, info: policy(ast, allowed(ast, info))
+    kernel_cache = Planner.of(device)._kernel_cache
+    before, kernel_cache._policy = kernel_cache._policy, lambda ast, info: policy(ast, allowed(ast, info))
     CHOICES.version += 1
     try:
         yield
     finally:
-        library._policy = before
+        kernel_cache._policy = before
         CHOICES.version += 1
 
 

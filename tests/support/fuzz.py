@@ -10,10 +10,10 @@ from support.devices import as_gpu
 
 from tgd import KernelOptError, Opt, OptOps, Tensor, Variable
 from tgd.compiler.heuristics import choose_opts
+from tgd.compiler.kernel.analysis import KernelAnalysis
 from tgd.compiler.kernel.options import APPLIES_TO, apply_opt
 from tgd.compiler.kernel.pipeline import compile_kernel
 from tgd.compiler.kernel.ranges import tidy_ranges
-from tgd.compiler.kernel.survey import Survey
 
 SIZES = [1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16, 17, 24, 33, 40, 64]
 AMOUNTS = [2, 2, 3, 4, 4, 4, 5, 8, 16, 32, 64]
@@ -148,7 +148,7 @@ class RandomOptions:
         for opt in opts:
             draft = apply_opt(draft, opt, info)
         for _ in range(pick.randint(0, 3) if opts else pick.randint(2, 12)):
-            if not (axes := Survey(draft).axes):
+            if not (axes := KernelAnalysis(draft).axes):
                 break
             axis = pick.choice(axes)
             op = pick.choice([op for op in OptOps if axis.arg.type in APPLIES_TO[op]] or list(OptOps))

@@ -13,7 +13,7 @@ from rich.text import Text
 from tgd.bench import compute, links
 from tgd.client.cluster import Cluster
 from tgd.runtime.devices import format_bytes
-from tgd.runtime.drafts import naming
+from tgd.runtime.files.atomic import naming
 
 Report = dict[str, Any]
 

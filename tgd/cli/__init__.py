@@ -20,7 +20,7 @@ from tgd.cli.run import run
 from tgd.cli.serve import serve
 from tgd.cli.status import status, top
 from tgd.cli.viz import viz
-from tgd.runtime.tokens import redacted
+from tgd.runtime.keys.tokens import redacted
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (generate, run, serve, invite, revoke, add, forget, up, down, status, top, doctor, bench, viz):

@@ -7,10 +7,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tgd.runtime import records, settings
+from tgd.runtime import settings
 from tgd.runtime.address import DEFAULT_PORT, Address
 from tgd.runtime.errors import FormatError
-from tgd.runtime.invitations import Invitations
+from tgd.runtime.files import records
+from tgd.runtime.keys.invitations import Invitations
 
 
 def invite(

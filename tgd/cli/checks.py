@@ -24,7 +24,7 @@ from tgd.runtime import backends, settings
 from tgd.runtime.address import DEFAULT_PORT, Address
 from tgd.runtime.backends.discovery import discover
 from tgd.runtime.devices import format_bytes
-from tgd.runtime.invitations import Invitations
+from tgd.runtime.keys.invitations import Invitations
 from tgd.runtime.wire import sockets
 
 Verdict = Literal["ok", "note", "FAIL"]
@@ -138,7 +138,7 @@ def _host(alone: tgd.Cluster) -> Iterator[Finding]:
         alone.synchronize()
         trips.append(time.perf_counter() - start)
     text = f"{device.host} answers in {1000 * min(trips):.2f} ms"
-    if device._link.channel.is_relayed:
+    if device._connection.channel.is_relayed:
         ports = f"the ports from {ENGINE_OFFSETS[0]} to {ENGINE_OFFSETS[-1]} above the daemon's"
         yield Finding("note", f"{text}, but through its relay, which is slower: open or forward {ports}")
     else:

@@ -101,7 +101,7 @@ def _running_here() -> list[str]:
     """The user's own daemons on TCP, which admit their host's key."""
     from tgd.client.cluster.hosts import join_token
     from tgd.daemon import running
-    from tgd.runtime.invitations import Invitations
+    from tgd.runtime.keys.invitations import Invitations
 
     keys = Invitations(settings.home())
     return [join_token(Address.parse(daemon.local), keys.own_token()) for daemon in running.find()]

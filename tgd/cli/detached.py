@@ -13,8 +13,8 @@ from typer import Argument
 
 from tgd.runtime import settings
 from tgd.runtime.address import Address
-from tgd.runtime.drafts import make_private
-from tgd.runtime.invitations import Invitations
+from tgd.runtime.files.atomic import make_private
+from tgd.runtime.keys.invitations import Invitations
 
 
 def start_detached(name: str, listen: str, flags: Annotated[list[str] | None, Argument()] = None) -> None:

@@ -62,7 +62,7 @@ def generate(
         from tgd.models.hub import ModelFiles
         from tgd.models.loading import load, read_model_config
         from tgd.models.penalties import GenerationConfig
-        from tgd.models.text import Tokenizer
+        from tgd.models.text.tokenizer import Tokenizer
 
         # All that can be refused without a cluster is, before anything large is downloaded or sent.
         if not prompt:
@@ -190,7 +190,7 @@ def _standard_input(context: int) -> str:
 
 def _name(cluster: Cluster, device: Device) -> str:
     """As a profile names it."""
-    from tgd.client.cluster.names import short_names, shortened
+    from tgd.client.cluster.events.host_names import short_names, shortened
 
     return shortened(str(device), short_names(each.host for each in cluster.devices))
 

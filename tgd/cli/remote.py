@@ -15,10 +15,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tgd.runtime import records
 from tgd.runtime.address import DEFAULT_PORT, Address, unquoted
 from tgd.runtime.errors import AuthError, Error, HostLost
-from tgd.runtime.tokens import Token, redacted
+from tgd.runtime.files import records
+from tgd.runtime.keys.tokens import Token, redacted
 
 _PATIENCE = 300  # for ssh, and then for slow drivers or a drain
 
@@ -60,7 +60,7 @@ def down(
 
 def _start(name: str, shell: tuple[str, ...], command: str, flags: list[str]) -> str:
     from tgd.client.cluster import hosts
-    from tgd.client.cluster.inquiry import inquire
+    from tgd.client.cluster.status import inquire
 
     if earlier := hosts.read_alias(name):
         if not isinstance(inquire([hosts.Host.parse(name)], 2.0)[0], Error):

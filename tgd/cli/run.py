@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster_in_view
 from tgd.cli.progress import Bars
-from tgd.runtime.drafts import draft_of
+from tgd.runtime.files.atomic import draft_of
 
 if TYPE_CHECKING:
     from tgd.onnx.values import Array

@@ -102,8 +102,8 @@ def _snapshot_in_view(hosts: list[tuple[Host, FormatError | None]], timeout: flo
 
 
 def _snapshot(hosts: list[tuple[Host, FormatError | None]], timeout: float) -> Snapshot:
-    from tgd.client.cluster.inquiry import inquire
-    from tgd.client.cluster.opening import check_seconds
+    from tgd.client.cluster.connecting import check_seconds
+    from tgd.client.cluster.status import inquire
 
     check_seconds(timeout=timeout)
     answers = iter(inquire([host for host, damage in hosts if not damage], timeout))

@@ -3,6 +3,6 @@
 from tgd.models.decoder import Decoder
 from tgd.models.generation import Generator
 from tgd.models.loading import load
-from tgd.models.text import Tokenizer, load_tokenizer
+from tgd.models.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = ["Decoder", "Generator", "Tokenizer", "load", "load_tokenizer"]

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
-from tgd.compiler.ir.ops import Size
-from tgd.compiler.ir.uop import as_index
+from tgd.compiler.ir.uop import Size, as_index
 from tgd.compiler.kernel.matmuls import FEW_ROWS
 from tgd.compiler.sizes import tidy, upper
 from tgd.models.kernels.prompt_attention import attend_many

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Size
+from tgd.compiler.ir.uop import Size
 from tgd.models.attention import Cache, attend
-from tgd.models.blocks import Matrix, prompt_type
+from tgd.models.matrices import Matrix, prompt_type
 from tgd.models.weights import Home, place
 
 __all__ = ["Block", "Cache", "Decoder", "attend"]

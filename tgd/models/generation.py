@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tgd.client.cluster.spans import spanned
+from tgd.client.cluster.events.spans import spanned
 from tgd.client.jit import Sealed, jit
 from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable

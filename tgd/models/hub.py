@@ -14,8 +14,8 @@ from typing import Any
 
 from tgd.client.files import refuse_pickle
 from tgd.runtime import settings
-from tgd.runtime.disk_cache import DiskCache
 from tgd.runtime.errors import CacheError, FormatError
+from tgd.runtime.files.disk_cache import DiskCache
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")

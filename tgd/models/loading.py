@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from tgd.client import files
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.tensor import Tensor
-from tgd.models import gpt2, llama, llama_config
 from tgd.models.decoder import Decoder
+from tgd.models.families import gpt2, llama, llama_config
 from tgd.models.formats import FORMATS
 from tgd.models.generation import cache_capacity
 from tgd.models.hub import ModelFiles
 from tgd.models.placement import bytes_by_device, check_fit, pick_front, share_out
 from tgd.models.progress import Progress, Report, silent
 from tgd.models.quantizing import quantized
-from tgd.models.stored import stored_in
+from tgd.models.stored_weights import stored_in
 from tgd.models.weights import HEAD, Home, unusable
 from tgd.nn.state import get_parameters, repack
 from tgd.runtime.errors import FormatError

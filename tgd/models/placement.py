@@ -9,13 +9,13 @@ from tgd.client.cluster import Device
 from tgd.client.lazy.values import devices_of, split_of
 from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
-from tgd.models.blocks import BLOCK, Packed
 from tgd.models.decoder import Decoder
 from tgd.models.generation import chunk_size
+from tgd.models.matrices import BLOCK, Packed
 from tgd.nn.state import get_parameters, get_state_dict
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.errors import OutOfMemory
-from tgd.runtime.pool import block_size
+from tgd.runtime.memory_pool import block_size
 
 
 def bytes_by_device(tensor: Tensor) -> dict[Device, int]:

@@ -21,10 +21,10 @@ from blake3 import blake3
 
 from tgd.models.formats import BLOCK, FORMATS, Array, pack
 from tgd.models.progress import Report, silent
-from tgd.models.stored import Stored, stored_in
+from tgd.models.stored_weights import StoredTensor, stored_in
 from tgd.runtime import dtypes, settings
-from tgd.runtime.disk_cache import DiskCache
 from tgd.runtime.errors import CacheError
+from tgd.runtime.files.disk_cache import DiskCache
 
 _VERSION = "1"
 _PIECE = 1 << 20  # weights, or bytes of a file
@@ -36,7 +36,7 @@ _Part: TypeAlias = tuple[int, bytes]  # a place in the file, and what belongs th
 
 
 class _Matrix(NamedTuple):
-    stored: Stored
+    stored: StoredTensor
     outputs: int
     inputs: int
     is_transposed: bool  # stored as (inputs, outputs)

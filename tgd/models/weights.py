@@ -10,7 +10,7 @@ import msgspec
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
-from tgd.models.blocks import BLOCK, Matrix, Packed
+from tgd.models.matrices import BLOCK, Matrix, Packed
 from tgd.runtime.errors import FormatError
 
 T = TypeVar("T")

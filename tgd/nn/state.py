@@ -8,7 +8,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
 from tgd.client.cluster import Cluster, Device
-from tgd.client.cluster.interrupts import uninterrupted
+from tgd.client.cluster.connections.signals import uninterrupted
 from tgd.client.files import load as safe_load
 from tgd.client.files import save as safe_save
 from tgd.client.lazy.values import devices_of

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from tgd.client.lazy.values import Twin, mark
+from tgd.client.lazy.values import DifferentiableForm, mark
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Lineage
 from tgd.onnx.files import Source
@@ -71,7 +71,7 @@ def _with_no_gradient(result: Value, node: Node, home: Home) -> Value:
 
     if result is None or isinstance(result, list) or not dtype_of(result).is_float:
         return result
-    return Tensor(mark(on_device(result, home).uop, Twin(refuse, Lineage.LIVE)))
+    return Tensor(mark(on_device(result, home).uop, DifferentiableForm(refuse, Lineage.LIVE)))
 
 
 def _subgraph(graph: Graph, around: Mapping[str, Value], home: Home, *inputs: Value) -> list[Value]:

@@ -14,7 +14,7 @@ import onnx.inliner
 
 from tgd.client.cluster import Device
 from tgd.client.jit import Sealed, jit
-from tgd.client.lazy.values import Twin, mark
+from tgd.client.lazy.values import DifferentiableForm, mark
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
 from tgd.compiler.ir.ops import Lineage
@@ -130,7 +130,11 @@ class Model:
             return {name: result.uop for name, result in forward.evaluate(tensors, known).items()}
 
         def marked(name: str, result: Tensor) -> Tensor:
-            return Tensor(mark(result.uop, Twin(lambda: again()[name], lineage))) if result.dtype.is_float else result
+            return (
+                Tensor(mark(result.uop, DifferentiableForm(lambda: again()[name], lineage)))
+                if result.dtype.is_float
+                else result
+            )
 
         return {name: marked(name, result) for name, result in results.items()}
 

@@ -11,7 +11,7 @@ from tgd.onnx.graph import Graph, Node
 from tgd.onnx.values import Home, Weight
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.errors import OutOfMemory
-from tgd.runtime.pool import block_size
+from tgd.runtime.memory_pool import block_size
 
 _SHARE = 0.75  # of a device's free memory that a replica's weights may take, since it also needs room to work
 

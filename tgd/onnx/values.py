@@ -17,8 +17,8 @@ from tgd.client.jit.splitting import is_constant
 from tgd.client.lazy.tracing import RECORDER
 from tgd.client.lazy.values import stored
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Shape, Split
-from tgd.compiler.ir.uop import UOp
+from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.uop import Shape, UOp
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DType, as_dtype

@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from tgd.client.cluster.names import short_names, shortened
-from tgd.client.cluster.recorder import Event
+from tgd.client.cluster.events.host_names import short_names, shortened
+from tgd.client.cluster.events.recorder import Event
 from tgd.client.profiling.costs import rank_kernels, rank_routes
 from tgd.client.profiling.summary import Shares, Summary, blame, percent
 from tgd.runtime.events import Kind

@@ -2,7 +2,7 @@
 
 from tgd.compiler.render.dialects import Dialect
 from tgd.compiler.targets.c.dots import RULES
-from tgd.compiler.targets.c.spelling import CSpeller
+from tgd.compiler.targets.c.expressions import CExpressionPrinter
 from tgd.runtime.devices import NATIVE_C
 
 # The comma in AS makes a value of some lanes. Without it, clang reads from the start of their vector.
@@ -54,6 +54,6 @@ C = Dialect(
     widen_scalar="",
     computes_on_vectors=True,
     wraps_shifts=False,
-    speller=CSpeller,
+    expressions=CExpressionPrinter,
     rules=RULES,
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tgd.compiler.ir.ops import Bytes, Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.kernel.dots import join_dots, multiply_each_byte
+from tgd.compiler.kernel.passes.dots import join_dots, multiply_each_byte
 from tgd.compiler.render.expressions import lanes_of
 from tgd.compiler.rewrite import PatternMatcher, UPat, rule
 from tgd.runtime.devices import Target

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tgd.runtime.backends import interface
-from tgd.runtime.backends.cpu.guest import Guest
 from tgd.runtime.backends.cpu.memory import Memory
 from tgd.runtime.backends.cpu.module import Module
+from tgd.runtime.backends.cpu.opencl_programs import OpenclRunner
 from tgd.runtime.backends.cpu.pool import Pool, Words
 from tgd.runtime.backends.cpu.table import Table, timed
 from tgd.runtime.backends.cpu.toolchain import Toolchain
@@ -17,7 +17,7 @@ from tgd.runtime.backends.interface import Frame, Interval, Step, Times
 from tgd.runtime.devices import NATIVE_C
 from tgd.runtime.wire.commands import Launch
 
-_Stamps = Any  # of a run of steps: the pool's times, or the guest's fence
+_Stamps = Any  # of a run of steps: the pool's times, or OpenCL's fence
 
 
 class Fence(interface.Fence):
@@ -31,8 +31,8 @@ class Fence(interface.Fence):
 
     def wait(self) -> None:
         self._device.pool.wait(self._number)
-        if (guest := self._device.guest) and guest.failure:
-            raise guest.failure
+        if (opencl := self._device.opencl) and opencl.failure:
+            raise opencl.failure
 
     def signal(self, descriptor: int) -> None:
         self._device.pool.signal(self._job, self._number, descriptor)
@@ -41,7 +41,7 @@ class Fence(interface.Fence):
 class Device(interface.Device):
     def __init__(self, toolchain: Toolchain, pool: Pool) -> None:
         self.pool = pool
-        self.guest: Guest | None = None
+        self.opencl: OpenclRunner | None = None
         self._toolchain = toolchain
         self._is_profiling = False
         self._last: Fence | None = None
@@ -52,15 +52,15 @@ class Device(interface.Device):
     def build(self, source: str, format: str) -> interface.Module:
         if format == NATIVE_C:
             return Module(self._toolchain.load(source))
-        if self.guest is None:
-            guest = Guest()
-            guest.device.set_profiling(True)  # that costs PoCL little, and a profile may start at any time
-            self.guest = guest
-        return self.guest.device.build(source, format)
+        if self.opencl is None:
+            opencl = OpenclRunner()
+            opencl.device.set_profiling(True)  # that costs PoCL little, and a profile may start at any time
+            self.opencl = opencl
+        return self.opencl.device.build(source, format)
 
     def launch(self, step: Step, modules: Mapping[int, Any], frame: Frame) -> Fence:
         if _is_foreign(step, modules):
-            return self.run_foreign([step], frame, lambda guest, own: guest.device.launch(step, modules, own))
+            return self.run_foreign([step], frame, lambda opencl, own: opencl.device.launch(step, modules, own))
         if isinstance(step, Launch):
             modules[step.program].check(step)
         table = Table(self.pool, [step], modules)
@@ -81,7 +81,7 @@ class Device(interface.Device):
 
     def times(self, fences: Sequence[Fence]) -> Times:
         foreign = [stamps for fence in fences for stamps in fence.stamps if isinstance(stamps, interface.Fence)]
-        found: Times = self.guest.device.times(foreign) if self.guest else Times([], 0)
+        found: Times = self.opencl.device.times(foreign) if self.opencl else Times([], 0)
         theirs = iter(found.intervals)
 
         def read(stamps: _Stamps) -> Sequence[Interval | None]:
@@ -100,12 +100,14 @@ class Device(interface.Device):
         self._last = Fence(self, job, self.pool.submit(job, (needs, *stamps)), stamps)
         return self._last
 
-    def run_foreign(self, steps: Sequence[Step], frame: Frame, launch: Callable[[Guest, Frame], _Stamps]) -> Fence:
-        assert self.guest
+    def run_foreign(
+        self, steps: Sequence[Step], frame: Frame, launch: Callable[[OpenclRunner, Frame], _Stamps]
+    ) -> Fence:
+        assert self.opencl
         slots = {arg for step in steps if isinstance(step, Launch) for arg in step.args if isinstance(arg, int)}
-        own = self.guest.frame(frame, slots)
-        with self.guest.in_turn(lambda job: self.run(job, own)):
-            fence = launch(self.guest, own)
+        own = self.opencl.frame(frame, slots)
+        with self.opencl.in_turn(lambda job: self.run(job, own)):
+            fence = launch(self.opencl, own)
         assert self._last
         self._last.stamps = [fence]
         return self._last
@@ -128,9 +130,9 @@ class _Native(interface.Executable):
 
 class _Foreign(interface.Executable):
     def __init__(self, device: Device, steps: Sequence[Step], modules: Mapping[int, Any]) -> None:
-        assert device.guest
+        assert device.opencl
         self._device, self._steps = device, steps
-        self._prepared = device.guest.device.prepare(steps, modules)
+        self._prepared = device.opencl.device.prepare(steps, modules)
 
     def bind(self, frame: Frame) -> None:
         pass

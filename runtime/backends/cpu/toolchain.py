@@ -21,9 +21,9 @@ import ziglang
 from blake3 import blake3
 
 from tgd.runtime import settings
-from tgd.runtime.disk_cache import DiskCache
-from tgd.runtime.drafts import make_private
 from tgd.runtime.errors import CompileError
+from tgd.runtime.files.atomic import make_private
+from tgd.runtime.files.disk_cache import DiskCache
 
 ZIG = Path(ziglang.__file__).with_name("zig")
 THIS_MACHINE = (

@@ -29,9 +29,9 @@ def discover() -> list[Offer]:
 
 
 def self_test(offer: Offer) -> Offer:
-    from tgd.runtime.backends.cuda import trial
+    from tgd.runtime.backends.cuda import checks
 
-    trial.try_card(offer)
+    checks.try_card(offer)
     return offer
 
 

@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from tgd.runtime import settings
 from tgd.runtime.backends.cuda.driver import nvrtc
-from tgd.runtime.disk_cache import DiskCache
 from tgd.runtime.errors import CompileError
+from tgd.runtime.files.disk_cache import DiskCache
 
 _CACHE_BYTES = 512 << 20
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tgd.runtime import settings
-from tgd.runtime.drafts import make_private
+from tgd.runtime.files.atomic import make_private
 
 
 def find_folder_for_pocl() -> str | None:

@@ -81,9 +81,9 @@ def test_integer_extremes_behave_as_in_numpy(cluster, name):
     values = np.concatenate([values, np.array([-1, -7, 31]).astype(name)])
     a, b = (grid.ravel() for grid in np.meshgrid(values, values))  # 121: vectors, and a scalar tail
 
-    def everything(a, b, library):
+    def everything(a, b, kernel_cache):
         arithmetic = [a + b, a - b, a * b, -a, a // b, a % b, a // 7, a % 7, abs(a)]
-        return [*arithmetic, a & b, a | b, a ^ b, ~a, a << 3, a >> 3, a << b, a >> b, library.maximum(a, b)]
+        return [*arithmetic, a & b, a | b, a ^ b, ~a, a << 3, a >> 3, a << b, a >> b, kernel_cache.maximum(a, b)]
 
     with np.errstate(all="ignore"):
         expected = np.stack([*everything(a, b, np), (a < b).astype(name)])

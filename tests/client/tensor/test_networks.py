@@ -56,10 +56,10 @@ def resize(size, mode, **options):
 
 
 def unpool(*args, output_size=None, **options):
-    def both_ways(library):
+    def both_ways(kernel_cache):
         def run(x):
-            pooled = library.max_pool2d(x, *args, **options, return_indices=True)
-            return library.max_unpool2d(*pooled, *args, **options, output_size=output_size)
+            pooled = kernel_cache.max_pool2d(x, *args, **options, return_indices=True)
+            return kernel_cache.max_unpool2d(*pooled, *args, **options, output_size=output_size)
 
         return run
 

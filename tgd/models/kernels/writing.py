@@ -7,8 +7,8 @@ import math
 
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import VOID, AxisType, KernelInfo, Op, Opt, Size
-from tgd.compiler.ir.uop import UOp, as_index, base_of
+from tgd.compiler.ir.ops import VOID, AxisType, KernelInfo, Op, Opt
+from tgd.compiler.ir.uop import Size, UOp, as_index, base_of
 from tgd.compiler.schedule.indexing import offset
 from tgd.runtime import dtypes
 from tgd.runtime.devices import CUDA_C, NATIVE_C, Target

@@ -1,0 +1,88 @@
+"""A buffer's contents to and from its host, a chunk at a time and within the connection's credit."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+
+from blake3 import blake3
+
+from tgd.client.cluster.connections.engine import EngineConnection, Request
+from tgd.client.cluster.connections.pool import ConnectionPool
+from tgd.client.cluster.connections.signals import uninterrupted
+from tgd.runtime.errors import ProtocolError
+from tgd.runtime.wire.base import CHUNK, INLINE, WINDOW
+from tgd.runtime.wire.commands import Recall, Recalled, Write
+
+_WORTH_CACHING = 4 << 10
+_OPEN_REQUESTS = WINDOW // CHUNK // 2
+
+Piece = tuple[int, memoryview]  # an offset in the buffer, and the client's memory for what lies there
+
+
+def upload(
+    pool: ConnectionPool, connection: EngineConnection, handle: int, offset: int, data: memoryview, cache: bool
+) -> None:
+    pieces = _pieces(offset, data)
+    if is_kept := cache and connection.has_cache and len(data) >= _WORTH_CACHING:
+        pieces = _not_recalled(pool, connection, handle, pieces)
+    # A chunk may have to be sent again until it is acknowledged. A lone one is copied, and more are waited for.
+    is_borrowed = len(pieces) > 1
+    for start, piece in pieces:
+        with pool.lock_with_room(connection):
+            if len(piece) <= INLINE:
+                connection.add(Write(handle, start, bytes(piece), is_kept), len(piece))
+            else:
+                connection.add(Write(handle, start, None, is_kept))
+                connection.flush(piece if is_borrowed else memoryview(bytes(piece)))
+    if is_borrowed:
+        with pool.lock:
+            stream, sent = connection.channel.stream, connection.channel.stream.sent
+            connection.channel.send_ack(wants_ack=True)
+        pool.wait(connection, lambda: stream.acknowledged >= sent)
+
+
+def download(pool: ConnectionPool, connection: EngineConnection, handle: int, offset: int, into: memoryview) -> None:
+    pieces = deque(_pieces(offset, into))
+    asked: deque[tuple[Request, memoryview]] = deque()
+    while pieces or asked:
+        if pieces and len(asked) <= _OPEN_REQUESTS // 2:
+            with pool.lock_with_room(connection):
+                for _ in range(min(len(pieces), _OPEN_REQUESTS // 2)):
+                    start, piece = pieces.popleft()
+                    asked.append((connection.read(handle, start, len(piece)), piece))
+                connection.flush()
+        else:
+            take(pool, connection, *asked.popleft())
+
+
+def take(pool: ConnectionPool, connection: EngineConnection, request: Request, into: memoryview) -> None:
+    if request.answer is None:
+        pool.wait(connection, lambda: request.answer is not None)
+    with uninterrupted:  # freeing a ZeroMQ frame would swallow a KeyboardInterrupt
+        data = pool.answer(connection, request)
+        if not isinstance(data, memoryview) or len(data) != len(into):
+            raise ProtocolError(f"{connection.name} answered a read of {len(into)} bytes with something else")
+        into[:] = data
+        if len(into) > INLINE:
+            request.answer = None
+        del data
+
+
+def _pieces(offset: int, data: memoryview) -> list[Piece]:
+    return [(offset + start, data[start : start + CHUNK]) for start in range(0, max(len(data), 1), CHUNK)]
+
+
+def _not_recalled(
+    pool: ConnectionPool, connection: EngineConnection, handle: int, pieces: Sequence[Piece]
+) -> list[Piece]:
+    """Has the host fill in the pieces that its cache holds, and returns the others."""
+    requests = []
+    for start, piece in pieces:
+        question = partial(Recall, handle=handle, offset=start, size=len(piece), digest=blake3(piece).digest())
+        with pool.lock_with_room(connection):
+            requests.append(connection.ask(question))
+            connection.flush()
+    answers = [pool.answer(connection, request) for request in requests]
+    return [piece for piece, answer in zip(pieces, answers) if not (isinstance(answer, Recalled) and answer.is_found)]

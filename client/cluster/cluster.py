@@ -1,0 +1,127 @@
+"""The Cluster: a set of daemons, connected."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, Protocol, Self
+
+import msgspec
+
+from tgd.client.cluster.connections.pool import ConnectionPool
+from tgd.client.cluster.device import Device
+from tgd.client.cluster.events.debug import Printer
+from tgd.client.cluster.events.recorder import EventRecorder
+from tgd.client.cluster.graph import Graph
+from tgd.client.cluster.hosts import Host
+from tgd.runtime import settings
+from tgd.runtime.errors import Error
+from tgd.runtime.items import ExecItem
+
+
+class ClusterListener(Protocol):
+    def opened(self, cluster: Cluster) -> None: ...
+    def closing(self, cluster: Cluster) -> None: ...
+
+
+OPEN: list[Cluster] = []  # oldest first; the last is the default
+WATCHERS: list[ClusterListener] = []
+
+
+class Cluster:
+    """Made by `tgd.connect` or `tgd.local`. It is the default cluster until it is closed, or another is opened."""
+
+    def __init__(
+        self,
+        hosts: Sequence[Host],
+        timeout: float,
+        lease: float,
+        on_close: Callable[[], None] | None = None,
+    ) -> None:
+        debug = settings.debug()
+        self._pool = pool = ConnectionPool(hosts, timeout, lease)
+        self._recorder = EventRecorder(pool)
+        self._on_close = on_close
+        self._compiles = 0
+        self._caches: dict[type, Any] = {}  # what the layers above keep for as long as the cluster is open
+        self.devices: tuple[Device, ...] = ()
+        for connection, picked in zip(pool.connections, (host.picks for host in hosts)):
+            count = len(connection.devices)
+            if picked and max(picked) >= count:
+                pool.close()
+                raise ValueError(f"{connection.name} has no device {max(picked)}: it offers {count}, numbered from 0")
+            self.devices += tuple(Device(pool, connection, index) for index in picked or range(count))
+        self._printer = Printer(self._recorder, debug) if debug else None
+        OPEN.append(self)
+        atexit.register(self.close)
+        for watcher in list(WATCHERS):
+            watcher.opened(self)
+
+    @staticmethod
+    def of(device: Device) -> Cluster:
+        for cluster in tuple(OPEN):  # another thread may close one
+            if cluster._pool is device._pool:
+                device._pool.check_usable(device.host)
+                return cluster
+        raise Error(f"the cluster of {device.host} is closed, and its tensors and buffers are gone")
+
+    def run(self, items: Iterable[ExecItem]) -> None:
+        """Sends items to their hosts, to run as if in order, and returns without waiting for them."""
+        self.capture(items).replay()
+
+    def capture(self, items: Iterable[ExecItem]) -> Graph:
+        """Stores items on their hosts without running them."""
+        return Graph(self._pool, items)
+
+    def synchronize(self) -> None:
+        """Waits for all work sent so far, and raises the first of its errors that no read has shown."""
+        self._pool.sync(self._pool.connections)
+        self._pool.raise_failures()
+
+    def stats(self) -> dict[str, int]:
+        """Running totals, once all work sent so far is done. Keep-alives and this call's own messages don't count."""
+        answers = self._pool.sync(self._pool.connections, is_counted=False)
+        return {
+            "kernels": sum(answer.kernels for answer in answers),
+            "compiles": self._compiles,
+            **msgspec.structs.asdict(self._pool.traffic),
+            "peer_bytes": sum(answer.peer_bytes for answer in answers),
+            "memory_used": sum(sum(answer.memory_used) for answer in answers),
+        }
+
+    def close(self) -> None:
+        """Ends the sessions, which frees all of this cluster's memory and abandons its unfinished work."""
+        try:
+            OPEN.remove(self)
+        except ValueError:
+            return
+        atexit.unregister(self.close)
+        self._caches.clear()
+        if self._pool.is_inherited:
+            return
+        with contextlib.ExitStack() as stack:
+            if self._on_close:
+                stack.callback(self._on_close)
+            stack.callback(self._pool.close)
+            if self._printer:
+                stack.callback(self._printer.close)
+            for watcher in list(WATCHERS):
+                watcher.closing(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Cluster cannot be pickled: connect to its hosts again where it is needed")
+
+    def __repr__(self) -> str:
+        return f"<Cluster of {', '.join(map(str, self.devices))}>"

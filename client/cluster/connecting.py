@@ -1,0 +1,74 @@
+"""The ways to get a cluster: connect to daemons, start some, or leave it to the default."""
+
+from __future__ import annotations
+
+import numbers
+import threading
+
+from tgd.client.cluster.cluster import OPEN, Cluster
+from tgd.client.cluster.daemons import LEASE as PRIVATE_LEASE
+from tgd.client.cluster.daemons import PrivateDaemons
+from tgd.client.cluster.device import Device
+from tgd.client.cluster.hosts import Host
+from tgd.runtime import settings
+from tgd.runtime.address import Address
+from tgd.runtime.wire.base import MAX_SECONDS
+
+TIMEOUT = 10.0
+LEASE = 30.0
+_default_lock = threading.RLock()  # a signal handler may come here too
+
+
+def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Cluster:
+    """Connects to running daemons, each an alias or an address as tgd prints it, with `#0,2` to pick some devices.
+
+    `timeout` is how long a host may stay silent before it counts as lost; it does not bound a kernel's run time.
+    `lease` is how long a daemon keeps this client's tensors while the client is silent.
+    """
+    if not hosts:
+        raise ValueError("connect needs the address of at least one daemon")
+    check_seconds(timeout=timeout, lease=lease)
+    wanted: dict[Address, Host] = {}
+    for host in map(Host.parse, hosts):
+        if wanted.setdefault(host.address, host) is not host:
+            raise ValueError(f"{host.address} is given twice; to pick several of its devices, write {host.name}#0,1")
+    return Cluster(list(wanted.values()), timeout, lease)
+
+
+def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT, backend: str | None = None) -> Cluster:
+    """Starts `hosts` daemons on this machine, with `devices` CPU devices each. They end with the cluster.
+
+    `backend` is "auto", "cpu" or "opencl", or "cuda" for shares of the first card. By default it is $TGD_BACKEND.
+    """
+    if hosts < 1 or devices < 1:
+        raise ValueError(f"a local cluster needs at least one host and one device, not {hosts} and {devices}")
+    check_seconds(timeout=timeout)
+    return _private(hosts, devices, timeout, backend)
+
+
+def default_device() -> Device:
+    """The first device of the newest open cluster. With none, that of $TGD_HOSTS, or else of a private daemon."""
+    if not OPEN:
+        with _default_lock:
+            if not OPEN:
+                _ = connect(*hosts) if (hosts := settings.hosts()) else _private(1, 0, TIMEOUT)
+    return OPEN[-1].devices[0]
+
+
+def _private(count: int, cpu_devices: int, timeout: float, backend: str | None = None) -> Cluster:
+    daemons = PrivateDaemons(count, cpu_devices, backend)
+    try:
+        return Cluster(
+            [Host(str(address), address) for address in daemons.addresses], timeout, PRIVATE_LEASE, daemons.stop
+        )
+    except BaseException:
+        daemons.stop()
+        raise
+
+
+def check_seconds(**durations: float) -> None:
+    for name, seconds in durations.items():
+        if not isinstance(seconds, numbers.Real):
+            raise TypeError(f"{name} has to be a number of seconds, not {seconds!r}")
+        if not 0 < seconds <= MAX_SECONDS:
+            raise ValueError(f"{name} has to be a positive number of seconds, not {seconds}")

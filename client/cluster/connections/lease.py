@@ -1,0 +1,56 @@
+"""A session with a host's supervisor: admission, and then the lease that tells each side the other is there."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import time
+
+from tgd.client.cluster.connections.supervisor import SupervisorConnection, await_any
+from tgd.client.cluster.hosts import Host
+from tgd.runtime.keys.tokens import new_secret, redacted
+from tgd.runtime.wire.admission import Goodbye, Hello, Renew, Welcome
+from tgd.runtime.wire.base import VERSIONS
+
+_FAREWELL = 2.0
+
+
+class Lease:
+    """One thread at a time calls `tend`: the one that connects, and then the keep-alive thread."""
+
+    def __init__(self, host: Host, timeout: float, seconds: float) -> None:
+        self.supervisor = SupervisorConnection(host, timeout)
+        self.key = new_secret()
+        self.welcome: Welcome | None = None
+        self._timeout = timeout
+        self._hello = Hello(VERSIONS, seconds, self.key, _printable(host.name), _printable(_own_label()))
+
+    @property
+    def interval(self) -> float:
+        return min(0.2, self._timeout / 10, (self.welcome or self._hello).lease / 5)
+
+    def tend(self, elapsed: float) -> None:
+        message = Renew(self.welcome.epoch, self.key) if self.welcome else self._hello
+        if isinstance(answer := self.supervisor.exchange(message, self.interval, elapsed), Welcome):
+            self.welcome = answer
+
+    def close(self) -> None:
+        """Ends the session, and waits a moment to hear that its memory is free."""
+        supervisor, deadline = self.supervisor, time.monotonic() + min(self._timeout, _FAREWELL)
+        supervisor.listen()
+        supervisor.send(Goodbye(self.key))
+        while supervisor.reached and not supervisor.failure and time.monotonic() < deadline:
+            await_any([supervisor])
+            supervisor.listen()
+        supervisor.close()
+
+
+def _own_label() -> str:
+    script = redacted(os.path.basename(sys.argv[0])) if sys.argv else ""
+    program = {"__main__.py": os.path.basename(os.path.dirname(sys.argv[0]))}.get(script, script) if script else ""
+    return f"{program if program[:1].isalnum() else 'python'}, pid {os.getpid()} on {socket.gethostname()}"
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()[:256]

@@ -1,0 +1,1 @@
+"""What happened when, on the hosts and in the client, for profiles and for TGD_DEBUG."""

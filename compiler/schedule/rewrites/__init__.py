@@ -1,0 +1,1 @@
+"""Rewrites of a graph of tensors that come before fusion. `schedule/prepare.py` has their order."""

@@ -1,0 +1,167 @@
+"""Carries out a session's actions on real devices.
+
+What is quick runs on the engine's own thread. What can block goes to a worker.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import assert_never
+
+from tgd.daemon.engine.timing import Timings
+from tgd.daemon.engine.workers import Complete, Job, Workers
+from tgd.daemon.tasks.actions import (
+    Compile,
+    DeviceAction,
+    Drain,
+    EnqueueBatch,
+    EnqueueStep,
+    Fetch,
+    Keep,
+    Load,
+    Move,
+    ReadTimes,
+    SetArguments,
+    SetProfiling,
+    Store,
+)
+from tgd.daemon.tasks.graphs import KernelBatch, Run
+from tgd.daemon.tasks.memory import Region
+from tgd.daemon.tasks.scheduler import Task
+from tgd.daemon.weight_cache import WeightCache
+from tgd.runtime.backends.interface import Device, Fence, Frame, Memory, Module
+from tgd.runtime.errors import Error
+from tgd.runtime.wire.base import CHUNK, INLINE
+
+_LATER = object()
+
+
+class Executor:
+    def __init__(self, devices: Sequence[Device], cache: WeightCache) -> None:
+        self.workers = Workers()
+        self._cache = cache
+        self._devices = devices
+        self._draining: list[deque[tuple[Task, Fence]]] = [deque() for _ in devices]
+        self._unwatched: list[tuple[Device, Fence]] = []  # those of them that will not yet wake the engine
+        self._timings: Timings | None = None
+
+    @property
+    def poll_seconds(self) -> float:
+        return max([device.poll_seconds for device, _ in self._unwatched], default=0.0)
+
+    def allocate(self, device: int, size: int) -> Memory:
+        return self._devices[device].allocate(size)
+
+    def start(self, task: Task, action: DeviceAction, complete: Complete) -> None:
+        try:
+            outcome = self._start(task, action)
+        except Error as error:
+            outcome = error
+        if outcome is not _LATER:
+            complete(task, outcome)
+
+    def settle(self, complete: Complete) -> bool:
+        """Completes the tasks whose kernels have ended, without waiting. Returns whether there were any."""
+        has_any = False
+        for draining in self._draining:
+            while draining and draining[0][1].is_done():
+                (task, fence), has_any = draining.popleft(), True
+                try:
+                    fence.wait()
+                except Error as error:
+                    complete(task, error)
+                else:
+                    complete(task, None)
+        if not any(self._draining):
+            self._unwatched.clear()
+        return has_any
+
+    def hand_over(self) -> None:
+        """Has the kernels that are still running wake the engine when they end, so that it can sleep."""
+        for _, fence in self._unwatched:
+            fence.signal(self.workers.signal)
+        self._unwatched.clear()
+
+    def collect(self, complete: Complete) -> None:
+        """Completes whatever has woken the engine."""
+        self.workers.collect(complete)
+        self.settle(complete)
+
+    def read_times(self) -> None:
+        if self._timings:
+            self._timings.read()
+
+    def _start(self, task: Task, action: DeviceAction) -> object:
+        """The action's result, or _LATER."""
+        match action:
+            case EnqueueBatch(batch, run):
+                batch.prepared = batch.prepared or self._devices[batch.device].prepare(batch.steps, _modules(batch))
+                frame, before = _frame_of(run), time.monotonic_ns()
+                self._note(batch, run, 0, len(batch.steps), before, batch.prepared.launch(frame))
+            case EnqueueStep(batch, run, position):
+                device, before = self._devices[batch.device], time.monotonic_ns()
+                fence = device.launch(batch.steps[position], _modules(batch), _frame_of(run))
+                self._note(batch, run, position, 1, before, fence)
+            case Drain(number):
+                if end := self._devices[number].flush():
+                    self._draining[number].append((task, end))
+                    self._unwatched.append((self._devices[number], end))
+                    return _LATER
+            case Load(source):
+                return self._copy(task, source, partial(_memory(source).load, source.offset, source.size))
+            case Store(target, data):
+                return self._copy(task, target, partial(_memory(target).store, target.offset, data))
+            case Move(target, source):
+                job = partial(_memory(target).copy_from, target.offset, _memory(source), source.offset, source.size)
+                return self._copy(task, target, job)
+            case SetArguments(batch, run):
+                batch.prepared.bind(_frame_of(run))
+            case Compile(number, source_text, format):
+                return self._submit("build", task, partial(self._devices[number].build, source_text, format))
+            case Keep(data):
+                return self._submit("disk", task, partial(self._cache.keep, data))
+            case Fetch(digest, size):
+                return self._submit("disk", task, partial(self._cache.fetch, digest, size))
+            case SetProfiling(log):
+                self._timings = Timings(log, self._devices) if log else None
+                for device in self._devices:
+                    device.set_profiling(log is not None)
+            case ReadTimes():
+                self.read_times()
+            case _:
+                assert_never(action)
+        return None
+
+    def _note(self, batch: KernelBatch, run: Run, position: int, count: int, before: int, fence: Fence) -> None:
+        if self._timings:
+            place = run.replay.handle, run.replay.number, batch.first + position
+            self._timings.note(batch.device, place, count, before, fence)
+
+    def _copy(self, task: Task, region: Region, job: Job) -> object:
+        device = region.allocation.device
+        is_quick = region.size <= (INLINE if _memory(region).host is None else CHUNK)
+        return job() if is_quick else self._submit(("copy", device), task, job)
+
+    def _submit(self, worker: Hashable, task: Task, job: Job) -> object:
+        self.workers.submit(worker, task, job)
+        return _LATER
+
+
+def _frame_of(run: Run) -> Frame:
+    if run.frame is None:
+        memories = [allocation.block.memory for allocation in run.allocations]
+        run.frame = Frame(memories, run.offsets, run.sizes, run.replay.values)
+    frame: Frame = run.frame
+    return frame
+
+
+def _memory(region: Region) -> Memory:
+    memory: Memory = region.allocation.block.memory
+    return memory
+
+
+def _modules(batch: KernelBatch) -> dict[int, Module]:
+    return {handle: code.module for handle, code in batch.programs.items()}

@@ -1,0 +1,324 @@
+"""One client's state in its engine: handles, credit, and the tasks that its commands become."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, assert_never
+
+from tgd.daemon.tasks import compute
+from tgd.daemon.tasks.actions import DeviceAction, Drain, Listen, NetworkAction, TellClient
+from tgd.daemon.tasks.events import Place
+from tgd.daemon.tasks.graphs import Graph, KernelBatch, Part, Run
+from tgd.daemon.tasks.ledger import Ledger
+from tgd.daemon.tasks.memory import Allocation, Block, Code, Region
+from tgd.daemon.tasks.profile import Profile
+from tgd.daemon.tasks.scheduler import Resource, Scheduler, Task, Work
+from tgd.daemon.transfers import guards
+from tgd.daemon.transfers.tasks import Peer
+from tgd.runtime.devices import DeviceInfo
+from tgd.runtime.errors import Error, OutOfMemory, ProtocolError
+from tgd.runtime.events import Kind
+from tgd.runtime.memory_pool import Allowance, MemoryPool
+from tgd.runtime.wire import commands as wire
+from tgd.runtime.wire.base import (
+    CHUNK,
+    INLINE,
+    MAX_HANDLES,
+    MAX_ORIGINS,
+    MAX_PEERS,
+    MAX_QUEUED,
+    MAX_TASKS,
+    WINDOW,
+    Failure,
+)
+from tgd.runtime.wire.peers import Chunk, Grant
+
+T = TypeVar("T")
+
+
+class Session:
+    """Feed it with the `on_` methods and `complete`, then carry out what `actions` yields."""
+
+    def __init__(
+        self,
+        host: str,
+        devices: Sequence[DeviceInfo],
+        allocate: Callable[[int, int], Any],
+        claim: Callable[[int, int], Allowance],
+    ) -> None:
+        """`allocate` gives the driver's memory and `claim` the right to it, each for a device and a size."""
+
+        def new_block(device: int, size: int) -> Block:
+            return Block(allocate(device, size))
+
+        self._devices = dict(enumerate(devices))
+        self._pools = [
+            MemoryPool(info, partial(new_block, number), partial(claim, number)) for number, info in enumerate(devices)
+        ]
+        self.ledger = Ledger(host)
+        self._scheduler = Scheduler()
+        self._profile = Profile(self.tell)
+        self._outbox: deque[NetworkAction] = deque()
+        self._buffers: dict[int, Allocation] = {}
+        self._programs: dict[int, Code] = {}
+        self._graphs: dict[int, Graph] = {}
+        self._origins: dict[int, str] = {}
+        self._peers: dict[int, Peer] = {}
+        self._spent = self._credit = self._credit_told = 0
+        self._fatal: wire.Fatal | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._scheduler.unfinished) and not self._fatal
+
+    def memory_used(self) -> list[int]:
+        return [pool.used for pool in self._pools]
+
+    def on_batch(self, batch: wire.Batch, payload: memoryview | None) -> None:
+        if self._fatal:
+            return
+        self._spent += (cost := batch.cost(payload))
+        try:
+            if self._spent - self._credit > MAX_QUEUED:
+                raise ProtocolError(f"the client has overrun its credit, with more than {MAX_QUEUED} bytes queued")
+            tasks = [task for command in batch.commands for task in self._apply(command, payload)]
+        except ProtocolError as error:
+            self.abort(error)
+            return
+        self._refund_after(tasks, cost)
+
+    def on_peer(self, peer: int, body: Chunk | Grant, payload: memoryview | None) -> None:
+        try:
+            if not self._fatal:
+                self._peers[peer].deliver(body, payload)
+        except ProtocolError as error:
+            self.abort(error)
+
+    def tell(self, reply: wire.Reply | None, payload: memoryview | None = None) -> None:
+        self._credit_told = self._credit
+        self._outbox.append(TellClient(wire.Report(self._credit, reply), payload))
+
+    def trim(self) -> None:
+        for pool in self._pools:
+            pool.trim()
+
+    def complete(self, task: Task, result: object = None) -> None:
+        """Gives a task the result of its action, or the Error that it ended in."""
+        self._scheduler.runnable.append((task, result))
+
+    def abort(self, error: Error) -> None:
+        """Ends the session, and tells the client why."""
+        if not self._fatal:
+            text = f"was sent a bad message: {error}" if isinstance(error, ProtocolError) else str(error)
+            self._fatal = wire.Fatal(self.ledger.fail(type(error)(text)))
+            self.tell(self._fatal)
+
+    def actions(self) -> Iterator[NetworkAction | tuple[Task, DeviceAction]]:
+        scheduler, outbox = self._scheduler, self._outbox
+        while True:
+            while outbox:
+                yield outbox.popleft()
+            if self._fatal or not scheduler.runnable:
+                scheduler.tidy()
+                return
+            try:
+                task, action = scheduler.step()
+            except Error as error:
+                self.abort(error)
+                continue
+            if isinstance(action, Listen):
+                action.listeners[action.transfer] = task
+            elif action is not None:
+                if isinstance(action, Drain):
+                    scheduler.mark_queued(task)
+                yield task, action
+
+    def _apply(self, command: wire.Command, payload: memoryview | None) -> list[Task]:
+        """Changes the handles at once, and returns the tasks that will do the rest."""
+        tasks: list[Task] = []
+        match command:
+            case wire.Replay():
+                graph = _find(self._graphs, command.handle, "graph")
+                run = graph.bind(command, self._buffers)
+                tasks = [task for position, part in graph.parts for task in self._tasks_for(position, part, run)]
+            case wire.Read():
+                source = self._region(command.handle, command.offset, command.size)
+                tasks = [self._task(self._read(command.request, source), Kind.DOWNLOAD, source=source)]
+            case wire.Alloc():
+                self._buffers[self._fresh(command.handle)] = self._allocate(
+                    command.device, command.size, self._origin(command.origin)
+                )
+            case wire.Free():
+                for handle in command.handles:
+                    self._free(handle)
+            case wire.Write():
+                data = payload if command.data is None else memoryview(command.data)
+                if data is None:
+                    raise ProtocolError("a write came without its data")
+                target = self._region(command.handle, command.offset, len(data))
+                tasks = [self._task(compute.write(self.ledger, target, data, command.is_kept), Kind.UPLOAD, target)]
+            case wire.Recall():
+                target = self._region(command.handle, command.offset, command.size)
+                tasks = [self._task(self._recall(command, target), Kind.UPLOAD, target)]
+            case wire.Build():
+                if command.format not in _find(self._devices, command.device, "device").formats:
+                    raise ProtocolError(f"device {command.device} takes no programs in {command.format!r}")
+                code = self._programs[self._fresh(command.handle)] = Code(command.device)
+                work = compute.build(self.ledger, code, command.source, command.format, command.origin)
+                tasks = [Task(self._profile.timed(work, Kind.BUILD, command.device, 0), writes=[code])]
+            case wire.Capture():
+                graph = Graph(command, self._devices, lambda handle: _find(self._programs, handle, "program"))
+                self._graphs[self._fresh(command.handle)] = graph
+            case wire.Guard():
+                _find(self._graphs, command.handle, "graph").guard(command.slots)
+            case wire.Sync():
+                tasks = [Task(self._synced(command))]
+                self._scheduler.add(tasks[0], after=self._scheduler.unfinished if command.wait else ())
+                return tasks
+            case wire.Meet():
+                if command.peer >= MAX_PEERS or (command.peer in self._peers and not self._peers[command.peer].is_lost):
+                    raise ProtocolError(f"peer {command.peer} is introduced twice, or is past the limit of {MAX_PEERS}")
+                self._peers[command.peer] = Peer(command.peer, self.ledger, self._outbox.append, self.complete)
+                self._outbox.append(command)
+            case wire.Forget():
+                if not (peer := _find(self._peers, command.peer, "peer")).is_lost:
+                    peer.lose(command.failure)
+                    self._outbox.append(command)
+            case wire.Record() | wire.Collect() | wire.Clock():
+                tasks = [Task(self._profile.apply(command, self.memory_used()))]
+            case _:
+                assert_never(command)
+        for task in tasks:
+            self._scheduler.add(task)
+        if len(self._scheduler.unfinished) > MAX_TASKS:
+            raise ProtocolError(f"more than {MAX_TASKS} tasks are unfinished")
+        return tasks
+
+    def _tasks_for(self, position: int, part: Part, run: Run) -> list[Task]:
+        if not isinstance(part, KernelBatch):
+            return [self._transfer(position, part, run)]
+        allocations = run.allocations
+        reads = [*[allocations[slot].block for slot in part.only_reads], *part.programs.values()]
+        writes: list[Resource] = [allocations[slot].block for slot in part.writes]
+        if part.barrier:
+            reads += run.arrivals[part.barrier.arrivals]
+            writes.append(part.barrier.turn)
+        task = Task(compute.run_batch(self.ledger, part, run), reads, writes, part.device)
+        if not part.arguments:
+            return [task]
+        reads.append(part.arguments)
+        return [Task(compute.set_arguments(self.ledger, part, run), (), [part.arguments], part.device), task]
+
+    def _transfer(self, position: int, part: wire.Copy | wire.Send | wire.Receive, run: Run) -> Task:
+        place = run.replay.handle, run.replay.number, position
+        if isinstance(part, wire.Copy):
+            target, source = run.region(part.dst, part.size), run.region(part.src, part.size)
+            move = partial(compute.move, self.ledger, target, covered=run.covered(part.dst, part.size))
+            return self._task(guards.passing_on(run, source, move), Kind.MOVE, target, source, place)
+        peer, transfer = _find(self._peers, part.peer, "peer"), (*place[:2], part.index)
+        if isinstance(part, wire.Send):
+            source = run.region(part.src, part.size)
+            return self._task(
+                guards.passing_on(run, source, partial(peer.send, transfer)), Kind.SEND, None, source, place
+            )
+        target = run.region(part.dst, part.size)
+        work = peer.receive(transfer, target, run.covered(part.dst, part.size))
+        task = self._task(work, Kind.RECEIVE, target, None, place)
+        return guards.awaited(run, task, target) if run.guarded else task
+
+    def _task(
+        self,
+        work: Work,
+        kind: Kind,
+        target: Region | None = None,
+        source: Region | None = None,
+        place: Place = (0, 0, 0),
+    ) -> Task:
+        """One that moves data."""
+        region = target or source
+        assert region
+        work = self._profile.timed(work, kind, region.allocation.device, region.size, place)
+        return Task(work, [source.allocation.block] if source else (), [target.allocation.block] if target else ())
+
+    def _origin(self, origin: str | int) -> str:
+        if isinstance(origin, int):
+            return _find(self._origins, origin, "origin")
+        if len(self._origins) < MAX_ORIGINS:
+            self._origins[len(self._origins)] = origin
+        return origin
+
+    def _allocate(self, device: int, size: int, origin: str) -> Allocation:
+        _find(self._devices, device, "device")
+        try:
+            block = self._pools[device].take(size, origin)
+        except OutOfMemory as error:
+            return Allocation(device, size, Block(None), self.ledger.fail(error, device))
+        self._profile.note_memory(device, self._pools[device].used)
+        return Allocation(device, size, block)
+
+    def _free(self, handle: int) -> None:
+        if buffer := self._buffers.pop(handle, None):
+            if buffer.block.memory is not None:
+                self._pools[buffer.device].give(buffer.block, buffer.size)
+                self._profile.note_memory(buffer.device, self._pools[buffer.device].used)
+        elif not (self._programs.pop(handle, None) or self._graphs.pop(handle, None)):
+            raise ProtocolError(f"there is no handle {handle} to free")
+
+    def _fresh(self, handle: int) -> int:
+        if handle in self._buffers or handle in self._programs or handle in self._graphs:
+            raise ProtocolError(f"handle {handle} is in use")
+        if len(self._buffers) + len(self._programs) + len(self._graphs) >= MAX_HANDLES:
+            raise ProtocolError(f"a session has at most {MAX_HANDLES} buffers, programs and graphs")
+        return handle
+
+    def _region(self, handle: int, offset: int, size: int) -> Region:
+        buffer = _find(self._buffers, handle, "buffer")
+        if size > CHUNK:
+            raise ProtocolError(f"a read or write of {size} bytes is past the limit of {CHUNK}")
+        if offset + size > buffer.size:
+            raise ProtocolError(f"{size} bytes at offset {offset} are past the end of buffer {handle}")
+        return Region(buffer, offset, size)
+
+    def _read(self, request: int, source: Region) -> Work:
+        data = yield from compute.load(self.ledger, source)
+        if isinstance(data, Failure):
+            self.tell(wire.Data(request, data))
+        elif len(data) <= INLINE:
+            self.tell(wire.Data(request, bytes(data)))
+        else:
+            # Not copied: the client waits for a large read, so it sends nothing that writes the source meanwhile.
+            self.tell(wire.Data(request, None), data)
+
+    def _recall(self, recall: wire.Recall, target: Region) -> Work:
+        self.tell(wire.Recalled(recall.request, (yield from compute.recall(self.ledger, target, recall.digest))))
+
+    def _synced(self, sync: wire.Sync) -> Work:
+        ledger = self.ledger
+        failures, ledger.failures = ledger.failures, []
+        free = [] if sync.wait else [pool.free() for pool in self._pools]
+        self.tell(wire.Synced(sync.request, ledger.kernels, ledger.peer_bytes, self.memory_used(), free, failures))
+        yield from ()
+
+    def _refund_after(self, tasks: list[Task], cost: int) -> None:
+        """Returns a batch's cost once its tasks are done. Credit rides on replies, unless much of it piles up."""
+        remaining = len(tasks) + 1
+
+        def count_down() -> None:
+            nonlocal remaining
+            remaining -= 1
+            if not remaining:
+                self._credit += cost
+                if self._credit - self._credit_told >= WINDOW // 4:
+                    self.tell(None)
+
+        for task in tasks:
+            task.on_done = count_down
+        count_down()
+
+
+def _find(table: Mapping[int, T], number: int, what: str) -> T:
+    if number not in table:
+        raise ProtocolError(f"there is no {what} {number}")
+    return table[number]

@@ -1,0 +1,64 @@
+"""A session's side of a profile: the commands that drive it, and a wrapper that times a task."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from tgd.daemon.tasks.actions import Listen, ReadTimes, SetProfiling
+from tgd.daemon.tasks.events import EventLog, Place
+from tgd.daemon.tasks.scheduler import Work
+from tgd.runtime.errors import Error
+from tgd.runtime.events import Kind
+from tgd.runtime.wire.base import CHUNK
+from tgd.runtime.wire.commands import Clock, Collect, Record, Recorded, Reply, Time
+
+
+class Profile:
+    def __init__(self, tell: Callable[[Reply], None]) -> None:
+        self._log: EventLog | None = None
+        self._tell = tell
+
+    def apply(self, command: Record | Collect | Clock, memory_used: list[int]) -> Work:
+        if isinstance(command, Record):
+            self._log = EventLog(command.capacity) if command.capacity else None
+            for device, used in enumerate(memory_used):
+                self.note_memory(device, used)
+        return self._answer(command, self._log)
+
+    def note_memory(self, device: int, used: int) -> None:
+        if self._log and self._log.reserve(1):
+            self._log.add(Kind.MEMORY, device, (0, 0, 0), now := time.monotonic_ns(), now, now, used)
+
+    def timed(self, work: Work, kind: Kind, device: int, size: int, place: Place = (0, 0, 0)) -> Work:
+        """The same work. It counts as started at its first action that is more than waiting for a peer."""
+        return _timed(self._log, work, kind, device, size, place, time.monotonic_ns()) if self._log else work
+
+    def _answer(self, command: Record | Collect | Clock, log: EventLog | None) -> Work:
+        if isinstance(command, Record):
+            yield SetProfiling(log)
+        elif isinstance(command, Clock):
+            self._tell(Time(command.request, time.monotonic_ns()))
+        elif log is None:
+            self._tell(Recorded(command.request, b"", False, 0, 0))
+        else:
+            yield ReadTimes()
+            rows, dropped, log.dropped = log.take(CHUNK), log.dropped, 0
+            self._tell(Recorded(command.request, rows, len(rows) > CHUNK // 2, dropped, log.uncertainty))
+
+
+def _timed(log: EventLog, work: Work, kind: Kind, device: int, size: int, place: Place, ready: int) -> Work:
+    start, result = None, None
+    while True:
+        try:
+            action = work.throw(result) if isinstance(result, Error) else work.send(result)
+        except StopIteration:
+            break
+        if start is None and not isinstance(action, Listen):
+            start = time.monotonic_ns()
+        try:
+            result = yield action
+        except Error as error:
+            result = error
+    if start is not None and log.reserve(1):
+        log.add(kind, device, place, ready, start, time.monotonic_ns(), size)

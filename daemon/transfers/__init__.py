@@ -1,0 +1,1 @@
+"""Data on its way from one host's engine to another's."""

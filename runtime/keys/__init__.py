@@ -1,0 +1,1 @@
+"""The keys and the invitations by which a host admits its clients."""
