@@ -1,10 +1,8 @@
 """A Llama whose weights are drawn on its device. They cost what trained ones do, and need no file."""
 
-import msgspec
-
 import tgd
 from tgd import Tensor
-from tgd.models.families import llama
+from tgd.models.families import read_family
 from tgd.models.formats import BLOCK, FORMATS
 from tgd.nn.state import get_parameters, repack
 
@@ -23,7 +21,7 @@ def matrices(settings: dict[str, int]) -> dict[str, tuple[int, int]]:
 
 def random_llama(
     device: tgd.Device, settings: dict[str, int], format: str = "bf16", is_drawn: bool = True
-) -> llama.Llama:
+) -> tgd.models.Decoder:
     """Unless it `is_drawn`, its weights are whatever their memory held, which does for looking at kernels."""
 
     def weights(shape: tuple[int, ...], low: float, high: float, dtype: object) -> Tensor:
@@ -41,8 +39,7 @@ def random_llama(
     layers = settings["num_hidden_layers"]
     for name in ("norm", *(f"layers.{n}.{x}_layernorm" for n in range(layers) for x in ("input", "post_attention"))):
         tensors[f"{name}.weight"] = weights((settings["hidden_size"],), 0.9, 1.1, "bfloat16")
-    config = msgspec.convert(settings | {"model_type": "llama"}, llama.Config)
-    model = llama.Llama(config, tensors, device, [device] * layers)
+    model = read_family(settings | {"model_type": "llama"}, "a random Llama").build(tensors, device, [device] * layers)
     for weight in get_parameters(model):
         weight.realize()
     repack(model)

@@ -127,3 +127,18 @@ def test_sampling_draws_from_the_right_distribution(cluster, sampling, weights):
     counts, weights = np.bincount(sampling.pick(logits).numpy().ravel(), minlength=4), np.array(weights)
     assert not counts[weights == 0].any()
     assert stats.chisquare(counts[weights > 0], 8000 * weights[weights > 0] / weights.sum()).pvalue > 0.01
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_lists_its_linear_layers_and_weights_as_transformers_has_them(hosts, tmp_path, family):
+    reference, model = save_tiny_model(tmp_path, **FAMILIES[family]), tgd.models.load(tmp_path, hosts[:1])
+    kinds = torch.nn.Linear, transformers.pytorch_utils.Conv1D
+    expected = {name: module.weight.shape for name, module in reference.named_modules() if isinstance(module, kinds)}
+    linears = [each for each in model.linears().values() if not each.is_router]
+    assert {each.name: (each.outputs, each.inputs)[:: -1 if each.is_transposed else 1] for each in linears} == expected
+    stored, listed = {}, dict(model.stored_weights())
+    for path in tmp_path.glob("*.safetensors"):
+        stored |= safetensors.torch.load_file(path)
+    assert listed.keys() == stored.keys()
+    for name, weight in listed.items():
+        assert_same(weight.numpy().astype(np.float32), stored[name].float().numpy(), atol=1e-6)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -11,8 +11,9 @@ from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.uop import Size
 from tgd.models.attention import Cache, attend
-from tgd.models.matrices import Matrix, prompt_type
-from tgd.models.weights import Home, place
+from tgd.models.layers.linear import Layer, Projection
+from tgd.models.matrices import Matrix, Rows, prompt_type
+from tgd.models.weights import HEAD, Home, Weights, place
 
 __all__ = ["Block", "Cache", "Decoder", "attend"]
 
@@ -24,7 +25,7 @@ class Block(Protocol):
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor: ...
 
 
-class Decoder(ABC):
+class Decoder(Layer, ABC):
     """A language model. Each part runs where its weights are, so moving or sharding those is all that it takes.
 
     The embedding and the output layer are in one place. Tied weights are then stored once, and a sampled token is
@@ -32,6 +33,7 @@ class Decoder(ABC):
     """
 
     embedding: Matrix
+    head: Matrix
     blocks: Sequence[Block]
     vocabulary: int
     context: int  # the most positions that it was trained for
@@ -47,6 +49,31 @@ class Decoder(ABC):
     @property
     def first_device(self) -> Device:
         return self.device[0] if isinstance(self.device, tuple) else self.device
+
+    def take_tables(self, weights: Weights, name: str, width: int, home: Home, is_tied: bool) -> None:
+        """The embedding, which has this name, and the output layer."""
+        shape = self.vocabulary, width
+        self.embedding, self.head = weights.tables(name, shape, home, is_tied)
+        self._embedding_name = weights.prefix + name
+        self.lm_head = Projection("lm_head", shape, home, axis=0)
+
+    def linears(self) -> dict[str, Projection]:
+        """Its linear layers, by their modules' names in transformers."""
+        return {part.name: part for part in self.parts() if isinstance(part, Projection)}
+
+    def stored_weights(self) -> Iterator[tuple[str, Matrix]]:
+        """Each weight once, as a checkpoint of transformers has it. A packed one is (outputs, inputs)."""
+        for part in self.parts():
+            yield from part.stored()
+
+    def stored(self) -> Iterator[tuple[str, Matrix]]:
+        yield self._embedding_name, self.embedding
+        if self.head is not self.embedding:
+            yield HEAD, self.head
+
+    def project(self, x: Rows) -> Tensor:
+        """Through the output layer."""
+        return self.lm_head.adapted(x.times(self.head), x)
 
     @abstractmethod
     def embed(self, tokens: Tensor, start: Size) -> Tensor: ...

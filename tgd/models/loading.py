@@ -10,7 +10,7 @@ from tgd.client import files
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.tensor import Tensor
 from tgd.models.decoder import Decoder
-from tgd.models.families import gpt2, llama, llama_config
+from tgd.models.families import Family, read_family
 from tgd.models.formats import FORMATS
 from tgd.models.generation import cache_capacity
 from tgd.models.hub import ModelFiles
@@ -18,26 +18,11 @@ from tgd.models.placement import bytes_by_device, check_fit, pick_front, share_o
 from tgd.models.progress import Progress, Report, silent
 from tgd.models.quantizing import quantized
 from tgd.models.stored_weights import stored_in
-from tgd.models.weights import HEAD, Home, unusable
 from tgd.nn.state import get_parameters, repack
-from tgd.runtime.errors import FormatError
-
-_FAMILIES = ("gpt2", *llama_config.FAMILIES)
-_EMBEDDINGS = ("model.embed_tokens.weight", "embed_tokens.weight", "transformer.wte.weight", "wte.weight")
 
 
-def read_model_config(model: ModelFiles) -> llama_config.Config | gpt2.Config:
-    settings = model.settings("config.json", is_required=True)
-    if (kind := settings.get("model_type")) not in _FAMILIES:
-        raise FormatError(f"{model.name} is a model of type {kind!r}; tgd runs {', '.join(_FAMILIES)}")
-    if settings.get("quantization_config"):
-        raise FormatError(f"{model.name} is quantised, and tgd reads weights in float32, float16 or bfloat16")
-    for key in ("per_layer_config", "configuration_files"):
-        if settings.get(key):
-            raise unusable(f"tgd cannot follow its {key}")
-    if settings.get("is_causal") is False:
-        raise unusable("is_causal is false, and tgd's attention is causal")
-    return gpt2.Config.read(settings) if kind == "gpt2" else llama_config.Config.read(settings)
+def read_model_config(model: ModelFiles) -> Family:
+    return read_family(model.settings("config.json", is_required=True), model.name)
 
 
 def load(
@@ -71,23 +56,18 @@ def load(
         raise ValueError(f"weights are quantised to {' or '.join(FORMATS)}, not to {quantize!r}")
     tensors, capacity = files.load(source.weights(), group[0]), cache_capacity(positions, config.context)
     generation_config = source.generation_config()
-    if config.tie_word_embeddings and HEAD in tensors:
-        config.tie_word_embeddings = not _has_own_head(source)
+    if config.tie_word_embeddings and "head" in map(config.role, tensors):
+        config.tie_word_embeddings = not _has_own_head(source, config)
     if quantize:
         tensors |= files.load(quantized(source.shards(), quantize, config.inputs_axis, report), group[0])
 
-    def build(front: Home, homes: Sequence[Home]) -> Decoder:
-        if isinstance(config, gpt2.Config):
-            return gpt2.GPT2(config, tensors, front, homes)
-        return llama.Llama(config, tensors, front, homes)
-
     if split == "tensor" and len(group) > 1:
-        model = build(group, [group] * config.layers)
+        model = config.build(tensors, group, [group] * config.layers)
     else:
-        trial = build(group[0], [group[0]] * config.layers)
+        trial = config.build(tensors, group[0], [group[0]] * config.layers)
         front = pick_front(trial, group, capacity)
         counts = layers or share_out(trial, group, front, capacity)
-        model = build(front, [device for device, count in zip(group, counts) for _ in range(count)])
+        model = config.build(tensors, front, [device for device, count in zip(group, counts) for _ in range(count)])
     check_fit(source.name, model, capacity)
     _send(get_parameters(model), progress or silent)
     repack(model)
@@ -95,10 +75,10 @@ def load(
     return model
 
 
-def _has_own_head(source: ModelFiles) -> bool:
+def _has_own_head(source: ModelFiles, config: Family) -> bool:
     """Fine-tuning can part the output layer from the embedding, and leave the config saying that they are tied."""
-    stored = {each.name: each for each in stored_in(source.shards())}
-    return any(not stored[name].equals(stored[HEAD]) for name in _EMBEDDINGS if name in stored)
+    stored = {config.role(each.name): each for each in stored_in(source.shards())}
+    return "embedding" in stored and not stored["embedding"].equals(stored["head"])
 
 
 def _send(weights: list[Tensor], progress: Progress) -> None:

@@ -35,6 +35,7 @@ class Weights:
     """Hands out tensors that are still in their files, each set to go straight to its devices."""
 
     def __init__(self, tensors: dict[str, Tensor], prefix: str) -> None:
+        self.prefix = prefix
         self._tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
     def __contains__(self, name: str) -> bool:

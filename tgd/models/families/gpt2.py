@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
-
-from msgspec import Struct
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.uop import Size
 from tgd.models.attention import Cache, attend
 from tgd.models.decoder import Decoder
+from tgd.models.layers.family import Family
+from tgd.models.layers.linear import Layer, Projection, gathered
 from tgd.models.matrices import BLOCK, Matrix, Packed, Rows
 from tgd.models.weights import Count, Home, Weights, place, read_config, unusable
 
@@ -25,7 +24,10 @@ _ALIASES = {
 }
 
 
-class Config(Struct):
+class Config(Family, kw_only=True):
+    prefix = "transformer."
+    embedding = "wte.weight"
+
     vocab_size: Count = 50257
     n_embd: Count = 768
     n_head: Count = 12
@@ -38,11 +40,9 @@ class Config(Struct):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
 
-    @staticmethod
-    def read(settings: dict[str, Any]) -> Config:
-        config = read_config(
-            settings | {own: settings[key] for key, own in _ALIASES.items() if key in settings}, Config
-        )
+    @classmethod
+    def read(cls, settings: dict[str, Any]) -> Self:
+        config = read_config(settings | {own: settings[key] for key, own in _ALIASES.items() if key in settings}, cls)
         if config.n_embd % config.n_head:
             raise unusable("its heads do not divide evenly")
         return config
@@ -56,39 +56,75 @@ class Config(Struct):
         return self.n_positions
 
     def inputs_axis(self, name: str) -> int | None:
-        """Of the matrix of this name, if it is one to quantise."""
-        return None if name.endswith("wpe.weight") else 1 if name.endswith(("wte.weight", "lm_head.weight")) else 0
+        return None if name.endswith("wpe.weight") else 1 if self.role(name) else 0
+
+    def build(self, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> Decoder:
+        return GPT2(self, Weights(tensors, self.prefix), front, homes)
 
 
-@dataclass
-class Affine:
-    """GPT-2 stores a matrix as (inputs, outputs), and has a bias everywhere. Packed, it is the other way round."""
+class Gains(Layer):
+    """What follows a layer norm."""
 
-    weight: Matrix
-    bias: Tensor
-
-    @staticmethod
-    def take(
-        weights: Weights, name: str, shape: tuple[int, ...], home: Home, axis: int | None = None, unit: int = 1
-    ) -> Affine:
-        packed = None if axis is None else weights.packed(f"{name}.weight", shape, home, 1 - axis, unit)
-        weight = packed or weights.take(f"{name}.weight", shape, home, axis, unit)
-        return Affine(weight, weights.take(f"{name}.bias", shape[-1:], home, 0 if axis == 1 else None, unit))
+    def __init__(self, weights: Weights, name: str, size: int, home: Home) -> None:
+        self.name = weights.prefix + name
+        self.weight, self.bias = (weights.take(f"{name}.{part}", (size,), home) for part in ("weight", "bias"))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if isinstance(self.weight, Packed):
-            return Rows(x).times(self.weight, self.bias)
         return x.linear(self.weight, self.bias)
 
-    def each(self, x: Tensor) -> list[Tensor]:
-        """The results of several that are side by side."""
-        weight, parts = self.weight, range(len(self.bias))
-        if isinstance(weight, Packed) and (product := Rows(x).times_packed(weight)) is not None:
-            return [product.unflatten(-1, (len(parts), -1))[..., part, :] + self.bias[part] for part in parts]
-        return [x.linear(weight[n].T if isinstance(weight, Packed) else weight[:, n], self.bias[n]) for n in parts]
+    def stored(self) -> Iterator[tuple[str, Matrix]]:
+        yield f"{self.name}.weight", self.weight
+        yield f"{self.name}.bias", self.bias
 
 
-class GPT2Block:
+class Affine(Projection):
+    """GPT-2 stores a matrix as (inputs, outputs), and has a bias everywhere. Packed, it is the other way round."""
+
+    is_transposed = True
+
+    def __init__(self, weights: Weights, name: str, shape: tuple[int, int], home: Home, axis: int, unit: int) -> None:
+        super().__init__(weights.prefix + name, shape, home, axis, unit)
+        packed = weights.packed(f"{name}.weight", shape[::-1], home, axis, unit)
+        self.weight = packed or weights.take(f"{name}.weight", shape[::-1], home, 1 - axis, unit)
+        self.bias = weights.take(f"{name}.bias", shape[:1], home, None if axis else 0, unit)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows, weight = Rows(x), self.weight
+        product = rows.times(weight, self.bias) if isinstance(weight, Packed) else x.linear(weight, self.bias)
+        return self.adapted(product, rows)
+
+    def stored(self) -> Iterator[tuple[str, Matrix]]:
+        yield f"{self.name}.weight", self.weight
+        yield f"{self.name}.bias", self.bias
+
+
+class QueryKeyValue(Projection):
+    """Three matrices that are stored side by side. With an axis for that, each can be split by heads."""
+
+    is_transposed = True
+
+    def __init__(self, weights: Weights, name: str, width: int, home: Home, head: int) -> None:
+        super().__init__(weights.prefix + name, (3 * width, width), home)
+        merged = f"{name}.weight", (width, 3 * width)
+        packed = weights.packed(*merged, home, 1, head, stacked=(3, width))
+        self.weight = packed or place(weights.find(*merged).reshape(width, 3, width), home, 2, head)
+        self.bias = place(weights.find(f"{name}.bias", (3 * width,)).reshape(3, width), home, 1, head)
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        rows, weight, parts = Rows(x), self.weight, range(3)
+        if isinstance(weight, Packed) and (product := rows.times_packed(weight)) is not None:
+            each = [product.unflatten(-1, (3, -1))[..., n, :] + self.bias[n] for n in parts]
+        else:
+            each = [x.linear(weight[n].T if isinstance(weight, Packed) else weight[:, n], self.bias[n]) for n in parts]
+        return [self.adapted(each[n], rows, n * self.inputs) for n in parts]
+
+    def stored(self) -> Iterator[tuple[str, Matrix]]:
+        weight = self.weight.unpack().permute(2, 0, 1) if isinstance(self.weight, Packed) else self.weight
+        yield f"{self.name}.weight", gathered(weight).flatten(1)
+        yield f"{self.name}.bias", gathered(self.bias).flatten()
+
+
+class GPT2Block(Layer):
     def __init__(self, config: Config, weights: Weights, layer: int, home: Home) -> None:
         name, width, inner = f"h.{layer}", config.n_embd, config.n_inner or 4 * config.n_embd
         head, lanes = width // config.n_head, math.gcd(inner, BLOCK)
@@ -96,17 +132,12 @@ class GPT2Block:
         # Attention itself divides by the root of the head's size.
         self.query_gain = 1.0 if config.scale_attn_weights else math.sqrt(head)
         self.query_gain /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        self.attention_norm = Affine.take(weights, f"{name}.ln_1", (width,), home)
-        # Queries, keys and values are stored side by side. With an axis for that, each can be split by heads.
-        merged = f"{name}.attn.c_attn.weight", (width, 3 * width)
-        packed = weights.packed(*merged, home, 1, head, stacked=(3, width))
-        weight = packed or place(weights.find(*merged).reshape(width, 3, width), home, 2, head)
-        biases = weights.find(f"{name}.attn.c_attn.bias", (3 * width,)).reshape(3, width)
-        self.attention = Affine(weight, place(biases, home, 1, head))
-        self.output = Affine.take(weights, f"{name}.attn.c_proj", (width, width), home, 0, head)
-        self.mlp_norm = Affine.take(weights, f"{name}.ln_2", (width,), home)
-        self.up = Affine.take(weights, f"{name}.mlp.c_fc", (width, inner), home, 1, lanes)
-        self.down = Affine.take(weights, f"{name}.mlp.c_proj", (inner, width), home, 0, lanes)
+        self.attention_norm = Gains(weights, f"{name}.ln_1", width, home)
+        self.attention = QueryKeyValue(weights, f"{name}.attn.c_attn", width, home, head)
+        self.output = Affine(weights, f"{name}.attn.c_proj", (width, width), home, 1, head)
+        self.mlp_norm = Gains(weights, f"{name}.ln_2", width, home)
+        self.up = Affine(weights, f"{name}.mlp.c_fc", (inner, width), home, 0, lanes)
+        self.down = Affine(weights, f"{name}.mlp.c_proj", (width, inner), home, 1, lanes)
 
     @property
     def device(self) -> Home:
@@ -116,25 +147,31 @@ class GPT2Block:
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor:
         config = self.config
         h = self.attention_norm(x.layernorm(eps=config.layer_norm_epsilon))
-        q, k, v = (part.unflatten(-1, (config.n_head, -1)) for part in self.attention.each(h))
+        q, k, v = (part.unflatten(-1, (config.n_head, -1)) for part in self.attention(h))
         x = x + self.output(attend(q if self.query_gain == 1 else q * self.query_gain, k, v, start, cache))
         h = self.up(self.mlp_norm(x.layernorm(eps=config.layer_norm_epsilon)))
         return x + self.down(h.gelu("none" if config.activation_function == "gelu" else "tanh"))
 
 
 class GPT2(Decoder):
-    def __init__(self, config: Config, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> None:
-        weights, table = Weights(tensors, "transformer."), (config.vocab_size, config.n_embd)
+    def __init__(self, config: Config, weights: Weights, front: Home, homes: Sequence[Home]) -> None:
         self.vocabulary, self.context, self.heads = config.vocab_size, config.context, config.n_head
         self.cache_shape = config.n_head, config.n_embd // config.n_head
         self.eps = config.layer_norm_epsilon
-        self.embedding, self.head = weights.tables("wte.weight", table, front, config.tie_word_embeddings)
+        self.take_tables(weights, config.embedding, config.n_embd, front, config.tie_word_embeddings)
         self.positions = weights.take("wpe.weight", (config.n_positions, config.n_embd), front)
         self.blocks = [GPT2Block(config, weights, number, home) for number, home in enumerate(homes)]
-        self.norm = Affine.take(weights, "ln_f", (config.n_embd,), front)
+        self.norm = Gains(weights, "ln_f", config.n_embd, front)
 
     def embed(self, tokens: Tensor, start: Size) -> Tensor:
         return self.embedding[tokens].float() + self.positions.narrow(0, start, tokens.shape[1])
 
     def logits(self, x: Tensor) -> Tensor:
-        return Rows(self.norm(x.layernorm(eps=self.eps))).times(self.head)
+        return self.project(Rows(self.norm(x.layernorm(eps=self.eps))))
+
+    def stored(self) -> Iterator[tuple[str, Matrix]]:
+        yield from super().stored()
+        yield f"{Config.prefix}wpe.weight", self.positions
+
+
+FAMILIES = {"gpt2": Config}

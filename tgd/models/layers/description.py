@@ -1,29 +1,31 @@
-"""The config.json of the Llama family, in its old and new spellings, with the meaning that transformers gives it."""
+"""The config.json of a model that is built like Llama, with the meaning that transformers gives it.
+
+A family overrides the defaults, traits and methods in which it differs.
+"""
 
 from __future__ import annotations
 
 import warnings
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
-from msgspec import Struct
+from tgd.client.tensor import Tensor
+from tgd.models.decoder import Decoder
+from tgd.models.layers.family import Family
+from tgd.models.layers.rope import Rope
+from tgd.models.layers.transformer import Transformer
+from tgd.models.weights import Count, Home, Weights, read_config, unusable
 
-from tgd.models.families.rope import Rope
-from tgd.models.weights import Count, read_config, unusable
-
-_QWEN = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768, "sliding_window": 4096}
-_MISTRAL = {"intermediate_size": 14336, "max_position_embeddings": 131072, "sliding_window": 4096}
-# What an absent key means for each model_type, where that is not what it means for Llama.
-FAMILIES: dict[str, dict[str, int]] = {
-    "llama": {},
-    "mistral": _MISTRAL,
-    "ministral": _MISTRAL,
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
+Activation: TypeAlias = Literal["silu", "swish"]
+LayerType: TypeAlias = Literal["full_attention", "attention", "sliding_attention"]
 
 
-class Config(Struct):
-    model_type: str
+class Description(Family, kw_only=True):
+    prefix = "model."
+    embedding = "embed_tokens.weight"
+    usual_key_heads: ClassVar[int | None] = None  # in a config without num_key_value_heads
+    has_head_norms: ClassVar[bool] = False  # on each head of queries and keys
+
     vocab_size: Count = 32000
     hidden_size: Count = 4096
     intermediate_size: Count = 11008
@@ -33,14 +35,9 @@ class Config(Struct):
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
     rms_norm_eps: float = 1e-6
-    hidden_act: Literal["silu", "swish"] = "silu"
-    tie_word_embeddings: bool = False
-    attention_bias: bool | None = False
-    mlp_bias: bool | None = False
+    hidden_act: Activation = "silu"
     sliding_window: int | None = None
-    use_sliding_window: bool | None = False  # Qwen's
-    max_window_layers: int = 28  # Qwen's: so many come first, and have no window
-    layer_types: list[Literal["full_attention", "attention", "sliding_attention"]] | None = None
+    layer_types: list[LayerType] | None = None
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None  # its older name, which wins
     # These are also found among the RoPE parameters.
@@ -48,11 +45,11 @@ class Config(Struct):
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Count | None = None
 
-    @staticmethod
-    def read(settings: dict[str, Any]) -> Config:
-        config = read_config(FAMILIES[settings["model_type"]] | settings, Config)
-        if "num_key_value_heads" not in settings and config.model_type != "llama":
-            config.num_key_value_heads = min(config.num_attention_heads, 32 if config.is_qwen else 8)
+    @classmethod
+    def read(cls, settings: dict[str, Any]) -> Self:
+        config = read_config(settings, cls)
+        if "num_key_value_heads" not in settings and cls.usual_key_heads:
+            config.num_key_value_heads = min(config.num_attention_heads, cls.usual_key_heads)
         if config.num_attention_heads % config.shared_heads or config.head_size % 2:
             raise unusable("its heads do not divide evenly")
         if config.layer_types is not None and len(config.layer_types) != config.layers:
@@ -66,6 +63,9 @@ class Config(Struct):
             )
         return config
 
+    def build(self, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> Decoder:
+        return Transformer(self, Weights(tensors, self.prefix), front, homes)
+
     @property
     def layers(self) -> int:
         return self.num_hidden_layers
@@ -76,10 +76,6 @@ class Config(Struct):
         stretched = int(rope.factor * rope.original_max_position_embeddings) if rope.rope_type == "yarn" else 0
         return max(self.max_position_embeddings, stretched)
 
-    def inputs_axis(self, name: str) -> int | None:
-        """Of the matrix of this name, if it is one to quantise."""
-        return 1
-
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
@@ -88,30 +84,21 @@ class Config(Struct):
     def shared_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
-    @property
-    def is_qwen(self) -> bool:
-        return self.model_type.startswith("qwen")
-
     def has_bias(self, part: str) -> bool:
         """For a part such as `self_attn.q_proj`. A bias that is stored for any other is not used."""
-        if part.startswith("mlp."):
-            return self.model_type == "llama" and bool(self.mlp_bias)
-        if self.model_type == "qwen2":
-            return part != "self_attn.o_proj"
-        return self.model_type in ("llama", "qwen3") and bool(self.attention_bias)
+        return False
+
+    def slides(self, layer: int) -> bool:
+        """Whether this layer has a window, in a config without layer_types."""
+        return self.sliding_window is not None
 
     def window(self, layer: int) -> int | None:
         """How many positions this layer looks at, if not all."""
-        size = None if self.is_qwen and not self.use_sliding_window else self.sliding_window
-        if self.layer_types is not None:
-            slides = self.layer_types[layer] == "sliding_attention"
-        else:
-            slides = size is not None and (layer >= self.max_window_layers or not self.is_qwen)
-        if self.model_type == "llama" or not slides:
+        if not (self.layer_types[layer] == "sliding_attention" if self.layer_types else self.slides(layer)):
             return None
-        if size is None or size < 1:
-            raise unusable(f"layer_types has sliding_attention, and the sliding_window in use is {size}")
-        return size
+        if self.sliding_window is None or self.sliding_window < 1:
+            raise unusable(f"it has sliding_attention, and the sliding_window in use is {self.sliding_window}")
+        return self.sliding_window
 
     @property
     def rope(self) -> Rope:
