@@ -129,6 +129,6 @@ def test_settings_that_are_not_followed_are_named(folder):
         write(folder, {"tokenizer_config.json": {"chat_template": "a", key: True}})
         with pytest.raises(tgd.FormatError, match=key):
             tgd.models.load_tokenizer(folder).encode("a", as_chat=True)
-    write(folder, {"tokenizer_config.json": {"tokenizer_class": "GemmaTokenizer"}})
-    with pytest.warns(UserWarning, match="GemmaTokenizer"):
+    write(folder, {"tokenizer_config.json": {"tokenizer_class": "T5Tokenizer"}})
+    with pytest.warns(UserWarning, match="T5Tokenizer"):
         tgd.models.load_tokenizer(folder)

@@ -58,10 +58,11 @@ def generate(
     with opening(hosts, local, timeout) as opened:
         from tgd.client.kernels import tuning
         from tgd.client.tensor import Tensor
+        from tgd.models.families import read_family
         from tgd.models.generation import Generator, Sampling, check_prompt
-        from tgd.models.hub import ModelFiles
-        from tgd.models.loading import load, read_model_config
+        from tgd.models.loading import load
         from tgd.models.penalties import GenerationConfig
+        from tgd.models.sources import open_source
         from tgd.models.text.tokenizer import Tokenizer
 
         # All that can be refused without a cluster is, before anything large is downloaded or sent.
@@ -73,11 +74,11 @@ def generate(
         if layers is not None and not all(count.strip().isdecimal() for count in layers.split(",")):
             raise ValueError(f"--layers takes a number for each device, as in 10,20; not {layers!r}")
         counts = None if layers is None else [int(count) for count in layers.split(",")]
-        files = ModelFiles(model)
-        config = read_model_config(files)
-        generation_config = {} if no_generation_config else files.generation_config()
+        source = open_source(model)
+        config = read_family(source.config(), source.name)
+        generation_config = {} if no_generation_config else source.generation_config()
         GenerationConfig.read(generation_config, config.vocab_size, bool(temperature))
-        tokenizer = Tokenizer(files)
+        tokenizer = Tokenizer(source)
         if prompt == "-":
             prompt = _standard_input(config.context)
         ids, stop = tokenizer.encode(prompt, chat), tokenizer.stop_tokens()
@@ -87,7 +88,7 @@ def generate(
             bars.report("reaching the hosts")
             cluster = opened()
         _tell_of_unused_hosts(cluster)
-        files.weights()
+        source.download()
         weight_bytes = 0
         used: set[Device] = set()
 
@@ -101,7 +102,7 @@ def generate(
         with Bars() as bars:
             bars.report("reading the model's files")
             loaded = load(
-                files,
+                source,
                 split=split,
                 layers=counts,
                 quantize=quantize,

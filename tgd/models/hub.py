@@ -29,7 +29,9 @@ class ModelFiles:
         folder = Path(self.name).expanduser()
         if folder.is_file():
             refuse_pickle(folder)
-            raise FormatError(f"{self.name} is a file: give the folder that holds the model's config.json")
+            raise FormatError(
+                f"{self.name} is a file, and not GGUF: give the folder that holds the model's config.json"
+            )
         self._folder = folder if self.name and folder.is_dir() else None
         if self._folder is None and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
             raise FormatError(f"{self.name!r} is neither a folder nor the name of a model on the Hugging Face Hub")
@@ -50,7 +52,7 @@ class ModelFiles:
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
-            raise self._lacks(filename)
+            raise self.lacks(filename)
         return path
 
     def text(self, filename: str) -> str:
@@ -72,9 +74,25 @@ class ModelFiles:
             raise FormatError(f"{path} is damaged: it is not a JSON object")
         return contents
 
-    def generation_config(self) -> dict[str, Any]:
-        """Older models keep these settings in config.json."""
-        return self.settings("generation_config.json" if self.find("generation_config.json") else "config.json")
+    def listing(self) -> list[str]:
+        """The names of its files, with those in its subfolders."""
+        return names_in(self._folder) if self._folder else self._listing
+
+    def copies(self) -> list[Path]:
+        """The folders on this machine that hold some of its files, the newest first."""
+        if self._folder:
+            return [self._folder]
+        from huggingface_hub import constants
+
+        revisions = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}").glob("snapshots/*")
+        return sorted(revisions, key=lambda folder: -folder.stat().st_mtime)
+
+    def lacks(self, what: str) -> FormatError:
+        if self._unreachable:
+            return FormatError(
+                f"{what} of {self.name} is not downloaded, and the Hub is out of reach: {self._unreachable}"
+            )
+        return FormatError(f"{self.name} has no {what}")
 
     def weights(self) -> Path:
         """The one file, or the index of the shards, with all of them at hand."""
@@ -97,12 +115,12 @@ class ModelFiles:
             return self.require(named)
         if path := self.find(_WEIGHTS) or self.find(_INDEX):
             return path
-        if pickled := set(_PICKLED).intersection(os.listdir(self._folder) if self._folder else self._listing):
+        if pickled := set(_PICKLED).intersection(self.listing()):
             raise FormatError(
                 f"{self.name} has no {_WEIGHTS}, only {min(pickled)}. tgd does not read PyTorch's pickles: "
                 "load the model in transformers, and call save_pretrained"
             )
-        raise self._lacks(f"{_WEIGHTS} (whole or in shards)")
+        raise self.lacks(f"{_WEIGHTS} (whole or in shards)")
 
     @cached_property
     def _listing(self) -> list[str]:
@@ -127,12 +145,11 @@ class ModelFiles:
                 listings.put(config, "\n".join(names).encode())
         return names
 
-    def _lacks(self, what: str) -> FormatError:
-        if self._unreachable:
-            return FormatError(
-                f"{what} of {self.name} is not downloaded, and the Hub is out of reach: {self._unreachable}"
-            )
-        return FormatError(f"{self.name} has no {what}")
+
+def names_in(folder: Path) -> list[str]:
+    """Of the files in a folder and in its own subfolders."""
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def _ask_for_listing(name: str) -> list[str]:

@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 
-from tgd.client import files
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.tensor import Tensor
 from tgd.models.decoder import Decoder
-from tgd.models.families import Family, read_family
+from tgd.models.families import read_family
 from tgd.models.formats import FORMATS
 from tgd.models.generation import cache_capacity
-from tgd.models.hub import ModelFiles
 from tgd.models.placement import bytes_by_device, check_fit, pick_front, share_out
 from tgd.models.progress import Progress, Report, silent
-from tgd.models.quantizing import quantized
-from tgd.models.stored_weights import stored_in
+from tgd.models.sources import ModelName, open_source
 from tgd.nn.state import get_parameters, repack
 
 
-def read_model_config(model: ModelFiles) -> Family:
-    return read_family(model.settings("config.json", is_required=True), model.name)
-
-
 def load(
-    name: str | os.PathLike[str] | ModelFiles,
+    name: ModelName,
     devices: Sequence[Device] | None = None,
     *,
     split: str = "pipeline",
@@ -43,8 +35,8 @@ def load(
     Weights stream from the file, and keep their stored width unless `quantize` is "q8_0" or "q4_0".
     `progress` follows the bytes that are sent, and `report` those that are quantised or checked before that.
     """
-    source = name if isinstance(name, ModelFiles) else ModelFiles(name)
-    config = read_model_config(source)
+    source = open_source(name)
+    config = read_family(source.config(), source.name)
     group = tuple(devices or Cluster.of(default_device()).devices)
     if split not in ("pipeline", "tensor") or (layers is not None and split != "pipeline"):
         raise ValueError(
@@ -54,12 +46,8 @@ def load(
         raise ValueError(f"layers {list(layers)} do not share {config.layers} out over {len(group)} devices")
     if quantize is not None and quantize not in FORMATS:
         raise ValueError(f"weights are quantised to {' or '.join(FORMATS)}, not to {quantize!r}")
-    tensors, capacity = files.load(source.weights(), group[0]), cache_capacity(positions, config.context)
+    tensors, capacity = source.tensors(config, group[0], quantize, report), cache_capacity(positions, config.context)
     generation_config = source.generation_config()
-    if config.tie_word_embeddings and "head" in map(config.role, tensors):
-        config.tie_word_embeddings = not _has_own_head(source, config)
-    if quantize:
-        tensors |= files.load(quantized(source.shards(), quantize, config.inputs_axis, report), group[0])
 
     if split == "tensor" and len(group) > 1:
         model = config.build(tensors, group, [group] * config.layers)
@@ -73,12 +61,6 @@ def load(
     repack(model)
     model.generation_config = generation_config
     return model
-
-
-def _has_own_head(source: ModelFiles, config: Family) -> bool:
-    """Fine-tuning can part the output layer from the embedding, and leave the config saying that they are tied."""
-    stored = {config.role(each.name): each for each in stored_in(source.shards())}
-    return "embedding" in stored and not stored["embedding"].equals(stored["head"])
 
 
 def _send(weights: list[Tensor], progress: Progress) -> None:

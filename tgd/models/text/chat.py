@@ -13,14 +13,14 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tgd.models.hub import ModelFiles
+from tgd.models.sources import Source
 from tgd.runtime.errors import FormatError
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # one field, as different models and servers name it
 
 
 def render(
-    model: ModelFiles,
+    model: Source,
     special_tokens: Mapping[str, str],
     messages: Sequence[Mapping[str, Any]],
     tools: Sequence[Mapping[str, Any]] | None,
@@ -31,9 +31,10 @@ def render(
     conversation = [_message(message) for message in messages]
     if tools is not None and not all(isinstance(tool, Mapping) for tool in tools):
         raise TypeError("tools is a list with a dict for each tool, which holds its JSON schema")
-    source = _source(model, ("default",) if tools is None else ("tool_use", "default"))
+    if not (template := model.chat_template(("default",) if tools is None else ("tool_use", "default"))):
+        raise FormatError(f"{model.name} has no chat template: give it plain text, without --chat or as_chat")
     try:
-        return _compiled(source).render(
+        return _compiled(template).render(
             special_tokens,
             messages=conversation,
             tools=None if tools is None else list(map(dict, tools)),
@@ -51,24 +52,6 @@ def _message(given: object) -> dict[str, Any]:
     if thoughts := [message[key] for key in _REASONING if key in message]:
         return {"thinking": thoughts[0]} | message | {"reasoning_content": thoughts[0]}
     return message
-
-
-def _source(model: ModelFiles, names: Sequence[str]) -> str:
-    """The first template that has one of these names. Any in files replace all of those in tokenizer_config.json."""
-    settings = model.settings("tokenizer_config.json")
-    if settings.get("sanitize_control_tokens"):
-        raise FormatError(f"tokenizer_config.json of {model.name} sets sanitize_control_tokens, which tgd cannot do")
-    filenames = *(f"additional_chat_templates/{name}.jinja" for name in names), "chat_template.jinja"
-    filename = next(filter(model.find, filenames), None)
-    templates = model.text(filename) if filename else settings.get("chat_template")
-    if isinstance(templates, list):
-        templates = {each.get("name"): each.get("template") for each in templates if isinstance(each, dict)}
-    template = next(filter(None, map(templates.get, names)), None) if isinstance(templates, dict) else templates
-    if filename and not template:
-        raise FormatError(f"{filename} of {model.name} is empty")
-    if not template or not isinstance(template, str):
-        raise FormatError(f"{model.name} has no chat template: give it plain text, without --chat or as_chat")
-    return template
 
 
 @functools.lru_cache(maxsize=8)

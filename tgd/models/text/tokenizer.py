@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-import logging
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tokenizers.models import BPE
-
-from tgd.models.hub import ModelFiles
-from tgd.models.text.building import build_tokenizer
-from tgd.runtime.errors import FormatError
-
-log = logging.getLogger("tgd")
+from tgd.models.sources import ModelName, open_source
 
 _NEEDLESS_SPACE = re.compile(r" (')[ ]| ([.?!,]|n't|'m|'s|'ve|'re)")
-_TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
 class Tokenizer:
-    def __init__(self, model: ModelFiles) -> None:
-        self._model = model
-        self._tokenizer, self._special_tokens = build_tokenizer(model)
-        config = model.settings("tokenizer_config.json")
-        may_tidy = config.get(_TIDY_BPE) or not isinstance(self._tokenizer.model, BPE)
-        self._tidies_spaces = bool(may_tidy and config.get("clean_up_tokenization_spaces"))
+    def __init__(self, model: ModelName) -> None:
+        self._source = open_source(model)
+        self._vocabulary = self._source.vocabulary()
 
     def encode(
         self,
@@ -45,51 +33,36 @@ class Tokenizer:
             from tgd.models.text.chat import render  # Jinja is slow to import, and often not needed
 
             messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
-            text = render(self._model, self._special_tokens, messages, tools)
+            text = render(self._source, self._vocabulary.special_tokens, messages, tools)
         elif tools is not None:
             raise ValueError("tools are a part of a chat: pass as_chat=True")
         try:
             str(text).encode()
         except UnicodeEncodeError:
             raise ValueError("the prompt is not valid UTF-8") from None
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=not as_chat).ids
-        return ids
+        return self._vocabulary.encode(str(text), not as_chat)
 
     def stop_tokens(self) -> set[int]:
-        given = self._model.generation_config().get("eos_token_id")
-        if given is None and (unused := self._model.settings("config.json").get("eos_token_id")) is not None:
-            log.warning(
-                "generation_config.json of %s has no eos_token_id, so as in transformers no token ends the text. "
-                'To stop at that of config.json, add it there: "eos_token_id": %s',
-                self._model.name,
-                unused,
-            )
-        ids = given if isinstance(given, list) else [] if given is None else [given]
-        if not all(isinstance(token, int) for token in ids):
-            raise FormatError(f"the generation config of {self._model.name} is damaged: eos_token_id is {given}")
-        return set(ids)
+        return self._source.stop_tokens()
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of the tokens, in pieces as they come. A character that spans tokens waits for the last of them."""
         pieces = self._pieces(prompt, tokens)
-        return _tidied(pieces) if self._tidies_spaces else pieces
+        return _tidied(pieces) if self._vocabulary.tidies_spaces else pieces
 
     def _pieces(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         # How a token is spelled can depend on those before it, so the last piece is decoded again along with it.
-        before, unshown = list(prompt), []
-        shown = text = self._decode(before)
+        decode, before, unshown = self._vocabulary.decode, list(prompt), []
+        shown = text = decode(before)
         for token in tokens:
             unshown.append(token)
-            text = self._decode(before + unshown)
+            text = decode(before + unshown)
             if len(text) > len(shown) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield text[len(shown) :]
                 before, unshown = unshown, []
-                shown = text = self._decode(before)
+                shown = text = decode(before)
         if len(text) > len(shown):
             yield text[len(shown) :]
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids))
 
 
 def _tidied(pieces: Iterable[str]) -> Iterator[str]:
@@ -104,6 +77,6 @@ def _tidied(pieces: Iterable[str]) -> Iterator[str]:
         yield _NEEDLESS_SPACE.sub(r"\1\2", held)
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
-    """That of a model, by its Hugging Face name or its folder."""
-    return Tokenizer(ModelFiles(name))
+def load_tokenizer(name: ModelName) -> Tokenizer:
+    """That of a model, by any name that `load` takes."""
+    return Tokenizer(name)

@@ -14,15 +14,18 @@ import msgspec
 import tokenizers
 from msgspec import Raw, Struct
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
 
 from tgd.models.hub import ModelFiles
-from tgd.models.text.special_tokens import SpecialTokens, TokenDefinition
+from tgd.models.sources.folder.special_tokens import SpecialTokens, TokenDefinition
+from tgd.models.sources.interface import Vocabulary
 from tgd.runtime.errors import FormatError
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _END = "<|endoftext|>"
+_TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
 class _File(Struct):
@@ -59,22 +62,35 @@ def _as_llama(tokenizer: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
     tokenizer.decoder = decoders.Sequence(steps)
 
 
+def _as_gemma(tokenizer: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    model = tokenizer.model
+    model.byte_fallback, model.fuse_unk, model.unk_token = True, True, "<unk>"
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+
+
 class _Class(NamedTuple):
     set_up: Callable[[tokenizers.Tokenizer, dict[str, Any]], None]
     special_tokens: dict[str, str]
 
 
 _CLASSES = {
+    "GemmaTokenizer": _Class(
+        _as_gemma, {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")}
+    ),
     "GPT2Tokenizer": _Class(_as_gpt2, {"bos_token": _END, "eos_token": _END, "unk_token": _END}),
     "LlamaTokenizer": _Class(_as_llama, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
     "Qwen2Tokenizer": _Class(_as_qwen2, {"eos_token": _END, "unk_token": _END, "pad_token": _END}),
 }
 _PLAIN = ("", "TokenizersBackend", "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")  # all in the JSON
-_BY_MODEL_TYPE = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
+_BY_MODEL_TYPE = {
+    "gpt2": "GPT2Tokenizer",
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+}
 
 
-def build_tokenizer(model: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """And its special tokens, by names such as "bos_token"."""
+def read_vocabulary(model: ModelFiles) -> Vocabulary:
     config, text = model.settings("tokenizer_config.json"), model.text("tokenizer.json")
     name = _class_name(model, config, text)
     try:
@@ -106,7 +122,13 @@ def build_tokenizer(model: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, 
     tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return tokenizer, {role: token.content for role, token in specials.named.items()}
+    may_tidy = config.get(_TIDY_BPE) or not isinstance(tokenizer.model, BPE)
+    return Vocabulary(
+        lambda text, is_framed: tokenizer.encode(text, add_special_tokens=is_framed).ids,
+        tokenizer.decode,
+        {role: token.content for role, token in specials.named.items()},
+        bool(may_tidy and config.get("clean_up_tokenization_spaces")),
+    )
 
 
 def _class_name(model: ModelFiles, config: dict[str, Any], text: str) -> str:
@@ -116,7 +138,9 @@ def _class_name(model: ModelFiles, config: dict[str, Any], text: str) -> str:
     named = str(config.get("tokenizer_class") or settings.get("tokenizer_class") or "").removesuffix("Fast")
     if not named or model_type == "qwen2":
         return _BY_MODEL_TYPE.get(model_type, "")
-    if model_type in ("mistral", "ministral") or (named == "LlamaTokenizer" and '"ByteLevel"' in text):
+    if model_type in ("mistral", "ministral", "mixtral", "phi3") or (
+        named == "LlamaTokenizer" and '"ByteLevel"' in text
+    ):
         return ""
     return named
 
