@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors
@@ -43,7 +43,11 @@ _TYPES = {
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
-class _OpenFile:
+class Readable(Protocol):
+    def read(self, offset: int, size: int) -> bytes: ...
+
+
+class OpenFile:
     """Held open, so that its tensors outlive a rename or a delete. It is read, not mapped, to keep memory small."""
 
     def __init__(self, path: Path) -> None:
@@ -64,8 +68,8 @@ class _OpenFile:
 
 
 @dataclass(frozen=True, eq=False)
-class _Extent:
-    file: _OpenFile
+class Extent:
+    file: Readable
     offset: int
     size: int
 
@@ -98,7 +102,7 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str
     path = Path(path)
     if path.name.endswith(".index.json"):
         return _load_shards(path, device)
-    file = _OpenFile(path)
+    file = OpenFile(path)
     try:
         with safetensors.safe_open(path, "numpy"):
             pass  # it checks the header against the file, but does not tell where each tensor lies
@@ -114,7 +118,7 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str
         if entry["dtype"] not in _TYPES:
             raise FormatError(f"{path} holds {name!r} as {entry['dtype']}, a type that tgd does not have")
         begin, end = entry["data_offsets"]
-        extent = _Extent(file, start + begin, end - begin)
+        extent = Extent(file, start + begin, end - begin)
         tensors[name] = Tensor(stored(extent, tuple(entry["shape"]), _TYPES[entry["dtype"]], home))
     return tensors
 

@@ -46,6 +46,7 @@ class Op(IntEnum):
     BITCAST = auto()
     MATH = auto()  # one or two floats; the name of a function of C's math library
     DOT = auto()  # pairs of int32, each of four bytes; Bytes: the sum of the products of their bytes
+    LOOKUP = auto()  # an int32 of four bytes from 0 to 15; 16 numbers of a byte: each byte's entry in that table
     THREEFRY = auto()  # key, counter: 64 random bits
 
     # Tensors.
@@ -129,6 +130,8 @@ class Bytes(Enum):
     """What the first of each pair in a DOT holds. The second holds -127 to 127."""
 
     NIBBLES = auto()  # 0 to 15
+    FIVE_BITS = auto()  # 0 to 31
+    SIX_BITS = auto()  # 0 to 63
     SIGNED = auto()
 
     def __repr__(self) -> str:

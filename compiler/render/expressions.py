@@ -131,6 +131,9 @@ class ExpressionPrinter:
     def dot(self, node: UOp, operands: Sequence[str]) -> str:
         raise NotImplementedError("the dialect's rules have to rewrite a DOT")
 
+    def lookup(self, node: UOp, word: str) -> str:
+        raise NotImplementedError("the dialect's rules have to rewrite a LOOKUP")
+
     def interleave(self, node: UOp, operands: Sequence[str]) -> str:
         lanes = lanes_of(node)
         picks = [self.lanes(operands[n % 2], node, node.arg * lanes // 2 + n // 2, 1) for n in range(lanes)]
@@ -153,6 +156,8 @@ class ExpressionPrinter:
                 return self.function(node.arg, node.dtype, lanes, operands)
             case Op.DOT:
                 return self.dot(node, operands)
+            case Op.LOOKUP:
+                return self.lookup(node, operands[0])
             case Op.INTERLEAVE:
                 return self.interleave(node, operands)
             case Op.SHUFFLE:

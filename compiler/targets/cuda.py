@@ -1,5 +1,6 @@
 """CUDA C, for the CUDA back end and `tgd.export_cuda`. It needs no header."""
 
+import struct
 from collections.abc import Sequence
 
 from tgd.compiler.ir.ops import Op
@@ -10,6 +11,12 @@ from tgd.compiler.render.expressions import ExpressionPrinter
 from tgd.compiler.rewrite import PatternMatcher, UPat, rule
 from tgd.runtime.devices import CUDA_C, Target
 
+# An instruction picks four of eight bytes, by the nibbles of a number. A third one picks from the table's halves.
+_LOOKUP = """static __device__ int lookup(uint x, uint a, uint b, uint c, uint d) {
+  uint nibbles = __byte_perm(x | x >> 4, 0, 0x4420), low = nibbles & 0x7777;
+  return __byte_perm(__byte_perm(a, b, low), __byte_perm(c, d, low), 0x3210 | (nibbles & 0x8888) >> 1);
+}"""
+
 
 class _CudaExpressionPrinter(ExpressionPrinter):
     def dot(self, node: UOp, operands: Sequence[str]) -> str:
@@ -17,6 +24,11 @@ class _CudaExpressionPrinter(ExpressionPrinter):
         for left, right in zip(operands[::2], operands[1::2]):
             total = f"__dp4a({left}, {right}, {total})"
         return total
+
+    def lookup(self, node: UOp, word: str) -> str:
+        self.helpers[_LOOKUP] = None
+        words = struct.unpack("<4I", bytes(entry % 256 for entry in node.arg))
+        return f"lookup({word}, {', '.join(f'{each}u' for each in words)})"
 
 
 @rule(UPat(Op.DOT, name="dot"))

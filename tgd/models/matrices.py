@@ -1,90 +1,25 @@
-"""Matrices of quantised blocks, and products with matrices of either kind."""
+"""Products with matrices of floats or of quantised blocks."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Home
-from tgd.compiler.ir.uop import Shape, UOp
 from tgd.compiler.kernel.matmuls import FEW_ROWS, LEAST_TERMS, library_types
-from tgd.compiler.schedule.structure import storage_of
-from tgd.compiler.sizes import capacity
-from tgd.models.formats import BLOCK, FORMATS, NIBBLE_ZERO, pack
+from tgd.compiler.sizes import capacity, product
+from tgd.models.formats import BLOCK, FORMATS, pack
 from tgd.models.kernels.activations import Rounded, rounded
-from tgd.models.kernels.panels import Panels
+from tgd.models.kernels.products import Choice, times_floats
 from tgd.models.kernels.writing import kernel_target
-from tgd.nn.state import Repacked
+from tgd.models.packed import Packed
 from tgd.runtime import dtypes
+from tgd.runtime.devices import Target
 from tgd.runtime.dtypes import DType
 
 __all__ = ["BLOCK", "FORMATS", "Matrix", "Packed", "Rows", "pack"]
-
-
-@dataclass
-class Packed(Repacked):
-    """A matrix of (outputs, inputs), or a stack of them. It is unpacked by the kernel that uses it.
-
-    Once it is repacked, its scales and codes are views of the panels. If either is changed, the panels go.
-    """
-
-    scales: Tensor
-    codes: Tensor
-
-    def __post_init__(self) -> None:
-        # These are noted, since a captured function that looked at a view would have it computed.
-        self.shape: Shape = *self.codes.shape[:-2], self.codes.shape[-2] * BLOCK
-        self._code_type = self.codes.dtype
-        self._panels: Panels | None = None
-        self._views: list[tuple[Tensor, UOp]] = []
-
-    @property
-    def panels(self) -> Panels | None:
-        is_same = all(tensor is known for tensor, (known, _) in zip((self.scales, self.codes), self._views))
-        return self._panels if is_same else None
-
-    @property
-    def device(self) -> Any:
-        return (self.panels.words if self.panels else self.codes).device
-
-    @property
-    def T(self) -> Tensor:
-        return self.unpack().T
-
-    def __getitem__(self, rows: Tensor | int) -> Tensor:
-        return _unpacked(*(part[rows] for part in self._parts()))
-
-    def unpack(self) -> Tensor:
-        return _unpacked(*self._parts())
-
-    def state(self) -> dict[str, Tensor]:
-        return {"scales": self.scales, "codes": self.codes}
-
-    def repack(self) -> None:
-        if self.panels or not (target := kernel_target(self.codes, self.scales)):
-            return
-        self._views, self._code_type = [], self.codes.dtype
-        self._panels = Panels.of(self.scales, self.codes, target.lanes)
-        views = zip((self.scales, self.codes), self._parts())
-        self._views = [(tensor.replace(view), view.uop) for tensor, view in views]
-        self._check_views()
-
-    def _check_views(self) -> None:
-        """A function that was captured with the panels is captured again once they are gone."""
-        for tensor, view in self._views:
-            if tensor.requires_grad or storage_of(tensor.uop) is not storage_of(view):
-                self._panels, self._views = None, []
-                return
-            tensor._tell_of_change(self._check_views)
-
-    def _parts(self) -> tuple[Tensor, Tensor]:
-        if self.panels is None:
-            return self.scales, self.codes
-        scales, words = (part.unflatten(0, self.shape[:-1]) for part in self.panels.by_rows())
-        return scales, words.bitcast(self._code_type)
-
 
 Matrix: TypeAlias = Tensor | Packed
 
@@ -94,22 +29,32 @@ class Rows:
 
     def __init__(self, x: Tensor, gains: Tensor | None = None, eps: float = 0.0) -> None:
         self._x, self._gains, self._eps = x, gains, eps
+        self._roundings: dict[bool, Rounded] = {}
 
     @cached_property
     def floats(self) -> Tensor:
         return self._x if self._gains is None else self._x.rmsnorm(eps=self._eps) * self._gains
 
-    @cached_property
-    def _rounded(self) -> Rounded | None:
-        target = kernel_target(self._x, *([] if self._gains is None else [self._gains]))
-        return rounded(self._x, self._gains, self._eps, target) if target else None
+    @property
+    def _inputs(self) -> list[Tensor]:
+        return [self._x] if self._gains is None else [self._x, self._gains]
+
+    def _rounded(self, target: Target, has_sums: bool) -> Rounded:
+        if has_sums not in self._roundings:
+            self._roundings[has_sums] = rounded(self._x, self._gains, self._eps, target, has_sums)
+        return self._roundings[has_sums]
+
+    def _with_gradients(self, result: Tensor, in_floats: Callable[[Tensor], Tensor]) -> Tensor:
+        """A kernel's result, with the gradients of a function of `floats` that gives nearly the same."""
+        eps = self._eps
+        return result._standing_for(lambda x, gains=None: in_floats(Rows(x, gains, eps).floats), *self._inputs)
 
     def times(self, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """For a matrix of (outputs, inputs)."""
-        product = self.times_packed(matrix) if isinstance(matrix, Packed) else self._in_halves(matrix)
-        if product is None:
+        result = self.times_packed(matrix) if isinstance(matrix, Packed) else self._in_halves(matrix)
+        if result is None:
             return self.floats.linear(matrix.T, bias)
-        return product if bias is None else product + bias
+        return result if bias is None else result + bias
 
     def _in_halves(self, matrix: Matrix) -> Tensor | None:
         """Many rows go to the tensor cores, rounded to 16 bits."""
@@ -123,16 +68,44 @@ class Rows:
 
     def times_packed(self, matrix: Packed) -> Tensor | None:
         """The product in 8 or 16 bits, with all of a stack's outputs side by side. None if it has to be in float32."""
-        if (product := self._in_halves(matrix)) is not None:
-            return product
-        if not ((panels := matrix.panels) and self._rounded):
+        if (result := self._in_halves(matrix)) is not None:
+            return result
+        if not ((panels := matrix.panels) and (target := kernel_target(*self._inputs))):
             return None
-        eps, inputs = self._eps, [self._x] if self._gains is None else [self._x, self._gains]
+        result = panels.multiply(self._rounded(target, not panels.is_fused))
+        return self._with_gradients(result, lambda x: x @ matrix.unpack().flatten(0, -2).T)
 
-        def in_floats(x: Tensor, gains: Tensor | None = None) -> Tensor:
-            return Rows(x, gains, eps).floats @ matrix.unpack().flatten(0, -2).T
+    def times_chosen(self, stack: Matrix, chosen: Tensor) -> Tensor:
+        """The products, as (..., k, outputs), with the (..., k) `chosen` of a stack of (matrices, outputs, inputs).
 
-        return panels.multiply(self._rounded)._standing_for(in_floats, *inputs)
+        The rows are (..., k, inputs), or (..., 1, inputs) for all k. A number outside the stack gives zeros, and no
+        other may be chosen twice among the k.
+        """
+        (matrices, outputs, inputs), target = map(int, stack.shape), kernel_target(*self._inputs)
+        if self._x.shape not in [(*chosen.shape[:-1], k, inputs) for k in (1, chosen.shape[-1])]:
+            raise ValueError(f"rows of {self._x.shape} do not fit a choice of {chosen.shape} from {stack.shape}")
+        if target and isinstance(stack, Tensor) and kernel_target(stack):
+            rows = self.floats.float().reshape(product(self._x.shape[:-1]), inputs)
+            result = times_floats(stack, rows, Choice.of(chosen, matrices))
+        elif target and isinstance(stack, Packed) and stack.panels and not outputs % target.lanes:
+            result = stack.panels.multiply_chosen(self._rounded(target, True), Choice.of(chosen, matrices))
+        else:
+            return _times_chosen(self.floats, stack, chosen)
+        return self._with_gradients(result.reshape(*chosen.shape, outputs), lambda x: _times_chosen(x, stack, chosen))
+
+
+def _times_chosen(x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
+    """In Tensor code, which any device runs, and which has gradients."""
+    matrices, outputs, inputs = map(int, stack.shape)
+    chosen = (chosen < 0).where(matrices, chosen)  # out of range, an index gives zeros
+    if capacity(chosen.shape) <= matrices:
+        return (stack[chosen] * x.unsqueeze(-2)).sum(-1)
+    # A copy of a matrix for each choice would be larger than the stack, so each token goes through all matrices.
+    weights, tokens = stack.unpack() if isinstance(stack, Packed) else stack, product(chosen.shape[:-1])
+    is_chosen = chosen.reshape(tokens, chosen.shape[-1]).one_hot(matrices).permute(2, 0, 1).unsqueeze(-1).bool()
+    rows = x.reshape(tokens, x.shape[-2], inputs)
+    rows = rows.squeeze(1) if x.shape[-2] == 1 else is_chosen.where(rows, 0).sum(2)
+    return is_chosen.where((rows @ weights.transpose(1, 2)).unsqueeze(2), 0).sum(0).reshape(*chosen.shape, outputs)
 
 
 def prompt_type(matrix: Matrix, home: Home) -> DType | None:
@@ -141,11 +114,3 @@ def prompt_type(matrix: Matrix, home: Home) -> DType | None:
     choices = (dtypes.bfloat16, dtypes.float16) if isinstance(matrix, Packed) else (matrix.dtype,)
     taken = (dtype for dtype in choices if all(dtype in library_types(device.info.target) for device in devices))
     return next((dtype for dtype in taken if dtype.is_half), None)
-
-
-def _unpacked(scales: Tensor, codes: Tensor) -> Tensor:
-    if codes.dtype is dtypes.int8:
-        return (codes.float() * scales.float()).flatten(-2)
-    shifts = 4 * Tensor.arange(2, dtype=dtypes.uint32, device=codes.device).unsqueeze(1)
-    nibbles = codes.cast(dtypes.uint32).unsqueeze(-2) >> shifts & 15
-    return ((nibbles.int().float() - NIBBLE_ZERO) * scales.float().unsqueeze(-1)).flatten(-3)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from blake3 import blake3
 
-from tgd.models.formats import BLOCK, FORMATS, Array, pack
+from tgd.models.formats import BLOCK, FLOAT_TYPES, FORMATS, Array, pack
 from tgd.models.progress import Report, silent
 from tgd.models.stored_weights import StoredTensor, stored_in
 from tgd.runtime import dtypes, settings
@@ -29,7 +29,6 @@ from tgd.runtime.files.disk_cache import DiskCache
 _VERSION = "1"
 _PIECE = 1 << 20  # weights, or bytes of a file
 _CHECKSUM_BYTES = 4 << 20
-_FLOATS = {"BF16": dtypes.bfloat16, "F16": dtypes.float16, "F32": dtypes.float32}
 _CHECKING = "checking the quantised weights"
 
 _Part: TypeAlias = tuple[int, bytes]  # a place in the file, and what belongs there
@@ -110,7 +109,8 @@ def _write(path: Path, parts: Iterable[_Part]) -> None:
 def _matrices(shards: list[Path], inputs_axis: Callable[[str], int | None]) -> Iterator[_Matrix]:
     for stored in stored_in(shards):
         shape, axis = stored.shape, inputs_axis(stored.name)
-        if len(shape) == 2 and stored.dtype in _FLOATS and axis is not None and all(shape) and not shape[axis] % BLOCK:
+        is_matrix = len(shape) == 2 and all(shape) and stored.dtype in FLOAT_TYPES
+        if is_matrix and axis is not None and not shape[axis] % BLOCK:
             yield _Matrix(stored, shape[1 - axis], shape[axis], axis == 0)
 
 
@@ -140,7 +140,7 @@ def _contents(
 
 
 def _pieces(matrix: _Matrix) -> Iterator[Array]:
-    dtype = _FLOATS[matrix.stored.dtype]
+    dtype = FLOAT_TYPES[matrix.stored.dtype]
 
     def read(first: int, count: int) -> Array:
         return np.frombuffer(matrix.stored.read(first * dtype.itemsize, count * dtype.itemsize), np.uint8).view(dtype)

@@ -63,6 +63,11 @@ class CExpressionPrinter(ExpressionPrinter):
         self.helpers[helper] = None
         return f"{called}({', '.join(operands)})"
 
+    def lookup(self, node: UOp, word: str) -> str:
+        called, helper = dots.lookup(self.target, lanes_of(node), node.arg)
+        self.helpers[helper] = None
+        return f"{called}({word})"
+
     def interleave(self, node: UOp, operands: Sequence[str]) -> str:
         lanes = lanes_of(node)
         picks = (node.arg * lanes // 2 + n // 2 + n % 2 * lanes for n in range(lanes))

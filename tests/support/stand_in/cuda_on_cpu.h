@@ -129,6 +129,13 @@ static int __dp4a(int a, int b, int total) {
   return total;
 }
 
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  unsigned long bytes = (unsigned long)high << 32 | low;
+  unsigned result = 0;
+  for (int n = 0; n < 4; n++) result |= (bytes >> 8 * (picks >> 4 * n & 7) & 255) << 8 * n;
+  return result;
+}
+
 #define EXPORT(name, waits) \
   extern "C" void measure_##name(long *sizes) { stand_in::measure(name, sizes); } \
   extern "C" int run_##name(void **arguments, const dim3 *sizes) { \

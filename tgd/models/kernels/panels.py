@@ -14,8 +14,9 @@ from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Bytes, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.sizes import product
-from tgd.models.formats import BLOCK
+from tgd.models.formats import BLOCK, Format
 from tgd.models.kernels.activations import Rounded
+from tgd.models.kernels.products import Choice, times_panels
 from tgd.models.kernels.writing import Ranges, as_written, at, private
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType
@@ -25,23 +26,39 @@ _LOW_NIBBLES = 0x0F0F0F0F
 
 @dataclass
 class Panels:
-    scales: Tensor  # (panels, blocks, 1, lanes)
+    format: Format
+    scales: Tensor  # (panels, blocks, scales in a block, lanes)
     words: Tensor  # (panels, blocks, words in a block, lanes)
     rows: int  # the last panel may have padding
 
     @staticmethod
-    def of(scales: Tensor, codes: Tensor, lanes: int) -> Panels:
+    def of(format: Format, scales: Tensor, codes: Tensor, lanes: int) -> Panels:
         """It takes over their memory, and rearranges that in place."""
         rows = int(product(scales.shape[:-2]))
-        return Panels(_repacked(scales, scales.dtype, lanes), _repacked(codes, dtypes.int32, lanes), rows)
+        return Panels(format, _repacked(scales, scales.dtype, lanes), _repacked(codes, dtypes.int32, lanes), rows)
 
     def by_rows(self) -> tuple[Tensor, Tensor]:
         """Views of the scales and the words, each as (rows, blocks, numbers in a block)."""
         scales, words = (part.permute(0, 3, 1, 2).flatten(0, 1)[: self.rows] for part in (self.scales, self.words))
         return scales, words
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether its product is simple enough for Tensor code, which fuses with what follows. Others need sums."""
+        return self.format.name in ("Q8_0", "Q4_0")
+
     def multiply(self, x: Rounded) -> Tensor:
-        """As (..., rows). The terms of the sum are (..., panels, lanes, blocks, words)."""
+        """As (..., rows)."""
+        padded = self._fused(x) if self.is_fused else self.multiply_chosen(x, None).reshape(*x.codes.shape[:-2], -1)
+        return padded if padded.shape[-1] == self.rows else padded.contiguous()[..., : self.rows]
+
+    def multiply_chosen(self, x: Rounded, choice: Choice | None) -> Tensor:
+        """As (the choice's rows, outputs). Each matrix of the stack has to be whole panels."""
+        rows = Rounded(*(part.reshape(product(part.shape[:-2]), *part.shape[-2:]) for part in x))
+        return times_panels(self.format, self.scales, self.words, rows, choice)
+
+    def _fused(self, x: Rounded) -> Tensor:
+        """The terms of the sum are (..., panels, lanes, blocks, words)."""
         scales, words = (part.permute(0, 3, 1, 2) for part in (self.scales, self.words))
         codes, factors = (part.reshape(*part.shape[:-2], 1, 1, *part.shape[-2:]) for part in x)
         if (count := words.shape[-1]) == BLOCK // 4:
@@ -50,8 +67,7 @@ class Panels:
             low, high = words.uop & _LOW_NIBBLES, words.uop >> 4 & _LOW_NIBBLES
             dots = _dot(Bytes.NIBBLES, low, codes[..., :count].uop, high, codes[..., count:].uop)
             sums = dots * factors[..., :1] + factors[..., 1:]
-        padded = (sums * scales.float()).sum((-2, -1)).flatten(-2)
-        return padded if padded.shape[-1] == self.rows else padded.contiguous()[..., : self.rows]
+        return (sums * scales.float()).sum((-2, -1)).flatten(-2)
 
 
 def _dot(left: Bytes, *pairs: UOp) -> Tensor:
