@@ -56,7 +56,7 @@ def test_a_piped_prompt_the_models_penalty_and_unused_hosts(model, hosts, tmp_pa
     report = json.loads(result.stdout)
     assert (report["token_ids"], report["finish_reason"]) == (expected[0, 2:].tolist(), "context")
     assert [(device["host"], device["index"]) for device in report["devices"]] == [(hosts[0].host, 0)]
-    assert "not using the added host spare." in result.stderr
+    assert "not using the added host spare." in result.stderr and "no token ends the text" in result.stderr
 
 
 def test_a_terminal_is_shown_each_wait_and_how_far_it_is(model, hosts):

@@ -1,5 +1,6 @@
 """A Generator: the model's penalties against transformers' `generate`, and callers that overlap."""
 
+import json
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,8 @@ from support.models import greedy, save_tiny_model
 
 import tgd
 from tgd.models import Generator
+from tgd.models.penalties import GenerationConfig
+from tgd.models.sampling import Sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore:Generator.*captured anew")  # as there are many, each used briefly
 
@@ -68,6 +71,29 @@ def test_a_repetition_penalty_costs_no_message(cluster, models):
     for _ in range(10):
         next(tokens)
     assert cluster.stats()["messages_sent"] - before == 10
+
+
+def test_a_repetition_penalty_has_no_host_wait_for_another(hosts, tmp_path):
+    save_tiny_model(tmp_path, num_hidden_layers=2, max_position_embeddings=160)
+    model = tgd.models.load(tmp_path, hosts[:2], layers=[1, 1])
+
+    def transfers(settings):
+        with tgd.profile(trace := tmp_path / "trace.json", summary=False):
+            list(Generator(model, settings).generate(PROMPT, 4))
+        return sum(event.get("cat") == "transfer" for event in json.loads(trace.read_text())["traceEvents"])
+
+    assert transfers({"repetition_penalty": 2.0}) == transfers({}) > 0
+
+
+def test_filters_count_only_in_sampling_where_a_top_k_of_minus_one_is_none():
+    def sampling(settings, asked):
+        return GenerationConfig.read(settings, 100, bool(asked.temperature)).sampling(asked)
+
+    assert sampling({"top_k": -1, "top_p": 0.5}, Sampling(1.0)) == Sampling(1.0, None, 0.5)
+    for key, value in {"top_k": -2, "top_p": 1.5, "min_p": "none"}.items():
+        assert sampling({key: value}, Sampling()) == Sampling()
+        with pytest.raises(tgd.FormatError, match=key):
+            sampling({key: value}, Sampling(1.0))
 
 
 def test_sampling_takes_a_temperature_and_then_the_models_filters(models):

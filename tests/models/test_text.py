@@ -124,6 +124,15 @@ def test_what_cannot_be_encoded_is_named(folder):
         tokenizer.encode("a", as_chat=True)
 
 
+def test_an_end_of_text_token_that_goes_unused_is_told_of(folder, caplog):
+    write(folder, {"config.json": {"eos_token_id": 7}})
+    assert tgd.models.load_tokenizer(folder).stop_tokens() == {7}
+    write(folder, {"generation_config.json": {"eos_token_id": [8, 9]}})
+    assert tgd.models.load_tokenizer(folder).stop_tokens() == {8, 9} and not caplog.text
+    write(folder, {"generation_config.json": {}})
+    assert tgd.models.load_tokenizer(folder).stop_tokens() == set() and '"eos_token_id": 7' in caplog.text
+
+
 def test_settings_that_are_not_followed_are_named(folder):
     for key in ("sanitize_control_tokens", "fast_tokenizer_files"):
         write(folder, {"tokenizer_config.json": {"chat_template": "a", key: True}})

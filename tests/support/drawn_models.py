@@ -103,9 +103,9 @@ def draw_tokenizer(folder, random):
         return _token(random, text).__getstate__()
 
     names = ["PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2TokenizerFast", "LlamaTokenizer", "LlamaTokenizerFast"]
-    write(
-        folder / "config.json", {"model_type": random.choice(["llama", "llama", "mistral", "qwen2", "qwen3", "gpt2"])}
-    )
+    names += ["GemmaTokenizer"]
+    kinds = ["llama", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt2", "gemma2", "phi3"]
+    write(folder / "config.json", {"model_type": random.choice(kinds)})
     flags = ("add_prefix_space", "legacy", "add_bos_token", "add_eos_token", "clean_up_tokenization_spaces")
     listed = {str(id): token.__getstate__() for id, token in tokenizer.get_added_tokens_decoder().items()}
     choices = {

@@ -28,8 +28,12 @@ _UNSUPPORTED: dict[str, object] = {
     "token_healing": False,
     **{key: [] for key in ("stop_strings", "constraints", "force_words_ids", "dola_layers")},
     "watermarking_config": None,
+    "penalty_last_n": -1,  # from GGUF
 }
-_UNSUPPORTED_IN_SAMPLING: dict[str, object] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_UNSUPPORTED_IN_SAMPLING: dict[str, object] = {
+    **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None},
+    **{"mirostat": 0, "xtc_probability": 0, "sampling_sequence": None},  # from GGUF
+}
 _FILTERS = ("top_k", "top_p", "min_p")
 _WAY_OUT = "Leave the file out with --no-generation-config, or Generator(model, generation_config={})"
 
@@ -50,8 +54,8 @@ class Penalties(NamedTuple):
 
     def note(self, token: Tensor) -> None:
         if self.seen is not None:
-            # A whole new value would make this a step of training to jit, whose hosts then wait for one another.
-            self.seen.assign(self.seen.scatter(1, token, True))
+            # With `assign`, jit would take this for a step of training, whose hosts then wait for one another.
+            self.seen[:, token[0]] = True
 
 
 class GenerationConfig(Struct, frozen=True):
