@@ -25,7 +25,7 @@ _CHARACTERS_A_TOKEN = 100  # far more than any text has
 
 
 def generate(
-    model: Annotated[str, Argument(help="A Hugging Face model's name, or a folder.")],
+    model: Annotated[str, Argument(help="A Hugging Face name, a folder, a .gguf file, or owner/repo:Q4_K_M.")],
     prompt: Annotated[str, Argument(help="The text to go on from, or - to read it from standard input.")],
     max_tokens: Annotated[int, Option(metavar="N", min=1, help="The most tokens to add.")] = 64,
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,

@@ -52,7 +52,7 @@ class ModelFiles:
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
-            raise self.lacks(filename)
+            raise self._lacks_part(filename)
         return path
 
     def text(self, filename: str) -> str:
@@ -107,6 +107,11 @@ class ModelFiles:
         names = set(map(str, shards.values())) if isinstance(shards, dict) else ()
         return [self.require(name) for name in sorted(names)]
 
+    def _lacks_part(self, what: str) -> FormatError:
+        if any(name.lower().endswith(".gguf") for name in self.listing()):
+            return self.lacks(f"{what}. To take one of its GGUF files, name the format, as in {self.name}:Q4_K_M")
+        return self.lacks(what)
+
     @cached_property
     def _weights(self) -> Path:
         if named := self.settings("config.json").get("transformers_weights"):
@@ -120,7 +125,7 @@ class ModelFiles:
                 f"{self.name} has no {_WEIGHTS}, only {min(pickled)}. tgd does not read PyTorch's pickles: "
                 "load the model in transformers, and call save_pretrained"
             )
-        raise self.lacks(f"{_WEIGHTS} (whole or in shards)")
+        raise self._lacks_part(f"{_WEIGHTS} (whole or in shards)")
 
     @cached_property
     def _listing(self) -> list[str]:

@@ -28,8 +28,9 @@ def load(
     progress: Progress | None = None,
     report: Report = silent,
 ) -> Decoder:
-    """A model by its Hugging Face name or its folder, over these devices or all of the default cluster's.
+    """A model over these devices, or all of the default cluster's.
 
+    The `name` is a Hugging Face name, a folder, a GGUF file or the first of its shards, or "owner/repo:Q4_K_M".
     A "pipeline" split gives each device some of the blocks: so many `layers`, or a share by its free memory. A
     "tensor" split gives each a part of every block. Room is left for generating up to `positions` tokens in all.
     Weights stream from the file, and keep their stored width unless `quantize` is "q8_0" or "q4_0".

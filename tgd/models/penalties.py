@@ -30,10 +30,8 @@ _UNSUPPORTED: dict[str, object] = {
     "watermarking_config": None,
     "penalty_last_n": -1,  # from GGUF
 }
-_UNSUPPORTED_IN_SAMPLING: dict[str, object] = {
-    **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None},
-    **{"mirostat": 0, "xtc_probability": 0, "sampling_sequence": None},  # from GGUF
-}
+_UNSUPPORTED_IN_SAMPLING: dict[str, object] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_UNSUPPORTED_IN_SAMPLING |= {"mirostat": 0, "xtc_probability": 0, "sampling_sequence": None}  # from GGUF
 _FILTERS = ("top_k", "top_p", "min_p")
 _WAY_OUT = "Leave the file out with --no-generation-config, or Generator(model, generation_config={})"
 

@@ -7,13 +7,14 @@ from typing import TypeAlias
 
 from tgd.models.hub import ModelFiles
 from tgd.models.sources.folder.source import Folder
+from tgd.models.sources.gguf.source import GGUF
 from tgd.models.sources.interface import Source
 
 __all__ = ["ModelName", "Source", "open_source"]
 
 ModelName: TypeAlias = str | os.PathLike[str] | ModelFiles | Source
 
-_KINDS: tuple[type[Source], ...] = ()  # a name that none of these claims is that of a folder
+_KINDS: tuple[type[Source], ...] = (GGUF,)  # a name that none of these claims is that of a folder
 
 
 def open_source(name: ModelName) -> Source:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tgd.client.cluster import Device
-from tgd.client.tensor import Tensor
 from tgd.models.families import Family
+from tgd.models.matrices import Matrix
 from tgd.models.progress import Report
 from tgd.runtime.errors import FormatError
 
@@ -42,7 +42,7 @@ class Source(ABC):
         """Gets the weights to this machine, if they are not on it."""
 
     @abstractmethod
-    def tensors(self, family: Family, device: Device, quantize: str | None, report: Report) -> dict[str, Tensor]:
+    def tensors(self, family: Family, device: Device, quantize: str | None, report: Report) -> Mapping[str, Matrix]:
         """The weights, by transformers' names and still in their files. It unties the head of a model that has one."""
 
     @abstractmethod
