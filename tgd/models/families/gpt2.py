@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from tgd.client.tensor import Tensor
@@ -58,7 +58,7 @@ class Config(Family, kw_only=True):
     def inputs_axis(self, name: str) -> int | None:
         return None if name.endswith("wpe.weight") else 1 if self.role(name) else 0
 
-    def build(self, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> Decoder:
+    def build(self, tensors: Mapping[str, Matrix], front: Home, homes: Sequence[Home]) -> Decoder:
         return GPT2(self, Weights(tensors, self.prefix), front, homes)
 
 

@@ -6,14 +6,14 @@ A family overrides the defaults, traits and methods in which it differs.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
-from tgd.client.tensor import Tensor
 from tgd.models.decoder import Decoder
 from tgd.models.layers.family import Family
 from tgd.models.layers.rope import Rope
 from tgd.models.layers.transformer import Transformer
+from tgd.models.matrices import Matrix
 from tgd.models.weights import Count, Home, Weights, read_config, unusable
 
 Activation: TypeAlias = Literal["silu", "swish"]
@@ -63,7 +63,7 @@ class Description(Family, kw_only=True):
             )
         return config
 
-    def build(self, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> Decoder:
+    def build(self, tensors: Mapping[str, Matrix], front: Home, homes: Sequence[Home]) -> Decoder:
         return Transformer(self, Weights(tensors, self.prefix), front, homes)
 
     @property

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from msgspec import Struct
 
-from tgd.client.tensor import Tensor
 from tgd.models.decoder import Decoder
+from tgd.models.matrices import Matrix
 from tgd.models.weights import HEAD, Count, Home, read_config
 
 
@@ -33,7 +33,7 @@ class Family(Struct, kw_only=True):
     def context(self) -> int:
         raise NotImplementedError
 
-    def build(self, tensors: dict[str, Tensor], front: Home, homes: Sequence[Home]) -> Decoder:
+    def build(self, tensors: Mapping[str, Matrix], front: Home, homes: Sequence[Home]) -> Decoder:
         """The model, with its embedding and output layer on `front`, and a block on each of `homes`."""
         raise NotImplementedError
 
