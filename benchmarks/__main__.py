@@ -17,16 +17,22 @@ from benchmarks.support.plot import plot
 from benchmarks.support.rivals import left_out
 from benchmarks.support.workloads import FORMATS
 
-BY_FORMAT = ("decode", "prefill", "long_context", "two_hosts")
-CORE = (*BY_FORMAT, "billion", "perplexity", "replay", "starting", "kernels", "onnx_models", "footprint")
+BY_FORMAT = {
+    **dict.fromkeys(("decode", "prefill"), (*FORMATS, "Q4_K_M")),
+    **dict.fromkeys(("long_context", "two_hosts"), tuple(FORMATS)),
+    "billion": ("q4_0", "Q4_K_M", "Q6_K"),
+    "perplexity": ("q8_0", "q4_0", "Q4_K_M"),
+}
+CORE = (*BY_FORMAT, "mixture", "replay", "starting", "kernels", "onnx_models", "footprint")
 NAMES = (*CORE, "transport", "compiler", "models", "language", "scaling", "growth", "profiling", "viewer")
-OF_LANGUAGE_MODELS = (*BY_FORMAT, "billion", "perplexity", "language")
+OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language")
 ON_REQUEST = ("gpu",)
 # Their references run in the benchmark's own process.
 WITH_HUGE_PAGES = ("kernels", "onnx_models", "compiler", "models", "language")
 
 asked = [name for word in sys.argv[1:] or NAMES for name in (CORE if word == "core" else [word])]
-if unknown := set(asked) - {*NAMES, *ON_REQUEST, *(f"{name}:{format}" for name in BY_FORMAT for format in FORMATS)}:
+with_formats = [f"{name}:{format}" for name, formats in BY_FORMAT.items() for format in formats]
+if unknown := set(asked) - {*NAMES, *ON_REQUEST, *with_formats}:
     sys.exit(f"there is no benchmark {unknown.pop()!r}, only core, {', '.join(NAMES + ON_REQUEST)}")
 results: defaultdict[str, list[Result]] = defaultdict(list)
 lines, failures, durations = [], [], []

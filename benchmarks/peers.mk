@@ -1,5 +1,5 @@
 # What `make bench` compares with, if it is there. They need Linux, micromamba, CMake and a C++ compiler.
-peers: .peers/tinygrad/installed .peers/pocl/installed .peers/llama/billion-q4_0.gguf
+peers: .peers/tinygrad/installed .peers/pocl/installed .peers/llama/model-q4_k_m.gguf .peers/llama/billion-q4_0.gguf
 
 .peers/tinygrad/installed: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) tinygrad==0.11.0

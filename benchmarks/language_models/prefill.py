@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from benchmarks.support.harness import Result
 from benchmarks.support.llama_cpp import matches, smollm2
-from benchmarks.support.workloads import FORMATS, prose
+from benchmarks.support.workloads import prose
+
+TARGETS = {"bf16": 1.1, "q8_0": 1.1, "q4_0": 1.1, "Q4_K_M": 1}
 
 
 def measure(*formats: str) -> Iterator[Result]:
-    for _, match in matches(map(smollm2, formats or FORMATS)):
-        yield match.prefill(prose(128), 1.1, rounds=5)
+    for format, match in matches(map(smollm2, formats or TARGETS)):
+        yield match.prefill(prose(128), TARGETS[format], rounds=5)

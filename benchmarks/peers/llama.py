@@ -3,6 +3,7 @@
 Each request is a line of JSON: whether to use `flash` attention, whether to `clear` the cache first, and `steps`, each
 the tokens to feed and the token that tgd made of them. The answer has two numbers for each step: the seconds that
 `llama_decode` and an argmax took, and how far tgd's token is below the best, in standard deviations of the logits.
+A request with `text`, a list of tokens, is answered with the mean loss of each token given those before it.
 """
 
 import ctypes
@@ -65,8 +66,23 @@ def step(context: int, tokens: list[int], expected: int) -> tuple[float, float]:
     return seconds, 0.0 if best == expected else float((logits[best] - logits[expected]) / logits.std())
 
 
+def loss(context: int, text: list[int]) -> float:
+    fed = text[:-1]
+    array, are_wanted = (llama.llama_token * len(fed))(*fed), (ctypes.c_int8 * len(fed))(*[1] * len(fed))
+    batch = llama.llama_batch_get_one(array, len(fed))
+    batch.logits = are_wanted
+    if status := llama.llama_decode(context, batch):
+        sys.exit(f"llama_decode gave {status}")
+    logits = np.ctypeslib.as_array(llama.llama_get_logits(context), (len(fed), vocabulary))
+    logits = logits - logits.max(1, keepdims=True)
+    return float(np.mean(np.log(np.exp(logits).sum(1, np.float64)) - logits[np.arange(len(fed)), text[1:]]))
+
+
 for request in map(json.loads, sys.stdin):
     context = context_with(request["flash"])
     if request["clear"]:
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
-    print(*[number for each in request["steps"] for number in step(context, *each)], flush=True)
+    if "text" in request:
+        print(loss(context, request["text"]), flush=True)
+    else:
+        print(*[number for each in request["steps"] for number in step(context, *each)], flush=True)

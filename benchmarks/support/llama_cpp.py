@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import tgd
 from benchmarks.support.harness import Elsewhere, Result, at_least, by_turns, tcp_cluster
+from benchmarks.support.random_gguf import Shape, write_random_gguf
 from benchmarks.support.rivals import LLAMA, left_out, llama_cpp
 from benchmarks.support.workloads import FORMATS, MODEL, PEERS, billion
 
@@ -23,7 +24,7 @@ from benchmarks.support.workloads import FORMATS, MODEL, PEERS, billion
 # choose differently only where two logits are nearer than their rounding errors. llama.cpp rounds activations to
 # bfloat16 for such weights, and both round them to 8 bits for quantised ones, where a block's outlier coarsens the
 # rest. A token picked by chance is about four below the best.
-_TOLERANCES = {"bf16": 0.1, "q8_0": 0.3, "q4_0": 0.3}
+_TOLERANCE_OF_FLOATS, _TOLERANCE_OF_BLOCKS = 0.1, 0.3
 _CALLS = 4  # timed, in a turn of decoding
 EITHER = (False, True)  # settings of flash attention
 
@@ -38,12 +39,26 @@ class Weights(NamedTuple):
 
 
 def smollm2(format: str) -> Weights:
-    file = PEERS / "llama" / ("model.gguf" if format == "bf16" else f"model-{format}.gguf")
-    return Weights("SmolLM2-135M", format, MODEL, file)
+    """tgd starts from the hub's files where it can quantise to the format itself."""
+    file = PEERS / "llama" / ("model.gguf" if format == "bf16" else f"model-{format.lower()}.gguf")
+    return Weights("SmolLM2-135M", format, MODEL if format in FORMATS else file, file)
 
 
-def random_llama() -> Weights:
-    return Weights("Llama of 1.08 billion random weights", "q4_0", billion(), PEERS / "llama" / "billion-q4_0.gguf")
+def random_llama(format: str) -> Weights:
+    title, file = "Llama of 1.08 billion random weights", PEERS / "llama" / f"billion-{format.lower()}.gguf"
+    if format in FORMATS:
+        return Weights(title, format, billion(), file)
+    return _drawn(title, format, file, Shape(width=2048, inner=5632, layers=20, heads=32, key_heads=4))
+
+
+def random_mixture() -> Weights:
+    """Its experts are as large as Qwen3-30B-A3B's. It has 2.7 billion weights, and a token uses 0.5 billion."""
+    shape = Shape(width=2048, inner=768, layers=8, heads=16, key_heads=4, experts=64, active=8)
+    return _drawn("Mixture of random weights, 8 of 64 experts", "Q4_K_M", PEERS / "llama" / "mixture.gguf", shape)
+
+
+def _drawn(title: str, format: str, file: Path, shape: Shape) -> Weights:
+    return Weights(title, format, file if file.exists() else write_random_gguf(file, shape, format), file)
 
 
 @dataclass
@@ -70,7 +85,7 @@ class Match:
     def __init__(self, weights: Weights, hosts: int, generator: tgd.models.Generator, peer: Elsewhere) -> None:
         self._weights, self._hosts, self._generator, self._peer = weights, hosts, generator, peer
 
-    def prefill(self, prompt: list[int], target: float, rounds: int, flash: Sequence[bool] = EITHER) -> Result:
+    def prefill(self, prompt: list[int], target: float | None, rounds: int, flash: Sequence[bool] = EITHER) -> Result:
         """From an empty cache to the first token. Both sides warm up on the prompt's first 256 tokens."""
         followers, prompts = self._followers(flash), iter([prompt[:256], *[prompt] * rounds])
 
@@ -108,9 +123,12 @@ class Match:
         return self._result(work, tokens, times, flash, target)
 
     def _followers(self, flash: Sequence[bool]) -> list[_Follower]:
-        return [_Follower(self._peer, has_flash, _TOLERANCES[self._weights.format]) for has_flash in flash]
+        tolerance = _TOLERANCE_OF_FLOATS if self._weights.format == "bf16" else _TOLERANCE_OF_BLOCKS
+        return [_Follower(self._peer, has_flash, tolerance) for has_flash in flash]
 
-    def _result(self, work: str, tokens: int, times: list[float], flash: Sequence[bool], target: float) -> Result:
+    def _result(
+        self, work: str, tokens: int, times: list[float], flash: Sequence[bool], target: float | None
+    ) -> Result:
         ours, (theirs, has_flash) = times[0], min(zip(times[1:], flash))
         servers = f", {self._hosts} RPC servers" * (self._hosts > 1)
         reference = f"{LLAMA}{servers}, flash attention {'on' if has_flash else 'off'}: {tokens / theirs:.1f} tok/s"
@@ -125,6 +143,7 @@ def matches(models: Iterable[Weights], hosts: int = 1) -> Iterator[tuple[str, Ma
     with tcp_cluster(hosts) as cluster:
         for weights in models:
             with llama_cpp(weights.gguf, servers=hosts if hosts > 1 else 0) as peer:
-                model = tgd.models.load(weights.source, cluster.devices, quantize=FORMATS[weights.format])
+                quantize = None if weights.source == weights.gguf else FORMATS[weights.format]
+                model = tgd.models.load(weights.source, cluster.devices, quantize=quantize)
                 assert len({block.device for block in model.blocks}) == hosts
                 yield weights.format, Match(weights, hosts, tgd.models.Generator(model), peer)
