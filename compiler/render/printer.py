@@ -91,6 +91,9 @@ class _Printer:
         # A product that is added up is written into the sum, where the driver may fuse the two.
         sums = [node.src[0] for node in analysis.reductions if node.arg is Op.ADD and node.dtype.is_float]
         self._fused = {term for term in sums if term.op in (Op.MUL, Op.MMA) and self._users[term] == 1}
+        if any(node.op is Op.DOT for node in analysis.nodes):  # so is one that scales rounded numbers, in any sum
+            terms = (node.src[-1] for node in analysis.nodes if node.op is Op.ADD and node.dtype.is_float)
+            self._fused |= {term for term in terms if term.op is Op.MUL and self._users[term] == 1}
         self._lines: list[str] = []
         self._texts: dict[UOp, str] = {}
         self._numbers = itertools.count()

@@ -6,6 +6,7 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+from support.blocks import random_matrix
 from support.models import attention_by_torch
 from support.other_cpus import Harness, pretending
 from support.reference import assert_same, in_8_bits
@@ -39,6 +40,10 @@ def cases():
         matrix, exact = Packed(*map(Tensor, pack(weights, format))), gguf.dequantize(gguf.quantize(weights, kind), kind)
         matrix.repack()
         yield Rows(Tensor(x)).times(matrix), in_8_bits(x) @ exact.T, 1e-5, 1e-4
+    for name in ("Q5_0", "Q6_K", "IQ4_NL"):  # each width of codes, and a table
+        (matrix, exact), x = random_matrix(name, 16, 256), random.standard_normal((1, 256), np.float32)
+        x[:, :32] = 3
+        yield Rows(Tensor(x)).times(matrix), in_8_bits(x) @ exact.T, 1e-5, 2e-4
 
     q, k, v = (random.standard_normal((1, 140, heads, 16), np.float32) for heads in (6, 2, 2))
     cache, expected = Cache(Tensor.empty(1, 2, 140, 16), Tensor.empty(1, 2, 140, 16)), attention_by_torch(q, k, v)

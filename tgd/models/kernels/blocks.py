@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tgd.compiler.ir.ops import Bytes, Op
 from tgd.compiler.ir.uop import UOp
@@ -15,7 +15,8 @@ from tgd.runtime import dtypes
 
 Reader: TypeAlias = Callable[[UOp | int], UOp]  # loads one of a block's numbers, by its place
 
-_HALF = BLOCK // 2
+WORDS = BLOCK // 4  # of codes, in a run
+_HALF = WORDS // 2
 _EACH_BYTE = 0x01010101
 _SPREAD = 0x00204081  # a product with it has bit n of a nibble as the lowest bit of byte n
 _UNSIGNED = ((16, Bytes.NIBBLES), (32, Bytes.FIVE_BITS), (64, Bytes.SIX_BITS))
@@ -28,33 +29,40 @@ def scale_of(stored: UOp) -> UOp:
     return (power < 2).where(1 << 21 << power, power - 1 << 23).bitcast(dtypes.float32)
 
 
-def run_product(
-    new: Ranges, format: Format, run: UOp, scales: Reader, words: Reader, x_words: Reader, x_factors: Reader
-) -> UOp:
-    """Of a block's `run`-th 32 weights. The activations' factors are those that `rounded` gives with `has_sums`.
+class Run(NamedTuple):
+    """32 weights of a row, in one or two parts. A weight is its code times its part's step, plus the part's offset."""
 
-    Codes are multiplied as they are stored. What the format adds to them is the same all along a part of the block, so
-    it is multiplied by the sum of that part's activations.
-    """
-    codes, kind, zero = _for_dots(format.codes)
-    size = format.block // format.factors.count if format.factors else BLOCK
-    terms: list[UOp] = []
-    for start in range(0, BLOCK, size):
-        word, pairs = new.unrolled(_HALF // 4), list[UOp]()
-        for first in range(start, start + size, _HALF):
-            pairs += _four_codes(codes, words, run * BLOCK + first + 4 * word), x_words(first // 4 + word)
-        dot = UOp(Op.DOT, dtypes.int32, tuple(pairs), kind).reduce(word).cast(dtypes.float32)
-        part, step = run * (BLOCK // size) + start // size, scale_of(scales(0))
-        if format.factors:
-            step *= _number(format.factors, words, part)
-        offsets = [step * -zero] if zero else []
-        if format.minimums:
-            offsets.append(-scale_of(scales(1)) * _number(format.minimums, words, part))
-        elif format.scale_count == 2:
-            offsets.append(scale_of(scales(1)))
-        total = x_factors(1 if size == BLOCK else 2 + start // _HALF)
-        terms += dot * step, *(total * offset for offset in offsets)
-    return functools.reduce(operator.add, terms) * x_factors(0)
+    kind: Bytes
+    word: Reader  # of eight, each with four codes
+    steps: list[UOp]
+    offsets: list[UOp]  # there may be none
+
+    @staticmethod
+    def of(format: Format, number: UOp, scales: Reader, words: Reader) -> Run:
+        """One of a block's."""
+        (codes, kind, zero), steps, offsets = _for_dots(format.codes), [], []
+        count = format.factors.count * BLOCK // format.block if format.factors else 1
+        for part in (number * count + each for each in range(count)):
+            step = scale_of(scales(0)) * _number(format.factors, words, part) if format.factors else scale_of(scales(0))
+            steps.append(step)
+            if format.minimums:
+                offsets.append(-scale_of(scales(1)) * _number(format.minimums, words, part))
+            elif format.scale_count == 2:
+                offsets.append(scale_of(scales(1)))
+            elif zero:
+                offsets.append(step * -zero)
+        return Run(kind, lambda word: _four_codes(codes, words, number * BLOCK + 4 * word), steps, offsets)
+
+    def times(self, new: Ranges, x_words: Reader, x_factors: Reader) -> UOp:
+        """The activations are as `rounded` gives them with `has_sums`. An offset multiplies the sum of its part's."""
+        terms, count = list[UOp](), len(self.steps)
+        for part, step in enumerate(self.steps):
+            word = new.unrolled(_HALF)
+            places = [half * _HALF + word for half in (range(2) if count == 1 else [part])]
+            pairs = tuple(read(place) for place in places for read in (self.word, x_words))
+            terms.append(UOp(Op.DOT, dtypes.int32, pairs, self.kind).reduce(word).cast(dtypes.float32) * step)
+        terms += [x_factors(count + part) * offset for part, offset in enumerate(self.offsets)]
+        return functools.reduce(operator.add, terms) * x_factors(0)
 
 
 def _for_dots(codes: Integers) -> tuple[Integers, Bytes, int]:

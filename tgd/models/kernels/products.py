@@ -18,7 +18,7 @@ from tgd.compiler.kernel.groups import WARP, across_warp
 from tgd.compiler.sizes import capacity
 from tgd.models.formats import BLOCK, Format
 from tgd.models.kernels.activations import Rounded
-from tgd.models.kernels.blocks import run_product
+from tgd.models.kernels.blocks import WORDS, Reader, Run
 from tgd.models.kernels.writing import Ranges, as_written, at, prefetching, private
 from tgd.runtime import dtypes
 from tgd.runtime.devices import CUDA_C, Target
@@ -60,6 +60,10 @@ class _Walk(NamedTuple):
         """Whether a work-item has one row, and so waits for memory more than it computes."""
         return self.loop.hi == 0
 
+    @property
+    def has_rows(self) -> UOp:
+        return self.loop.src[0].minimum(1)
+
     def tile(self, rows: int) -> list[Opt]:
         """So many rows share each load of weights."""
         return [] if self.is_single else [Opt(OptOps.UPCAST, self.loop.arg.number, min(rows, self.loop.hi + 1))]
@@ -90,22 +94,40 @@ def _times_panels(
     walk, name = _walk(new, out.shape[0], choice, total // panels), f"times_{format.name.lower()}"
     row, ahead = _source_row(walk, out, codes), -(-_AHEAD // (4 * count * lanes))
 
-    def term(panel: UOp, lane: Size, block: UOp, run: UOp) -> UOp:
-        def read(memory: UOp, number: Size) -> UOp:
-            if target.format != CUDA_C and walk.is_single:
-                memory = prefetching(memory, at(memory, walk.matrix * panels + panel, block + ahead, number, lane))
-            return at(memory, walk.matrix * panels + panel, block, number, lane)
+    def weights(panel: UOp, lane: Size, block: UOp, number: UOp) -> Run:
+        def reader(memory: UOp) -> Reader:
+            """Each run asks for its share of a later block. Asked for all at once, memory would idle in between."""
+            first, share = (walk.matrix * panels + panel), -(-int(memory.shape[2]) // runs)
+            for place in range(share) if target.format != CUDA_C else ():
+                memory = prefetching(memory, at(memory, first, block + ahead, number * share + place, lane))
+            return lambda place: at(memory, first, block, place, lane)
 
-        readers = [functools.partial(read, memory) for memory in (scales, words)]
-        readers += [functools.partial(at, memory, row, block * runs + run) for memory in (codes, factors)]
-        return run_product(new, format, run, *readers)
+        return Run.of(format, number, reader(scales), reader(words))
+
+    def term(run: Run, number: UOp) -> UOp:
+        return run.times(new, functools.partial(at, codes, row, number), functools.partial(at, factors, row, number))
 
     if target.format == CUDA_C:
-        return _by_warps(new, walk, out, blocks * runs, lambda output, n: term(output, 0, n // runs, n % runs), name)
-    [panel], lane, block = new.grid(panels), new.unrolled(lanes), new.loop(walk.is_stored * blocks)
-    run = new.unrolled(runs) if walk.is_single else new.loop(runs)  # unrolled, each word is loaded once
-    stored = at(out, walk.row, panel * lanes + lane).store(term(panel, lane, block, run).reduce(block, run))
+        return _by_warps(new, walk, out, blocks * runs, lambda o, n: term(weights(o, 0, n // runs, n % runs), n), name)
+    [panel], lane, each = new.grid(panels), new.unrolled(lanes), new.loop(runs)
+    block = new.loop(walk.is_stored * walk.has_rows * blocks)
+    run, number, loops = weights(panel, lane, block, each), block * runs + each, [block, each]
+    if not walk.is_single:
+        first, lane, loops = lane, new.unrolled(lanes), [new.loop(walk.is_stored * (blocks * runs))]
+        run, number = _unpacked_once(new, run, number, (block, each, first), loops[0], lane), loops[0]
+    stored = at(out, walk.row, panel * lanes + lane).store(term(run, number).reduce(*loops))
     return as_written(stored.end(walk.loop, lane).end(*walk.grid, panel), name, *walk.tile(target.registers // 4))
+
+
+def _unpacked_once(new: Ranges, run: Run, number: UOp, ranges: tuple[UOp, ...], wanted: UOp, lane: UOp) -> Run:
+    """Keeps each run of a panel as bytes and floats, for all the rows to share, and gives the `wanted` one."""
+    floats, runs, lanes = [*run.steps, *run.offsets], wanted.hi + 1, lane.hi + 1
+    kept_words, kept_floats = private(runs, WORDS, lanes, dtype=dtypes.int32), private(runs, len(floats), lanes)
+    stores = [at(kept_words, number, place, ranges[-1]).store(run.word(place)) for place in range(WORDS)]
+    stores += [at(kept_floats, number, place, ranges[-1]).store(value) for place, value in enumerate(floats)]
+    done, count = UOp.group(*stores).end(*ranges), len(run.steps)
+    floats = [at(kept_floats.after(done), wanted, place, lane) for place in range(len(floats))]
+    return Run(run.kind, lambda place: at(kept_words.after(done), wanted, place, lane), floats[:count], floats[count:])
 
 
 @functools.lru_cache(64)
