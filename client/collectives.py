@@ -21,6 +21,12 @@ def all_reduce(tensors: Sequence[Tensor], op: str = "sum") -> list[Tensor]:
     return _replicas(_reduced(tensors, op, "all_reduce"))
 
 
+def replicated_sum(tensors: Sequence[Tensor]) -> Tensor:
+    """The sum of the tensors, as one tensor that is whole on each one's device."""
+    total = _reduced(tensors, "sum", "replicated_sum")
+    return total.shard(total.device)
+
+
 def reduce_scatter(tensors: Sequence[Tensor], op: str = "sum") -> list[Tensor]:
     """The sum, max or min of the tensors, cut along axis 0 into a part for each device."""
     total = _reduced(tensors, op, "reduce_scatter")

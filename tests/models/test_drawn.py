@@ -12,7 +12,8 @@ import tgd
 from tgd import Tensor
 
 PROMPT = [5, 9, 7, 9, *range(20, 36)]
-KINDS = ["qwen2", "llama", "mistral", "qwen3", "gpt2"]
+KINDS = ["gemma3_text", "qwen2_moe", "phi3", "gemma2", "mixtral", "qwen3_moe", "gemma3"]
+KINDS += ["qwen2", "llama", "mistral", "qwen3", "gpt2"]
 
 
 def seeds(quick, slow):
@@ -20,15 +21,19 @@ def seeds(quick, slow):
 
 
 @pytest.mark.filterwarnings("ignore:the model's rope_scaling", "ignore:Generator.*captured anew")
-@pytest.mark.parametrize("seed", seeds(2, 100))
+@pytest.mark.parametrize("seed", seeds(2, 120))
 def test_logits_and_tokens_are_those_of_transformers(hosts, tmp_path, seed):
-    draw_model(tmp_path, Random(seed), KINDS[seed % len(KINDS)])
-    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    model, prompt = tgd.models.load(tmp_path, hosts[:1]), torch.tensor([PROMPT])
-    assert_same(model(Tensor([PROMPT])), reference(prompt).logits, atol=1e-3)
-    expected = reference.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=16)[0, len(PROMPT) :]
+    """Each family takes each split in turn. A long prompt goes round the cache of a layer that has a window."""
+    random, (turn, kind) = Random(seed), divmod(seed, len(KINDS))
+    is_long = KINDS[kind] != "gpt2" and random.random() < 0.3
+    tokens = random.choices(range(100), k=random.choice([185, 300])) if is_long else PROMPT
+    draw_model(tmp_path, random, KINDS[kind], 400 if is_long else 48)
+    reference, prompt = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.tensor([tokens])
+    model = tgd.models.load(tmp_path, hosts[: 2 if turn % 3 else 1], split="tensor" if turn % 3 == 1 else "pipeline")
+    assert_same(model(Tensor([tokens])), reference(prompt).logits, atol=1e-3)
+    expected = reference.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=16)[0, len(tokens) :]
     stop = tgd.models.load_tokenizer(tmp_path).stop_tokens()
-    assert list(tgd.models.Generator(model).generate(PROMPT, 16, stop)) == expected.tolist()
+    assert list(tgd.models.Generator(model).generate(tokens, 16, stop)) == expected.tolist()
 
 
 @pytest.mark.parametrize("seed", seeds(50, 900))

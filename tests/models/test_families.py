@@ -32,6 +32,7 @@ FAMILIES = {
     "qwen3": {"kind": "qwen3", "head_dim": 16, "dtype": torch.bfloat16},
     "gpt2": {"kind": "gpt2", "vocab_size": 100, "n_embd": 32, "n_head": 2, "n_layer": 2, "activation_function": "gelu"},
 }
+SPLIT = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen2", "gemma3_text", "phi3", "qwen2_moe")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -76,6 +77,13 @@ def test_rope_scaling_wins_and_says_what_it_drops(hosts, tmp_path):
         ({"layer_types": ["full_attention"]}, "1 layer_types for 32 layers"),
         ({"layer_types": ["chunked_attention"] * 32}, "chunked_attention"),
         ({"per_layer_config": {"0": {"sliding_window": 4}}}, "per_layer_config"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}}, "have to be 64 numbers"),
+        ({"hidden_act": "relu2"}, "relu2"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5.0}}, "rope_parameters have rope_theta"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok is 9, and it has 8"),
+        ({"model_type": "phi3", "sliding_window": 9, "layer_types": ["full_attention"] * 32}, "layer_types disagree"),
         ({"is_causal": False}, "is_causal"),
         ({"transformers_weights": "../other.safetensors"}, "transformers_weights"),
         ({}, "only pytorch_model.bin"),
@@ -129,9 +137,10 @@ def test_sampling_draws_from_the_right_distribution(cluster, sampling, weights):
     assert stats.chisquare(counts[weights > 0], 8000 * weights[weights > 0] / weights.sum()).pvalue > 0.01
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", *SPLIT])
 def test_a_model_lists_its_linear_layers_and_weights_as_transformers_has_them(hosts, tmp_path, family):
-    reference, model = save_tiny_model(tmp_path, **FAMILIES[family]), tgd.models.load(tmp_path, hosts[:1])
+    reference = save_tiny_model(tmp_path, **FAMILIES.get(family, {"kind": family, "num_hidden_layers": 1}))
+    model = tgd.models.load(tmp_path, hosts[:2], split="pipeline" if family in ("gpt2", "mixtral") else "tensor")
     kinds = torch.nn.Linear, transformers.pytorch_utils.Conv1D
     expected = {name: module.weight.shape for name, module in reference.named_modules() if isinstance(module, kinds)}
     linears = [each for each in model.linears().values() if not each.is_router]

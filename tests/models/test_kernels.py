@@ -49,6 +49,28 @@ def test_attention_in_any_pieces_is_that_of_the_whole(batch, heads, shared, size
     assert_same(cache.keys.transpose(1, 2), k[:, :total], 0, 0)
 
 
+@pytest.mark.parametrize("by_kernels", [True, False])
+def test_a_ring_holds_a_window_and_a_chunk_and_scores_are_capped(by_kernels, monkeypatch):
+    if not by_kernels:
+        monkeypatch.setattr("tgd.models.attention.kernel_target", lambda *_: None)
+    window, chunk, random = 70, 21, np.random.default_rng(0)
+    q, k, v = (random.standard_normal((2, 260, count, 8), np.float32) * 2 for count in (4, 2, 2))
+    keys, values = (Tensor.full((2, 2, window - 1 + chunk, 8), np.nan).contiguous().realize() for _ in "kv")
+    cache, start, length = Cache(keys, values, is_ring=True), Variable("start", 0, 999), Variable("length", 1, chunk)
+    many = tgd.jit(lambda parts, at, count: attend(*(part[:, :count] for part in parts), at, cache, window, cap=3))
+    one = tgd.jit(lambda parts, at: attend(*parts, at, cache, window, cap=3))
+    at, results = 0, []
+    for count in (0, 21, 21, 21, 20, 21, 0, 21, 21, 21, 10, 0, 0, 1, 21, 21, 0):  # 0 is one token, as above
+        parts = [Tensor(x[:, at : at + (chunk if count else 1)]) for x in (q, k, v)]
+        results.append(
+            (many(parts, start.bind(at), length.bind(count)) if count else one(parts, start.bind(at))).numpy()
+        )
+        at += count or 1
+    assert_same(np.concatenate(results, 1), attention_by_torch(*(x[:, :at] for x in (q, k, v)), window, 3), atol=1e-4)
+    with pytest.raises(ValueError, match="ring of 90 positions cannot hold 22 tokens"):
+        attend(*(Tensor(x[:, :22]) for x in (q, k, v)), 0, cache, window)
+
+
 def test_a_token_past_the_cache_or_a_cache_of_another_shape_is_refused():
     x, cache = Tensor.ones(1, 1, 2, 8), Cache(Tensor.zeros(1, 2, 4, 8), Tensor.zeros(1, 2, 4, 8))
     for shape in ((3, 1, 2, 8), (1, 1, 4, 8), (1, 2, 2, 16)):

@@ -23,6 +23,19 @@ ROPES = [
     {"rope_type": "yarn", "factor": 2.0, "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False},
     {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5},
     {"rope_type": "yarn", "factor": 3.0, "attention_factor": 0.8},
+    {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.5, 2.0], "long_factor": [1.5, 2.0, 4.0, 8.0]},
+]
+FLAG = [True, False]
+GEMMA = {
+    "query_pre_attn_scalar": [3, 8],
+    "attn_logit_softcapping": [2.0, None],
+    "final_logit_softcapping": [3.0, None],
+}
+DRAWN = [
+    *("rope_parameters", "original_max_position_embeddings", "partial_rotary_factor"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers", "sliding_window_pattern"),
+    *("attention_bias", "mlp_bias", "qkv_bias", "tie_word_embeddings", "rms_norm_eps", "layer_norm_epsilon"),
+    *("hidden_activation", "norm_topk_prob", "_sliding_window_pattern", *GEMMA),
 ]
 
 
@@ -35,28 +48,26 @@ def write(path, contents):
     path.write_text(json.dumps(contents))
 
 
-def draw_model(folder, random, kind):
+def draw_model(folder, random, kind, context=48):
     """All biases that the family can have and an output layer are stored, whatever the config then says."""
-    stored = (
-        GPT2 if kind == "gpt2" else {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 2, "head_dim": 8}
-    )
-    save_tiny_model(folder, kind, tie_word_embeddings=False, **stored)
-    config = json.loads((folder / "config.json").read_text())
-    for key in ("rope_parameters", "layer_types", "sliding_window", "use_sliding_window", "max_window_layers"):
+    stored = {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 2, "head_dim": 8}
+    stored |= {"max_position_embeddings": context} | _shapes(random, kind)
+    save_tiny_model(folder, kind, tie_word_embeddings=False, **(GPT2 if kind == "gpt2" else stored))
+    whole = json.loads((folder / "config.json").read_text())
+    config = whole.get("text_config", whole)
+    for key in DRAWN:
         config.pop(key, None)
-    for key in ("attention_bias", "mlp_bias", "tie_word_embeddings", "rms_norm_eps", "layer_norm_epsilon"):
-        config.pop(key, None)
-    flag = [True, False]
-    config |= some(random, {"tie_word_embeddings": flag, "repetition_penalty": [1.5]})
+    config |= some(random, {"tie_word_embeddings": FLAG, "repetition_penalty": [1.5]})
     if kind == "gpt2":
-        choices = {"scale_attn_weights": flag, "scale_attn_by_inverse_layer_idx": flag, "layer_norm_epsilon": [0.1]}
+        choices = {"scale_attn_weights": FLAG, "scale_attn_by_inverse_layer_idx": FLAG, "layer_norm_epsilon": [0.1]}
         config |= some(random, choices | {"num_attention_heads": [2], "activation_function": ["gelu", "gelu_new"]})
     else:
-        config |= some(
-            random, {"attention_bias": flag, "mlp_bias": flag, "rms_norm_eps": [0.1], "hidden_act": ["swish"]}
-        )
-        config |= _rope(random) | ({} if kind == "llama" else _windows(random, kind))
-    write(folder / "config.json", config)
+        activations = dict.fromkeys(("hidden_act", "hidden_activation"), ("swish", "gelu", "gelu_pytorch_tanh"))
+        config |= some(random, {"attention_bias": FLAG, "mlp_bias": FLAG, "rms_norm_eps": [0.1], **activations})
+        config |= (_gemma3_rope if "gemma3" in kind else _phi3_rope if kind == "phi3" else _rope)(random)
+        config |= {} if kind == "llama" else _windows(random, kind)
+        config |= some(random, GEMMA if "gemma" in kind else {"norm_topk_prob": FLAG, "qkv_bias": FLAG}, 0.7)
+    write(folder / "config.json", whole)
     (folder / "generation_config.json").unlink()
     if random.random() < 0.8:
         write(
@@ -64,25 +75,59 @@ def draw_model(folder, random, kind):
         )
 
 
-def _rope(random):
-    def parameters():
-        scaling = random.choice(ROPES)
-        is_stretched = scaling.get("rope_type", scaling.get("type")) in ("yarn", "llama3")
-        original = {"original_max_position_embeddings": [16]} if is_stretched else {}
-        return scaling | some(random, {"rope_theta": [50.0, 1e6], **original})
+def _shapes(random, kind):
+    """The settings that decide which weights there are."""
+    choices = {"num_key_value_heads": [1, 4]}
+    if kind == "mixtral" or kind.endswith("moe"):
+        choices |= {"num_experts_per_tok": [1, 3, 4], "mlp_only_layers": [[0], [1]], "decoder_sparse_step": [1, 2]}
+    return some(random, choices, 0.4)
 
+
+def _scaling(random):
+    scaling = random.choice(ROPES)
+    is_stretched = scaling.get("rope_type", scaling.get("type")) in ("yarn", "llama3", "longrope")
+    original = {"original_max_position_embeddings": [16, 24]} if is_stretched else {}
+    return scaling | some(random, {"rope_theta": [50.0, 1e6], **original})
+
+
+def _rope(random):
     choices = {
-        "rope_parameters": [parameters()],
-        "rope_scaling": [parameters(), parameters(), None],
+        "rope_parameters": [_scaling(random)],
+        "rope_scaling": [_scaling(random), _scaling(random), None],
         "rope_theta": [300],
     }
     return some(random, choices, 0.7) | some(random, {"original_max_position_embeddings": [24]}, 0.2)
 
 
+def _gemma3_rope(random):
+    by_type = {"full_attention": _scaling(random), "sliding_attention": _scaling(random)}
+    choices = {
+        "rope_parameters": [by_type],
+        "rope_scaling": [{"rope_type": "linear", "factor": 8.0}, None],
+        "rope_theta": [300],
+        "rope_local_base_freq": [20],
+    }
+    return some(random, choices)
+
+
+def _phi3_rope(random):
+    pairs = random.choice([2, 3, 4])
+    factors = {key: [random.uniform(1, 5) for _ in range(pairs)] for key in ("short_factor", "long_factor")}
+    scaling = factors | {"type": random.choice(["longrope", "su", "yarn"])}
+    scaling |= some(random, {"factor": [6.0], "attention_factor": [1.2], "original_max_position_embeddings": [30]}, 0.3)
+    choices = {"rope_scaling": [scaling], "original_max_position_embeddings": [16, 20, 24], "rope_theta": [300]}
+    return some(random, choices, 0.8) | {"partial_rotary_factor": pairs / 4}
+
+
 def _windows(random, kind):
+    if "gemma" in kind:
+        types = random.choices(["full_attention", "sliding_attention"], k=2)
+        return {"sliding_window": 5} | some(random, {"layer_types": [types], "sliding_window_pattern": [1, 2]})
     config = some(random, {"sliding_window": [5, 5, None], "use_sliding_window": [True, True, False]}, 0.8)
     has_window = config.get("sliding_window", 1) and (kind == "mistral" or config.get("use_sliding_window"))
-    if kind == "mistral" and not has_window:  # transformers cannot run that with layer_types
+    if kind == "qwen2_moe" and not has_window:
+        return {}
+    if kind in ("phi3", "mixtral", "qwen3_moe") or (kind == "mistral" and not has_window):  # these take no layer_types
         return config
     types = [random.choice(["full_attention", "sliding_attention"][: 1 + bool(has_window)]) for _ in range(2)]
     return config | some(random, {"layer_types": [types], "max_window_layers": [0, 1]})

@@ -16,13 +16,33 @@ LLAMA = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA = {"head_dim": 8, "query_pre_attn_scalar": 12, "sliding_window": 7}
+SMALLER = {
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 2},
+    "phi3": {"pad_token_id": 0},
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_moe": EXPERTS,
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+
+
+def tiny_config(kind, **settings):
+    if kind == "gemma3":
+        text, is_tied = tiny_config("gemma3_text", **settings), settings.get("tie_word_embeddings", True)
+        return transformers.Gemma3Config(
+            text_config=text, vision_config=VISION, mm_tokens_per_image=4, tie_word_embeddings=is_tied
+        )
+    sizes = {} if kind == "gpt2" else LLAMA | SMALLER.get(kind, {})
+    return transformers.AutoConfig.for_model(kind, **sizes | settings)
 
 
 def save_tiny_model(folder, kind="llama", dtype=torch.float32, shard="1GB", **settings):
     """Returns the model, in float32 but with the values that were saved."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **(settings if kind == "gpt2" else LLAMA | settings))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(kind, **settings))
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, mean=parameter.ndim == 1, std=0.3)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
@@ -43,10 +63,13 @@ def greedy(model, prompt, count):
     return tokens
 
 
-def attention_by_torch(q, k, v, window=None):
+def attention_by_torch(q, k, v, window=None, cap=None):
     """Causal, over (batch, length, heads, head size)."""
     q, k, v = (torch.as_tensor(x).transpose(1, 2).double() for x in (q, k, v))
     ages = torch.arange(q.shape[2]).unsqueeze(1) - torch.arange(q.shape[2])
-    is_seen = (ages >= 0) & (ages < (window or q.shape[2]))
-    mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_seen, enable_gqa=True)
+    mask = (ages >= 0) & (ages < (window or q.shape[2]))
+    if cap:  # a mask of floats is added to the scores
+        scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT / q.shape[3] ** 0.5
+        mask = torch.where(mask, cap * torch.tanh(scores / cap) - scores, -torch.inf)
+    mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     return mixed.transpose(1, 2).flatten(2).float()

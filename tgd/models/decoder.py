@@ -17,6 +17,8 @@ from tgd.models.weights import HEAD, Home, Weights, place
 
 __all__ = ["Block", "Cache", "Decoder", "attend"]
 
+_RING_STEP = 64  # a round length suits vectors and tensor cores
+
 
 class Block(Protocol):
     @property
@@ -39,6 +41,9 @@ class Decoder(Layer, ABC):
     context: int  # the most positions that it was trained for
     heads: int
     cache_shape: tuple[int, int]  # the heads of keys and values, and their size
+    windows: Sequence[int | None] = ()  # how many positions each block looks at, if any does not look at all
+    short_context: int | None = None  # a longer sequence has other rotary frequencies throughout
+    recomputes_at: int | None = None  # the position at which a growing sequence's cache is computed anew for them
     generation_config: Mapping[str, Any] = MappingProxyType({})  # what its generation_config.json holds
 
     @property
@@ -95,11 +100,20 @@ class Decoder(Layer, ABC):
         """The logits of the next token at each position, as (batch, length, vocabulary)."""
         return self.logits(self.hidden(tokens, start, caches).to(self.device))
 
-    def new_caches(self, capacity: int, batch: int = 1) -> list[Cache]:
-        shape = (batch, self.cache_shape[0], capacity, self.cache_shape[1])
+    def cache_lengths(self, capacity: int, chunk: int | None = None) -> list[int]:
+        """How many positions each block keeps, of a sequence of `capacity` that comes in calls of up to `chunk`."""
+        if chunk is None or not self.windows:
+            return [capacity] * len(self.blocks)
+        needed = (capacity if window is None else window - 1 + chunk for window in self.windows)
+        return [min(length + -length % _RING_STEP, capacity) for length in needed]
 
-        def new_cache(home: Home) -> Cache:
+    def new_caches(self, capacity: int, batch: int = 1, chunk: int | None = None) -> list[Cache]:
+        """Given the most tokens of one call as `chunk`, a block with a sliding window keeps only what it can see."""
+
+        def new_cache(home: Home, length: int) -> Cache:
+            shape = batch, self.cache_shape[0], length, self.cache_shape[1]
             keys, values = (place(Tensor.empty(shape, device=home), home, 1) for _ in "kv")
-            return Cache(keys, values, prompt_type(self.embedding, home))
+            return Cache(keys, values, prompt_type(self.embedding, home), is_ring=length < capacity)
 
-        return [new_cache(block.device) for block in self.blocks]
+        lengths = self.cache_lengths(capacity, chunk)
+        return [new_cache(block.device, length) for block, length in zip(self.blocks, lengths)]

@@ -6,7 +6,7 @@ import operator
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -151,7 +151,8 @@ class Generator(Sealed):
         for position in range(run.given, run.limit):
             goes_on = position + 1 < run.limit
             # If it can be, the next step is sent before this token is read, so the devices never wait for the client.
-            following = self._advance(run, token, position) if goes_on and not run.has_changes else None
+            is_ahead = goes_on and not run.has_changes and position != self.model.recomputes_at
+            following = self._advance(run, token, position) if is_ahead else None
             run.tokens.append(value := int(token))
             yield value
             if value in stop or not goes_on:
@@ -171,22 +172,23 @@ class Generator(Sealed):
                 self._is_sending = False
 
     def _start(self, run: _Run, positions: int) -> list[tuple[int, Tensor]]:
-        """Sends the prompt. For each chunk, it gives where that ends and the model's output there."""
+        """Sends the tokens so far. For each chunk, it gives where that ends and the model's output there."""
         self._owner, model = run, self.model
         if (capacity := cache_capacity(positions, model.context)) > self._capacity:
-            self._caches, self._position = model.new_caches(capacity), Variable("position", 0, capacity - 1)
-            self._capacity = capacity
+            self._caches = model.new_caches(capacity, chunk=chunk_size(model))
+            self._position, self._capacity = Variable("position", 0, capacity - 1), capacity
         if run.config.repetition_penalty != 1:
             run.seen = Tensor(np.bincount(run.tokens, minlength=model.vocabulary)[None] > 0, model.first_device)
-        chunk = min(chunk_size(model), self._capacity)
+        chunk, count = min(chunk_size(model), self._capacity), len(run.tokens)
         # With a few chunks on their way, each host of a pipeline works on one while the next has the one before.
         stages = len({block.device for block in model.blocks})
-        step = chunk if stages == 1 else min(chunk, max(_LEAST_CHUNK, -(-run.given // (2 * stages))))
+        step = chunk if stages == 1 else min(chunk, max(_LEAST_CHUNK, -(-count // (2 * stages))))
         length, outputs = Variable("length", 1, chunk), []
-        for start in range(0, run.given, step):
+        total = Variable("total", 1, self._capacity).bind(count) if model.short_context else None
+        for start in range(0, count, step):
             part = run.tokens[start : start + step]
             padded = Tensor(np.pad(np.array([part], np.int32), ((0, 0), (0, chunk - len(part)))), model.first_device)
-            hidden = self._prefill(padded, self._position.bind(start), length.bind(len(part)))
+            hidden = self._prefill(padded, self._position.bind(start), length.bind(len(part)), total)
             outputs.append((start + len(part), hidden))
         return outputs
 
@@ -197,6 +199,8 @@ class Generator(Sealed):
                     "this Generator has started on another prompt, which overwrote its cache: "
                     "give each thread a Generator of its own"
                 )
+            if position == self.model.recomputes_at:
+                return self._pick(self._start(run, run.limit - 1)[-1][1], run.sampling, self._penalties(run))
             return self._step(token, self._position.bind(position), run.sampling, self._penalties(run))
 
     def _penalties(self, run: _Run) -> Penalties | None:
@@ -208,8 +212,9 @@ class Generator(Sealed):
 
     @spanned(mark="prompt")
     @jit
-    def _prefill(self, padded: Tensor, start: UOp, length: UOp) -> Tensor:
-        return self.model.hidden(padded[:, :length], start, self._caches)[:, length - 1].to(self.model.device)
+    def _prefill(self, padded: Tensor, start: UOp, length: UOp, total: UOp | None) -> Tensor:
+        caches = [replace(cache, prompt_length=total) for cache in self._caches]
+        return self.model.hidden(padded[:, :length], start, caches)[:, length - 1].to(self.model.device)
 
     @spanned(mark="token")
     @jit

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from tgd.client.cluster import Device
 from tgd.client.lazy.values import devices_of, split_of
@@ -11,6 +12,7 @@ from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
 from tgd.models.decoder import Decoder
 from tgd.models.generation import chunk_size
+from tgd.models.layers.mixture import Mixture
 from tgd.models.matrices import BLOCK, Packed
 from tgd.nn.state import get_parameters, get_state_dict
 from tgd.runtime.devices import format_bytes
@@ -35,15 +37,30 @@ def pick_front(model: Decoder, devices: Sequence[Device], positions: int) -> Dev
 
 def share_out(model: Decoder, devices: Sequence[Device], front: Device, positions: int) -> list[int]:
     """How many blocks each device takes: in proportion to its free memory, as far as they fit."""
-    block = _held(get_parameters(model.blocks[0])).total() + _cache_bytes(model, model.cache_shape[0], positions)
+    sizes = [
+        _held(get_parameters(block)).total() + _cache_bytes(model, model.cache_shape[0], length)
+        for block, length in zip(model.blocks, _cache_lengths(model, positions))
+    ]
     free = [device.memory_free for device in devices]
     rooms = [size - _working_bytes(model, positions) for size in free]
     rooms[devices.index(front)] -= _front_bytes(model)
-    counts = [0] * len(devices)
-    for _ in model.blocks:
+    counts, usual = [0] * len(devices), sum(sizes) / len(sizes)
+    for _ in sizes:
         # Ties go to the later device, as the first mostly has the embedding. If none has room, `check_fit` will say.
-        fitting = [at for at in reversed(range(len(devices))) if (counts[at] + 1) * block <= rooms[at]]
+        fitting = [at for at in reversed(range(len(devices))) if (counts[at] + 1) * usual <= rooms[at]]
         counts[min(fitting or range(len(devices)), key=lambda at: (counts[at] + 1) / max(free[at], 1))] += 1
+    ends = accumulate(counts)
+    if all(not count or sum(sizes[end - count : end]) <= room for count, end, room in zip(counts, ends, rooms)):
+        return counts
+    filled = _filled_in_turn(sizes, rooms)
+    return filled if sum(filled) == len(sizes) else counts
+
+
+def _filled_in_turn(sizes: list[int], rooms: list[int]) -> list[int]:
+    """Blocks differ, by their windows and their experts. If they fit in any way, they fit in this one."""
+    counts: list[int] = []
+    for room in rooms:
+        counts.append(sum(total <= room for total in accumulate(sizes[sum(counts) :])))
     return counts
 
 
@@ -65,10 +82,10 @@ def check_fit(name: str, model: Decoder, positions: int) -> None:
 
 def _needs(model: Decoder, positions: int) -> Counter[Device]:
     needs = _held(get_parameters(model))
-    for block in model.blocks:
+    for block, length in zip(model.blocks, _cache_lengths(model, positions)):
         devices = block.device if isinstance(block.device, tuple) else (block.device,)
         for device, heads in zip(devices, even_sizes(model.cache_shape[0], len(devices))):
-            needs[device] += _cache_bytes(model, heads, positions)
+            needs[device] += _cache_bytes(model, heads, length)
     return needs + Counter(dict.fromkeys(needs, _working_bytes(model, positions)))
 
 
@@ -83,6 +100,10 @@ def _front_bytes(model: Decoder) -> int:
     return _held(get_parameters(model)).total() - _held(get_parameters(model.blocks)).total()
 
 
+def _cache_lengths(model: Decoder, positions: int) -> list[int]:
+    return model.cache_lengths(positions, chunk_size(model))
+
+
 def _cache_bytes(model: Decoder, heads: int, positions: int) -> int:
     return 2 * block_size(4 * heads * positions * model.cache_shape[1])
 
@@ -90,7 +111,8 @@ def _cache_bytes(model: Decoder, heads: int, positions: int) -> int:
 def _working_bytes(model: Decoder, positions: int) -> int:
     """For a chunk of a prompt: its attention scores twice over, and a few of its widest activations."""
     chunk, width = min(chunk_size(model), positions), int(model.embedding.shape[1])
-    size = 4 * chunk * (2 * model.heads * (positions + chunk) + 16 * width)
+    size = 4 * chunk * (2 * model.heads * (max(_cache_lengths(model, positions)) + chunk) + 16 * width)
+    size += 4 * chunk * max((part.activations for part in model.parts() if isinstance(part, Mixture)), default=0)
     if isinstance(model.device, tuple):  # what is exchanged has buffers of its own, twice in each block
         size += 4 * chunk * width * 2 * len(model.device) * len(model.blocks)
     if isinstance(model.embedding, Packed):  # a chunk is many tokens, so it pays to unpack a matrix once for them all

@@ -10,10 +10,10 @@ class Llama(Description, kw_only=True):
     mlp_bias: bool | None = False
 
     def has_bias(self, part: str) -> bool:
-        return bool(self.mlp_bias if part.startswith("mlp.") else self.attention_bias)
+        return bool(self.mlp_bias if part.startswith("mlp") else self.attention_bias)
 
-    def window(self, layer: int) -> int | None:
-        return None
+    def slides(self, layer: int) -> bool:
+        return False
 
 
 FAMILIES = {"llama": Llama}

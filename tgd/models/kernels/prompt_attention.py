@@ -12,7 +12,7 @@ import math
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp, as_index
-from tgd.models.kernels.softmax import first_in_window, weight_of
+from tgd.models.kernels.softmax import Sight, weight_of
 from tgd.models.kernels.writing import Ranges, as_written, at, private
 from tgd.runtime import dtypes
 from tgd.runtime.devices import Target
@@ -22,14 +22,14 @@ _LOWEST = -3e38  # finite, since a query may see nothing of its tile's first run
 _HEIGHT = 4  # of a tile in registers: keys, or features
 
 
-def attend_many(q: Tensor, keys: Tensor, values: Tensor, start: UOp, window: int | None, target: Target) -> Tensor:
+def attend_many(q: Tensor, keys: Tensor, values: Tensor, start: UOp, sight: Sight, target: Target) -> Tensor:
     """For queries of (batch, length, key heads, queries for each, head size), whose own keys are in the cache."""
-    kernel = functools.partial(_attend, start=start, window=window, target=target)
+    kernel = functools.partial(_attend, start=start, sight=sight, target=target)
     return Tensor.empty(q.shape, device=q.device).custom_kernel(q, keys, values, fxn=kernel)[0]
 
 
 @functools.lru_cache(16)
-def _attend(out: UOp, q: UOp, keys: UOp, values: UOp, *, start: UOp, window: int | None, target: Target) -> UOp:
+def _attend(out: UOp, q: UOp, keys: UOp, values: UOp, *, start: UOp, sight: Sight, target: Target) -> UOp:
     new, length, (group, size) = Ranges(), as_index(q.shape[1]), map(int, q.shape[3:])
     lanes = target.lanes
     width = lanes * (4 if target.registers > 16 else 3)
@@ -53,7 +53,7 @@ def _attend(out: UOp, q: UOp, keys: UOp, values: UOp, *, start: UOp, window: int
 
     peaks, totals, sums = filled(_LOWEST, width), filled(0, width), filled(0, size, width)
 
-    first, end = first_in_window(start + place(0)[1], window), start + place(width - 1)[1] + 1
+    first, end = sight.first(start + place(0)[1]), start + place(width - 1)[1] + 1
     run = new.loop((end - first + _RUN - 1) // _RUN)
     begin = first + run * _RUN
     count = (end - begin).minimum(_RUN)
@@ -61,9 +61,10 @@ def _attend(out: UOp, q: UOp, keys: UOp, values: UOp, *, start: UOp, window: int
     step, row, feature = new.loop((count + _HEIGHT - 1) // _HEIGHT), new.unrolled(_HEIGHT), new.loop(size)
     column, columns = new.vectors(width, lanes)
     key = begin + step * _HEIGHT + row
-    score = (at(keys, batch, head, key.minimum(end - 1), feature) * at(queries, feature, column)).reduce(feature)
+    terms = at(keys, batch, head, sight.slot(key.minimum(end - 1)), feature) * at(queries, feature, column)
     age = at(positions, column) - key.cast(dtypes.int32)
-    score = ((age >= 0) & (age < window) if window else age >= 0).where(score, -math.inf)
+    is_seen = (age >= 0) & (age < sight.window) if sight.window else age >= 0
+    score = is_seen.where(sight.capped(terms.reduce(feature)), -math.inf)
     scores = at(private(_RUN, width), step * _HEIGHT + row, column).set(score, (step, row, *columns))
 
     key, (column, columns) = new.loop(count), new.vectors(width, lanes)
@@ -81,7 +82,7 @@ def _attend(out: UOp, q: UOp, keys: UOp, values: UOp, *, start: UOp, window: int
     height = math.gcd(size, _HEIGHT)
     step, row, key = new.loop(size // height), new.unrolled(height), new.loop(count)
     (column, columns), feature = new.vectors(width, lanes), step * height + row
-    mixed = (at(values, batch, head, begin + key, feature) * at(shares, key, column)).reduce(key)
+    mixed = (at(values, batch, head, sight.slot(begin + key), feature) * at(shares, key, column)).reduce(key)
     summed = at(sums, feature, column).store(at(sums.after(run), feature, column) * at(fades, column) + mixed)
     done = counted.group(summed.end(step, row, *columns)).end(run)
 

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tgd.compiler.ir.uop import UOp, as_index
 
 _NEGLIGIBLE = -60.0
 
 
-def first_in_window(position: UOp, window: int | None) -> UOp:
-    return (position - (window - 1)).maximum(0) if window else as_index(0)
+class Sight(NamedTuple):
+    """How a query sees the cache."""
+
+    window: int | None = None  # the most positions, its own among them
+    cap: float | None = None  # scores are squashed to lie within this of zero
+    ring: int | None = None  # the cache's length, if positions wrap around in it
+
+    def first(self, position: UOp) -> UOp:
+        return (position - (self.window - 1)).maximum(0) if self.window else as_index(0)
+
+    def slot(self, position: UOp) -> UOp:
+        return position % self.ring if self.ring else position
+
+    def capped(self, score: UOp) -> UOp:
+        return (score * (1 / self.cap)).tanh() * self.cap if self.cap else score
 
 
 def weight_of(gap: UOp) -> UOp:

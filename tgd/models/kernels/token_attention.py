@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
-from tgd.models.kernels.softmax import first_in_window, weight_of
+from tgd.models.kernels.softmax import Sight, weight_of
 from tgd.models.kernels.writing import Ranges, as_written, at, prefetching, private
 from tgd.runtime.devices import Target
 
@@ -26,7 +26,7 @@ def attend_one(
     cache: Sequence[Tensor],
     tables: Sequence[Tensor],
     position: UOp,
-    window: int | None,
+    sight: Sight,
     target: Target,
 ) -> list[Tensor]:
     """The result, shaped as the queries are, and the cache's keys and values with the new ones.
@@ -38,26 +38,31 @@ def attend_one(
     batch, heads, group, size = q.shape
     runs = -(-int(cache[0].shape[2]) // _RUN)
     parts = [Tensor.empty(batch, heads, runs, *shape, device=q.device) for shape in ((group, size), (2, group))]
-    past = functools.partial(_attend_to_runs, position=position, window=window, target=target)
+    past = functools.partial(_attend_to_runs, position=position, sight=sight, target=target)
     parts = Tensor.custom_kernel(*parts, *cache, q, *tables, fxn=past)[:2]
-    join = functools.partial(_join, position=position, window=window)
+    join = functools.partial(_join, position=position, sight=sight)
     return Tensor.empty(q.shape, device=q.device).custom_kernel(*cache, *parts, *new, *tables, fxn=join)[:3]
 
 
 def _turned(new: Ranges, x: UOp, head: Sequence[UOp], tables: Sequence[UOp], factor: float) -> UOp:
     """A private copy of the (rows, size) of one key head, rotated and scaled."""
     rows, size = map(int, x.shape[2:])
-    row, half = new.loop(rows), size // 2 if tables else size
-    side, (pair, pairs) = new.unrolled(size // half), new.vectors(half)
+    copy, turned = private(rows, size), 2 * int(tables[0].shape[-1]) if tables else size
+    row, half = new.loop(rows), turned // 2 if tables else size
+    side, (pair, pairs) = new.unrolled(turned // half), new.vectors(half)
     value = at(x, *head, row, side * half + pair)
     if tables:
         cos, sin = (table.flatten() for table in tables)
         value = value * at(cos, pair) + at(x, *head, row, (1 - side) * half + pair) * at(sin, side * half + pair)
-    return at(private(rows, size), row, side * half + pair).set(value * factor, (row, side, *pairs))
+    copy = at(copy, row, side * half + pair).set(value * factor, (row, side, *pairs))
+    if turned == size:
+        return copy
+    row, (rest, rests) = new.loop(rows), new.vectors(size - turned)
+    return at(copy, row, turned + rest).set(at(x, *head, row, turned + rest) * factor, (row, *rests))
 
 
-def _count_runs(position: UOp, window: int | None) -> UOp:
-    return (position - first_in_window(position, window) + _RUN - 1) // _RUN
+def _count_runs(position: UOp, sight: Sight) -> UOp:
+    return (position - sight.first(position) + _RUN - 1) // _RUN
 
 
 @functools.lru_cache(16)
@@ -69,23 +74,23 @@ def _attend_to_runs(
     q: UOp,
     *tables: UOp,
     position: UOp,
-    window: int | None,
+    sight: Sight,
     target: Target,
 ) -> UOp:
     """For each query, `weights` gets the run's greatest score, and the sum of the weights that are relative to it."""
     new, (group, size) = Ranges(), map(int, q.shape[2:])
-    *head, run = new.grid(*q.shape[:2], _count_runs(position, window))
-    start = first_in_window(position, window) + run * _RUN
+    *head, run = new.grid(*q.shape[:2], _count_runs(position, sight))
+    start = sight.first(position) + run * _RUN
     count = (position - start).minimum(_RUN)
     vectors = (count + _LANES - 1) // _LANES
     queries = _turned(new, q, head, tables, 1 / math.sqrt(size))
 
     # While keys are read their values are asked for, and then the next run's keys, so that memory is never idle.
     key, query, (feature, features) = new.loop(vectors * _LANES), new.unrolled(group), new.vectors(size)
-    place = *head, start + key.minimum(count - 1), feature
+    place = *head, sight.slot(start + key.minimum(count - 1)), feature
     terms = at(prefetching(keys, at(values, *place)), *place) * at(queries, query, feature)
     scores = at(private(group, _RUN), query, key).set(
-        (key < count).where(terms.reduce(*features), -math.inf), (key, query)
+        (key < count).where(sight.capped(terms.reduce(*features)), -math.inf), (key, query)
     )
 
     query, vector, lane = new.loop(group), new.loop(vectors), new.unrolled(_LANES)
@@ -102,9 +107,9 @@ def _attend_to_runs(
     feature, features = new.vectors(width, target.lanes)
     feature += part * width
     value = at(
-        prefetching(values, at(keys, *head, (start + key + _RUN).minimum(position), feature)),
+        prefetching(values, at(keys, *head, sight.slot((start + key + _RUN).minimum(position)), feature)),
         *head,
-        start + key,
+        sight.slot(start + key),
         feature,
     )
     mixed = at(sums, *head, run, query, feature).store((value * at(shares, query, key)).reduce(key))
@@ -123,13 +128,13 @@ def _join(
     v: UOp,
     *tables: UOp,
     position: UOp,
-    window: int | None,
+    sight: Sight,
 ) -> UOp:
     new, (group, size) = Ranges(), map(int, q.shape[2:])
-    head, query, run = new.grid(*q.shape[:2]), new.loop(group), new.loop(_count_runs(position, window))
+    head, query, run = new.grid(*q.shape[:2]), new.loop(group), new.loop(_count_runs(position, sight))
     queries, key = _turned(new, q, head, tables, 1 / math.sqrt(size)), _turned(new, k, head, tables, 1)
     feature, features = new.vectors(size)
-    score = (at(queries, query, feature) * at(key, 0, feature)).reduce(*features)
+    score = sight.capped((at(queries, query, feature) * at(key, 0, feature)).reduce(*features))
     peak = at(weights, *head, run, 0, query).reduce(run, op=Op.MAX).maximum(score)
     own, share = weight_of(score - peak), weight_of(at(weights, *head, run, 0, query) - peak)
     total = own + (share * at(weights, *head, run, 1, query)).reduce(run)
@@ -137,7 +142,7 @@ def _join(
     result = at(out, *head, query, feature).store(mixed * (1 / total)).end(query, *features)
     feature, features = new.vectors(size)
     added = UOp.group(
-        at(keys, *head, position, feature).store(at(key, 0, feature)),
-        at(values, *head, position, feature).store(at(v, *head, 0, feature)),
+        at(keys, *head, sight.slot(position), feature).store(at(key, 0, feature)),
+        at(values, *head, sight.slot(position), feature).store(at(v, *head, 0, feature)),
     )
     return as_written(result.group(added.end(*features)).end(*head), "join_runs")

@@ -41,7 +41,11 @@ class Family(Struct, kw_only=True):
         """Of the stored matrix of this name, if it is one to quantise."""
         return 1
 
+    def own_name(self, name: str) -> str:
+        """The name that the layers have for a stored weight."""
+        return name
+
     def role(self, name: str) -> Literal["embedding", "head"] | None:
         """Which of the two matrices that may be tied has this stored name."""
-        name = name.removeprefix(self.prefix)
+        name = self.own_name(name).removeprefix(self.prefix)
         return "embedding" if name == self.embedding else "head" if name == HEAD else None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 from tgd.client.tensor import Tensor
-from tgd.models.matrices import Matrix, Rows
+from tgd.models.matrices import Matrix, Packed, Rows
 from tgd.models.weights import Home, Weights
 
 
@@ -50,7 +51,14 @@ class Projection(Layer):
 
 class Linear(Projection):
     def __init__(
-        self, weights: Weights, name: str, shape: tuple[int, int], home: Home, axis: int, unit: int, has_bias: bool
+        self,
+        weights: Weights,
+        name: str,
+        shape: tuple[int, int],
+        home: Home,
+        axis: int | None = None,
+        unit: int = 1,
+        has_bias: bool = False,
     ) -> None:
         super().__init__(weights.prefix + name, shape, home, axis, unit)
         self.weight = weights.matrix(f"{name}.weight", shape, home, axis, unit)
@@ -65,6 +73,26 @@ class Linear(Projection):
         yield f"{self.name}.weight", self.weight
         if self.bias is not None:
             yield f"{self.name}.bias", self.bias
+
+
+class Fused(Projection):
+    """Matrices that take the same input, and are stored one below the other. Each is split over devices by itself."""
+
+    def __init__(self, weights: Weights, name: str, parts: Sequence[tuple[int, int]], inputs: int, home: Home) -> None:
+        """`parts` has the outputs of each, and the unit in which it is split."""
+        *self._firsts, outputs = accumulate((count for count, _ in parts), initial=0)
+        super().__init__(weights.prefix + name, (outputs, inputs), home)
+        self.weights = [
+            weights.matrix(f"{name}.weight", (outputs, inputs), home, 0, unit, rows=range(first, first + count))
+            for first, (count, unit) in zip(self._firsts, parts)
+        ]
+
+    def __call__(self, x: Rows) -> list[Tensor]:
+        return [self.adapted(x.times(weight), x, first) for weight, first in zip(self.weights, self._firsts)]
+
+    def stored(self) -> Iterator[tuple[str, Matrix]]:
+        parts = (gathered(weight.unpack() if isinstance(weight, Packed) else weight) for weight in self.weights)
+        yield f"{self.name}.weight", Tensor.cat(*parts)
 
 
 class Norm(Layer):
