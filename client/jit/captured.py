@@ -96,7 +96,9 @@ class Captured:
     prefetched: list[Buffer]
 
     def __post_init__(self) -> None:
-        outputs = {effect.value.slot for effect in self.effects if effect.value}
+        results = {buffer for effect in self.effects if effect.value for buffer in effect.value.slot.buffers}
+        # A sharded value may keep its buffers on some devices, and get new ones on the others.
+        outputs = {source.slot for source in self.inputs if source.slot and results.intersection(source.slot.buffers)}
         # An input is steady if it is only closed over, and the call leaves its node as it is.
         is_steady = [
             len(routes) == 1 and isinstance(routes[0], weakref.ref) and not had_no_grad and slot not in outputs

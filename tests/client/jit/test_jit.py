@@ -352,3 +352,16 @@ def test_the_cache_is_bounded(cluster):
         assert first(scale(x, 2)) == [4]
     assert scale.captures == 2 * MAX_GRAPHS + 1
     assert used[-1] <= used[0]
+
+
+def test_a_sharded_tensor_keeps_its_values_when_only_some_parts_are_updated_in_place(cluster):
+    """The last device has no rows."""
+    table = Tensor(np.ones((2, 3), np.float32)).shard(cluster.devices[:3], 0, [1, 1, 0]).realize()
+
+    @tgd.jit
+    def clear(column):
+        table[:, column : column + 1] = 0
+
+    for column in (0, 2):
+        clear(tgd.Variable("column", 0, 2).bind(column))
+    assert table.tolist() == [[0, 1, 0]] * 2
