@@ -8,11 +8,14 @@ from support.models import greedy, save_tiny_model
 from support.reference import assert_same
 
 import tgd
-from tgd import Tensor
-from tgd.models.matrices import Packed
+from tgd import Tensor, Variable
+from tgd.models.matrices import Packed, Rows
 from tgd.nn.state import get_parameters
 
 PROMPT = list(range(5, 25))
+COUNTS = {1: [4], 3: [2, 1, 1], 5: [1] * 4}
+
+pytestmark = pytest.mark.filterwarnings("error:.*captured anew")
 
 
 def test_a_token_reads_only_its_experts_and_a_tie_goes_to_the_first(hosts, tmp_path):
@@ -28,14 +31,14 @@ def test_a_token_reads_only_its_experts_and_a_tie_goes_to_the_first(hosts, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [3, 5])
+@pytest.mark.parametrize("count", COUNTS)
 def test_experts_are_spread_whole_over_devices(cluster, tmp_path, count):
     """Of five devices, one has none."""
     reference, devices = save_tiny_model(tmp_path, "mixtral", num_hidden_layers=2), cluster.devices[:count]
     model = tgd.models.load(tmp_path, devices, split="tensor")
     held = [(experts.down.device, experts.down.shape) for experts in model.blocks[0].mixture.experts]
-    assert held == [(device, (number, 32, 48)) for device, number in zip(devices, {3: [2, 1, 1], 5: [1] * 4}[count])]
-    assert list(tgd.models.Generator(model).generate(PROMPT, 8)) == greedy(reference, PROMPT, 8)
+    assert held == [(device, (number, 32, 48)) for device, number in zip(devices, COUNTS[count])]
+    assert list(tgd.models.Generator(model).generate(PROMPT, 16)) == greedy(reference, PROMPT, 16)
 
 
 @pytest.mark.slow
@@ -75,3 +78,19 @@ def test_experts_are_quantised_and_the_router_is_not(hosts, tmp_path, monkeypatc
         assert_same(experts.up.unpack(), reference.model.layers[0].mlp.experts.gate_up_proj[experts.own, 32:], 0, 0)
     expected = reference(torch.tensor([PROMPT])).logits.detach().numpy()
     assert np.median(np.abs(model(Tensor([PROMPT])).numpy() - expected)) < 0.02 * expected.std()
+
+
+@pytest.mark.parametrize("slots", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_in_tensor_code_too_the_work_is_that_of_the_chosen_experts(cluster, monkeypatch, slots):
+    """That is what OpenCL and training use. Here most tokens choose one expert, and some choose another device's."""
+    monkeypatch.setattr("tgd.models.matrices.kernel_target", lambda *_: None)
+    random = np.random.default_rng(0)
+    stack, x = random.standard_normal((32, 48, 64), np.float32), random.standard_normal((1, 90, slots, 64), np.float32)
+    chosen = np.int32([[(7, random.choice([-1, 0, 3, 31, 40])) for _ in range(90)]])
+    is_held = (chosen >= 0) & (chosen < 32)
+    expected = np.einsum("...oi,...i->...o", stack[chosen % 32], x) * is_held[..., None]
+    count = Variable("count", 1, 90).bind(77)
+    product = Rows(Tensor(x)[:, :count]).times_chosen(Tensor(stack), Tensor(chosen)[:, :count])
+    assert_same(product.numpy(), expected[:, :77], atol=1e-4)
+    items = Rows(Tensor(x)).times_chosen(Tensor(stack), Tensor(chosen)).schedule()
+    assert sum(item.estimates.operations for item in items if item.program) < 4 * (2 * chosen.size * 48 * 64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 from tgd.client.tensor import Tensor
@@ -44,10 +44,17 @@ class Rows:
             self._roundings[has_sums] = rounded(self._x, self._gains, self._eps, target, has_sums)
         return self._roundings[has_sums]
 
-    def _with_gradients(self, result: Tensor, in_floats: Callable[[Tensor], Tensor]) -> Tensor:
-        """A kernel's result, with the gradients of a function of `floats` that gives nearly the same."""
-        eps = self._eps
-        return result._standing_for(lambda x, gains=None: in_floats(Rows(x, gains, eps).floats), *self._inputs)
+    def _with_gradients(self, result: Tensor, in_floats: Callable[..., Tensor], *others: Tensor) -> Tensor:
+        """A kernel's result, with the gradients of a function of `floats` and `others` that gives nearly the same.
+
+        That function must hold no activations: a captured call that keeps one alive cannot be replayed.
+        """
+        eps, count = self._eps, len(self._inputs)
+
+        def plainly(*inputs: Tensor) -> Tensor:
+            return in_floats(Rows(inputs[0], inputs[1] if count > 1 else None, eps).floats, *inputs[count:])
+
+        return result._standing_for(plainly, *self._inputs, *others)
 
     def times(self, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """For a matrix of (outputs, inputs)."""
@@ -90,22 +97,29 @@ class Rows:
         elif target and isinstance(stack, Packed) and stack.panels and not outputs % target.lanes:
             result = stack.panels.multiply_chosen(self._rounded(target, True), Choice.of(chosen, matrices))
         else:
-            return _times_chosen(self.floats, stack, chosen)
-        return self._with_gradients(result.reshape(*chosen.shape, outputs), lambda x: _times_chosen(x, stack, chosen))
+            return _times_chosen(stack, self.floats, chosen)
+        return self._with_gradients(result.reshape(*chosen.shape, outputs), partial(_times_chosen, stack), chosen)
 
 
-def _times_chosen(x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
-    """In Tensor code, which any device runs, and which has gradients."""
+def _times_chosen(stack: Matrix, x: Tensor, chosen: Tensor) -> Tensor:
+    """In Tensor code, which any device runs, and which has gradients. Out of range, an index gives zeros."""
     matrices, outputs, inputs = map(int, stack.shape)
-    chosen = (chosen < 0).where(matrices, chosen)  # out of range, an index gives zeros
-    if capacity(chosen.shape) <= matrices:
-        return (stack[chosen] * x.unsqueeze(-2)).sum(-1)
-    # A copy of a matrix for each choice would be larger than the stack, so each token goes through all matrices.
-    weights, tokens = stack.unpack() if isinstance(stack, Packed) else stack, product(chosen.shape[:-1])
-    is_chosen = chosen.reshape(tokens, chosen.shape[-1]).one_hot(matrices).permute(2, 0, 1).unsqueeze(-1).bool()
-    rows = x.reshape(tokens, x.shape[-2], inputs)
-    rows = rows.squeeze(1) if x.shape[-2] == 1 else is_chosen.where(rows, 0).sum(2)
-    return is_chosen.where((rows @ weights.transpose(1, 2)).unsqueeze(2), 0).sum(0).reshape(*chosen.shape, outputs)
+    if (most := capacity(chosen.shape)) <= matrices:
+        return (stack[(chosen < 0).where(matrices, chosen)] * x.unsqueeze(-2)).sum(-1)
+    # Rows are sorted into tiles, each for one matrix. A matrix leaves less than a tile empty, so however the rows
+    # choose, there are at most twice as many tiles as matrices, and three times as many places as rows.
+    height = 1 << (-(-most // matrices) - 1).bit_length()
+    tiles, rows = most // height + matrices, Tensor.arange(most, device=x.device)
+    is_chosen = (chosen.flatten() + 1)[rows].unsqueeze(1) == Tensor.arange(1, matrices + 1, device=x.device)
+    needed = (is_chosen.sum(0) + (height - 1)) // height
+    ends, nowhere = needed.cumsum(0), tiles * height
+    places = is_chosen.where((ends - needed) * height + is_chosen.cumsum(0) - 1, nowhere).min(1).int()
+    owners = (Tensor.arange(tiles, device=x.device).unsqueeze(1) >= ends).sum(1)
+    sources = Tensor.full(nowhere + 1, most, device=x.device).scatter(0, places, rows)[:-1]
+    sources = sources // chosen.shape[-1] if x.shape[-2] == 1 else sources
+    tiled = x.reshape(product(x.shape[:-1]), inputs)[sources].reshape(tiles, height, inputs)
+    products = (tiled @ stack[owners].transpose(1, 2)).flatten(0, 1)
+    return products[places[: product(chosen.shape)]].reshape(*chosen.shape, outputs)
 
 
 def prompt_type(matrix: Matrix, home: Home) -> DType | None:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from tgd.client.cluster import Device
 from tgd.client.lazy.values import devices_of, split_of
 from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
+from tgd.compiler.sizes import capacity
 from tgd.models.decoder import Decoder
 from tgd.models.generation import chunk_size
+from tgd.models.kernels.writing import kernel_target
+from tgd.models.layers.linear import Layer
 from tgd.models.layers.mixture import Mixture
-from tgd.models.matrices import BLOCK, Packed
-from tgd.nn.state import get_parameters, get_state_dict
+from tgd.models.matrices import Packed
+from tgd.nn.state import get_parameters
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.errors import OutOfMemory
 from tgd.runtime.memory_pool import block_size
@@ -115,8 +118,19 @@ def _working_bytes(model: Decoder, positions: int) -> int:
     size += 4 * chunk * max((part.activations for part in model.parts() if isinstance(part, Mixture)), default=0)
     if isinstance(model.device, tuple):  # what is exchanged has buffers of its own, twice in each block
         size += 4 * chunk * width * 2 * len(model.device) * len(model.blocks)
-    if isinstance(model.embedding, Packed):  # a chunk is many tokens, so it pays to unpack a matrix once for them all
-        scales = (part for name, part in get_state_dict(model.blocks[0]).items() if name.endswith(".scales"))
-        blocks = max((max(bytes_by_device(part).values()) // part.dtype.itemsize for part in scales), default=0)
-        size += 2 * 4 * BLOCK * blocks  # two of the largest, in float32
+    # A chunk is many tokens, so it pays to unpack a matrix once for them all. Room is left for two, in float32.
+    size += 2 * 4 * max((_unpacked_size(part) for block in model.blocks for part in _packed_in(block)), default=0)
     return block_size(size)
+
+
+def _packed_in(block: object) -> Iterator[Packed]:
+    for layer in block.parts() if isinstance(block, Layer) else ():
+        for value in vars(layer).values():
+            yield from (part for part in (value if isinstance(value, list) else [value]) if isinstance(part, Packed))
+
+
+def _unpacked_size(matrix: Packed) -> int:
+    """The most weights of it that one device has in floats. Where a stack has kernels of its own, that is none."""
+    if len(matrix.shape) > 2 and kernel_target(matrix.scales):
+        return 0
+    return capacity(matrix.shape) * max(bytes_by_device(matrix.scales).values()) // max(int(matrix.scales.nbytes()), 1)

@@ -110,7 +110,7 @@ def _matrices(shards: list[Path], inputs_axis: Callable[[str], int | None]) -> I
     for stored in stored_in(shards):
         shape, axis = stored.shape, inputs_axis(stored.name)
         if len(shape) == 3 and axis == 1:  # a stack of experts, whose rows follow each other
-            shape = shape[0] * shape[1], shape[2]
+            shape = [shape[0] * shape[1], shape[2]]
         is_matrix = len(shape) == 2 and all(shape) and stored.dtype in FLOAT_TYPES
         if is_matrix and axis is not None and not shape[axis] % BLOCK:
             yield _Matrix(stored, shape[1 - axis], shape[axis], axis == 0)
@@ -126,8 +126,8 @@ def _contents(
     end = done = 0
     for matrix in matrices:
         for field, (kind, itemsize, width) in fields.items():
-            rows = [matrix.outputs] if matrix.is_transposed else matrix.stored.shape[:-1]
-            shape = [*rows, matrix.inputs // BLOCK, width]
+            outer = [matrix.outputs] if matrix.is_transposed else matrix.stored.shape[:-1]
+            shape = [*outer, matrix.inputs // BLOCK, width]
             begin, end = end, end + math.prod(shape) * itemsize
             header[f"{matrix.stored.name}.{field}"] = {"dtype": kind, "shape": shape, "data_offsets": [begin, end]}
     text = json.dumps(header).encode()
