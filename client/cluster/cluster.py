@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, NoReturn, Self
 
 import msgspec
 
@@ -15,22 +15,22 @@ from tgd.client.cluster.events.debug import Printer
 from tgd.client.cluster.events.recorder import EventRecorder
 from tgd.client.cluster.graph import Graph
 from tgd.client.cluster.hosts import Host
+from tgd.client.cluster.registry import registry
 from tgd.runtime import settings
 from tgd.runtime.errors import Error
 from tgd.runtime.items import ExecItem
 
 
-class ClusterListener(Protocol):
-    def opened(self, cluster: Cluster) -> None: ...
-    def closing(self, cluster: Cluster) -> None: ...
-
-
-OPEN: list[Cluster] = []  # oldest first; the last is the default
-WATCHERS: list[ClusterListener] = []
-
-
 class Cluster:
-    """Made by `tgd.connect` or `tgd.local`. It is the default cluster until it is closed, or another is opened."""
+    """The devices of one or more hosts, and this program's session on each host.
+
+    `tgd.connect` and `tgd.local` return one, and `devices` lists its devices in the order of the hosts. Use it in a
+    `with` block, or call `close()`.
+
+    A tensor that names no device goes to the default cluster. A cluster is the default of the thread or asyncio task
+    that opened it or entered its `with` block, until it is closed or that thread opens another. A thread that has
+    opened none uses the main thread's. Any number of threads may use one cluster.
+    """
 
     def __init__(
         self,
@@ -51,20 +51,20 @@ class Cluster:
             if picked and max(picked) >= count:
                 pool.close()
                 raise ValueError(f"{connection.name} has no device {max(picked)}: it offers {count}, numbered from 0")
-            self.devices += tuple(Device(pool, connection, index) for index in picked or range(count))
+            self.devices += tuple(Device(self, connection, index) for index in picked or range(count))
         self._printer = Printer(self._recorder, debug) if debug else None
-        OPEN.append(self)
+        registry.add(self)
         atexit.register(self.close)
-        for watcher in list(WATCHERS):
-            watcher.opened(self)
+        for listener in list(registry.listeners):
+            listener.on_open(self)
 
     @staticmethod
     def of(device: Device) -> Cluster:
-        for cluster in tuple(OPEN):  # another thread may close one
-            if cluster._pool is device._pool:
-                device._pool.check_usable(device.host)
-                return cluster
-        raise Error(f"the cluster of {device.host} is closed, and its tensors and buffers are gone")
+        """The cluster that a device belongs to. Raises `tgd.Error` if that is closed."""
+        if device._cluster not in registry:
+            raise Error(f"the cluster of {device.host} is closed, and its tensors and buffers are gone")
+        device._pool.check_usable(device.host)
+        return device._cluster
 
     def run(self, items: Iterable[ExecItem]) -> None:
         """Sends items to their hosts, to run as if in order, and returns without waiting for them."""
@@ -92,9 +92,7 @@ class Cluster:
 
     def close(self) -> None:
         """Ends the sessions, which frees all of this cluster's memory and abandons its unfinished work."""
-        try:
-            OPEN.remove(self)
-        except ValueError:
+        if not registry.remove(self):
             return
         atexit.unregister(self.close)
         self._caches.clear()
@@ -106,10 +104,11 @@ class Cluster:
             stack.callback(self._pool.close)
             if self._printer:
                 stack.callback(self._printer.close)
-            for watcher in list(WATCHERS):
-                watcher.closing(self)
+            for listener in list(registry.listeners):
+                listener.on_close(self)
 
     def __enter__(self) -> Self:
+        registry.adopt(self)  # another thread may have opened it
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import numbers
-import threading
 
-from tgd.client.cluster.cluster import OPEN, Cluster
+from tgd.client.cluster.cluster import Cluster
 from tgd.client.cluster.daemons import LEASE as PRIVATE_LEASE
 from tgd.client.cluster.daemons import PrivateDaemons
 from tgd.client.cluster.device import Device
 from tgd.client.cluster.hosts import Host
+from tgd.client.cluster.registry import registry
 from tgd.runtime import settings
 from tgd.runtime.address import Address
 from tgd.runtime.wire.base import MAX_SECONDS
 
 TIMEOUT = 10.0
 LEASE = 30.0
-_default_lock = threading.RLock()  # a signal handler may come here too
 
 
 def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Cluster:
@@ -47,12 +46,12 @@ def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT, backend
 
 
 def default_device() -> Device:
-    """The first device of the newest open cluster. With none, that of $TGD_HOSTS, or else of a private daemon."""
-    if not OPEN:
-        with _default_lock:
-            if not OPEN:
-                _ = connect(*hosts) if (hosts := settings.hosts()) else _private(1, 0, TIMEOUT)
-    return OPEN[-1].devices[0]
+    """The first device of the default cluster. With none open, it connects to $TGD_HOSTS or starts a private daemon."""
+    return registry.default_or(_open_default).devices[0]
+
+
+def _open_default() -> Cluster:
+    return connect(*hosts) if (hosts := settings.hosts()) else _private(1, 0, TIMEOUT)
 
 
 def _private(count: int, cpu_devices: int, timeout: float, backend: str | None = None) -> Cluster:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import operator
+from typing import TYPE_CHECKING
 
 from tgd.client.cluster import buffer_io
 from tgd.client.cluster.connections.engine import EngineConnection
-from tgd.client.cluster.connections.pool import ConnectionPool
 from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.devices import LANGUAGES
 from tgd.runtime.origins import user_line
 from tgd.runtime.wire.base import MAX_LABEL
 from tgd.runtime.wire.commands import Alloc, Build
 
+if TYPE_CHECKING:
+    from tgd.client.cluster.cluster import Cluster
+
 
 class Device:
     """`host`, `name`, `kind` and `backend` say what it is, and `info` holds its limits."""
 
-    def __init__(self, pool: ConnectionPool, connection: EngineConnection, index: int) -> None:
+    def __init__(self, cluster: Cluster, connection: EngineConnection, index: int) -> None:
         self.host = connection.name
         self.index = index  # on its host
         self.info = connection.devices[index]
@@ -25,7 +28,8 @@ class Device:
         self.kind = self.info.kind
         self.backend = self.info.backend
         self.memory_total = self.info.memory_total
-        self._pool = pool
+        self._cluster = cluster
+        self._pool = cluster._pool
         self._connection = connection
 
     @property

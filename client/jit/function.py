@@ -11,8 +11,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar, overload
 
-from tgd.client.cluster.cluster import OPEN
 from tgd.client.cluster.events.spans import spanned
+from tgd.client.cluster.registry import registry
 from tgd.client.jit.capture import capture
 from tgd.client.jit.captured import Captured
 from tgd.client.jit.conditions import Conditions, Observer
@@ -96,7 +96,7 @@ class _Jitted:
         if lazy := [leaf for leaf in leaves if isinstance(leaf, Tensor) and not is_computed(leaf._uop)]:
             Tensor.realize(*lazy)
         kinds = tuple([self._kind(leaf, sizes) for leaf in leaves])
-        key = form, kinds, Tensor.training, Identity(OPEN[-1]) if OPEN else None
+        key = form, kinds, Tensor.training, _default_cluster()
         bound = {stand_in: variable for variable, stand_in in sizes.stand_ins.items()}
         objects = others + self._bound
         for entry in self._entries:
@@ -114,7 +114,7 @@ class _Jitted:
         # A replay would not repeat a change that the function has made to an object.
         if not survivors and not observer.hidden and (conditions is None or conditions.hold(objects)):
             # The call may have been the one to start the default cluster.
-            key = *key[:-1], Identity(OPEN[-1]) if OPEN else None
+            key = *key[:-1], _default_cluster()
             self._remember(_Entry(key, list(map(Identity, others)), conditions, captured))
         return captured.replay(dict(enumerate(inputs)), bound, survivors)
 
@@ -141,6 +141,10 @@ class _Jitted:
                 "assign() rather than keeping new ones, and change no object in it."
             )
             warnings.warn(f"{self._name} keeps being captured anew. {advice}", RuntimeWarning, stacklevel=4)
+
+
+def _default_cluster() -> Identity | None:
+    return Identity(cluster) if (cluster := registry.default()) else None
 
 
 def _bound_arguments(function: Callable[..., Any]) -> list[Any]:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tgd.client.cluster import Cluster, Device
-from tgd.client.cluster.cluster import OPEN
 from tgd.client.cluster.connecting import check_seconds
+from tgd.client.cluster.registry import registry
 from tgd.client.kernels import tuning_cache
 from tgd.client.kernels.choices import CHOICES, allowed, compile_as_chosen
 from tgd.client.kernels.trial import Trial, agree
@@ -94,7 +94,7 @@ def _kernels_of(runs: list[tuple[Schedule, Mapping[str, Number], int]]) -> list[
         for at, ast in schedule.kernels.items():
             item, device = schedule.items[at], device_of(schedule.items[at])
             is_ours = ast.arg.opts is None and item.program and item.program.format != MATMULS
-            if is_ours and isinstance(device, Device) and any(device in each.devices for each in OPEN):
+            if is_ours and isinstance(device, Device) and device._cluster in registry:
                 new = _Seen(ast, allowed(ast, device.info), device, item)
                 seen = found.setdefault((ast, device.info.name, device.info.driver), new)
                 seen.device, seen.item = device, item.bind({}, values)

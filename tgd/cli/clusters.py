@@ -71,7 +71,7 @@ def opening(hosts: str | None, local: int | None, timeout: float) -> Iterator[Ca
         else:
             future = stack.enter_context(ThreadPoolExecutor(1)).submit(open_cluster, hosts, local, timeout)
             stack.callback(lambda: None if future.exception() else future.result().close())
-            yield future.result
+            yield lambda: stack.enter_context(future.result())
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import secrets
 import struct
 import threading
 import time
@@ -24,7 +25,6 @@ from tgd.runtime.expr import evaluate
 from tgd.runtime.wire.commands import Clock, Collect, Record, Recorded, Time
 
 _ROUND_TRIPS = 12
-_numbers = itertools.count()
 
 
 class Event(Struct):
@@ -65,7 +65,7 @@ class EventRecorder:
 
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
-        self._number = next(_numbers)  # a profile can outlast a cluster, whose id() then goes to the next
+        self._number = secrets.randbits(63)  # a profile can outlast a cluster, whose id() then goes to the next
         self._lock = threading.RLock()  # a signal handler may close the cluster
         self._collections: list[Collected] = []
         self._offsets: defaultdict[EngineConnection, list[ClockOffset]] = defaultdict(list)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
+from tgd.client.cluster.registry import registry
 from tgd.runtime.origins import user_line
 
 P = ParamSpec("P")
@@ -32,7 +33,6 @@ class Mark(NamedTuple):
     origin: str
 
 
-LISTENERS: list[Callable[[Span], None]] = []
 MARK: ContextVar[Mark | None] = ContextVar("mark", default=None)
 
 
@@ -47,7 +47,7 @@ def spanned(
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def timed(*args: P.args, **kwargs: P.kwargs) -> T:
-            if not LISTENERS:
+            if not registry.listeners:
                 return function(*args, **kwargs)
             start, origin, outer = time.monotonic_ns(), user_line(), MARK.get()
             if mark and not outer:
@@ -58,8 +58,8 @@ def spanned(
                 MARK.set(outer)
                 if activity:
                     span = Span(activity, threading.get_ident(), start, time.monotonic_ns(), origin)
-                    for listener in LISTENERS:
-                        listener(span)
+                    for listener in list(registry.listeners):
+                        listener.on_span(span)
 
         timed.__code__ = timed.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]  # for user_line
         return timed

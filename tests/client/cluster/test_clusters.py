@@ -116,7 +116,7 @@ FORKED = """
 import os, threading, tgd
 cluster = tgd.local()
 x = tgd.Tensor([1, 2]).realize()
-with cluster._network.lock:  # as if the keep-alive thread had it
+with cluster._pool.lock:  # as if the keep-alive thread had it
     thread = threading.Thread(target=lambda: os.fork() or child())
     def child():
         for use in (x.tolist, (x + 1).tolist, cluster.synchronize, lambda: tgd.Tensor([3]).tolist()):
