@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from tgd.client.lazy.plans import lock_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
@@ -17,10 +17,11 @@ from tgd.client.lazy.values import (
     is_computed,
     is_differentiable,
     is_unsent,
+    output,
 )
-from tgd.client.tensor.base import live_values
-from tgd.client.tensor.custom import CustomKernels, outputs_by_first
+from tgd.client.tensor.base import TensorBase, live_values
 from tgd.client.tensor.derivatives import derivative
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Place
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import Shape, UOp, toposort
@@ -28,10 +29,12 @@ from tgd.compiler.schedule.structure import storage_of
 from tgd.runtime.errors import CaptureError
 
 
-class Autograd(CustomKernels):
+class Autograd:
     __slots__ = ()
 
-    def gradient(self, *targets: Self, gradient: Self | None = None, materialize_grads: bool = False) -> list[Self]:
+    def gradient(
+        self: Self, *targets: Self, gradient: Self | None = None, materialize_grads: bool = False
+    ) -> list[Self]:
         """The gradient of this tensor with respect to each target. It can be differentiated again.
 
         A target has `requires_grad`, or was made directly, from data or by a function such as `Tensor.ones`.
@@ -51,7 +54,7 @@ class Autograd(CustomKernels):
         # One tensor may be the gradient of several targets, or be the caller's own.
         return [found[node].clone() if node in found else target.zeros_like() for target, node in zip(targets, nodes)]
 
-    def _check_can_be_target(self, order: list[UOp]) -> None:
+    def _check_can_be_target(self: Self, order: list[UOp]) -> None:
         """Equal expressions are one node, and a computed one forgets its past, so only a leaf's uses are all known."""
         node = self.uop
         if self._own()._requires_grad:
@@ -64,7 +67,7 @@ class Autograd(CustomKernels):
         if any(not is_computed(node) or is_unsent(storage_of(node)) or _age(other) > _age(node) for other in later):
             raise ValueError(f"a value that may depend on {self!r} has been computed: give it requires_grad=True first")
 
-    def backward(self, gradient: Self | None = None, retain_graph: bool = False) -> Self:
+    def backward(self: Self, gradient: Self | None = None, retain_graph: bool = False) -> Self:
         """Adds to the `grad` of each tensor with `requires_grad` that this one was computed from.
 
         Unless `retain_graph`, values on the way then forget their past as soon as they are computed.
@@ -89,13 +92,15 @@ class Autograd(CustomKernels):
         ]
         # Gradients that pile up unread would keep all of their batches alive.
         if not RECORDER.get() and (earlier := [leaf.grad for leaf, _ in leaves if leaf.grad is not None]):
-            Autograd.realize(*earlier)
+            earlier[0].realize(*earlier[1:])
         with lock_of(self.uop):  # other threads may be adding to the same gradients
             for leaf, grad in leaves:
                 leaf.grad = grad.detach() if leaf.grad is None else leaf.grad + grad.detach()
         return self
 
-    def _differentiate(self, order: list[UOp], is_target: Callable[[UOp], bool], seed: Self | None) -> dict[UOp, Self]:
+    def _differentiate(
+        self: Self, order: list[UOp], is_target: Callable[[UOp], bool], seed: Self | None
+    ) -> dict[UOp, Self]:
         if not self.dtype.is_float:
             raise TypeError(f"only floats have gradients, and this tensor is {self.dtype}")
         if seed is None and self.numel() != 1:
@@ -112,26 +117,50 @@ class Autograd(CustomKernels):
                 _check_has_no_past(node)
         pending = {self.uop: self.ones_like() if seed is None else seed.cast(self.dtype).to(self.device)}
         found = {}
-        kernels = outputs_by_first(order)
+        kernels = _kernel_outputs(order)
         for node in reversed(order):
-            parts = self._through_kernel(kernels[node], pending) if node in kernels and node in wanted else []
+            parts = self._kernel_gradients(kernels[node], pending) if node in kernels and node in wanted else []
             if node in wanted and node.op is not Op.CUSTOM and (g := pending.pop(node, None)) is not None:
                 if is_target(node):
                     found[node] = g
                 for which, source in enumerate(_parents(node) if node.op is Op.MARK else node.src):
                     if source in wanted and source in _parents(node) and not (node.op is Op.ASSIGN and which == 0):
-                        parts.append((source, g if node.op is Op.MARK else g._through(node, which)))
+                        parts.append((source, g if node.op is Op.MARK else g._source_gradient(node, which)))
             for source, part in parts:
                 pending[source] = pending[source] + part if source in pending else part
         return found
 
-    def _through(self, node: UOp, which: int) -> Self:
+    def _source_gradient(self: Self, node: UOp, which: int) -> Self:
         place = Place((), self.device)
         sources = [self._wrap(s if s.device else UOp(Op.FILL, s.dtype, (s,), place)) for s in node.src]
         part = derivative(self, self._wrap(node), cast(Any, sources), which)
-        return cast(Self, part)._summed_to(node.src[which].shape).to(sources[which].device)
+        return cast(Self, part)._sum_to_shape(node.src[which].shape).to(sources[which].device)
 
-    def _summed_to(self, shape: Shape) -> Self:
+    def _kernel_gradients(self: Self, outputs: list[UOp], pending: dict[UOp, Self]) -> list[tuple[UOp, Self]]:
+        """Takes the gradients of one kernel's outputs from `pending`, and gives those of its tensors."""
+        sources, custom = outputs[0].src, outputs[0].arg
+        if custom.gradient is None:
+            raise TypeError("this custom kernel has no gradient: give it a grad_fxn, or detach() its tensors")
+        tensors = [self._wrap(output(sources, custom, at)) for at in range(len(sources))]
+        given: dict[int, Self] = {}
+        for node in outputs:
+            tensors[at := node.arg.position] = self._wrap(node)
+            if (g := pending.pop(node, None)) is not None:
+                given[at] = given[at] + g if at in given else g
+        gradients = [given[at] if at in given else tensors[at].zeros_like() for at in custom.outputs]
+        results = custom.gradient(*gradients, *tensors)
+        if not isinstance(results, tuple | list) or len(results) != len(sources):
+            raise TypeError(f"grad_fxn returns a gradient, or None, for each of the kernel's {len(sources)} tensors")
+        parts = []
+        for at, (source, result) in enumerate(zip(sources, results)):
+            if result is not None and source.dtype.is_float:
+                part: Self = self._wrap(result) if isinstance(result, UOp) else result
+                if not isinstance(part, TensorBase) or part.shape != source.shape:
+                    raise ValueError(f"grad_fxn gave {part!r} for tensor {at}, which has shape {source.shape}")
+                parts.append((source, part.cast(source.dtype).to(self._wrap(source).device)))
+        return parts
+
+    def _sum_to_shape(self: Self, shape: Shape) -> Self:
         """Undoes broadcasting."""
         lead = self.ndim - len(shape)
         axes = [axis for axis, size in enumerate(self.shape) if axis < lead or size != shape[axis - lead]]
@@ -166,6 +195,15 @@ def _ancestry(root: UOp) -> list[UOp]:
         elif node not in order:
             stack += [(node, True), *((parent, False) for parent in _parents(node))]
     return list(order)
+
+
+def _kernel_outputs(order: list[UOp]) -> dict[UOp, list[UOp]]:
+    """Each custom kernel's outputs, under the first of them: a backward pass has all their gradients by then."""
+    found: dict[object, list[UOp]] = {}
+    for node in order:
+        if node.op is Op.CUSTOM:
+            found.setdefault((node.src, node.arg._replace(position=0)), []).append(node)
+    return {outputs[0]: outputs for outputs in found.values()}
 
 
 def _age(node: UOp) -> int:

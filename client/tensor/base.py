@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
 from typing import Any, ClassVar, Self, TypeAlias, cast
 
 from tgd.client.cluster import Cluster, Device, default_device
@@ -49,13 +48,6 @@ class TensorBase(metaclass=WithTraining):
     _recorder: Tracer | None  # of the capture that it was made in
     _assigned_at: int | None
     _listeners: tuple[weakref.WeakMethod[Callable[[], None]], ...]  # each is called at its next change
-
-    def __init_subclass__(cls) -> None:
-        """Gives methods that were made by a function the names that they have here, for `user_line` to report."""
-        for name, method in vars(cls).items():
-            if isinstance(method, FunctionType) and "<locals>" in method.__qualname__:
-                method.__code__ = method.__code__.replace(co_name=name)
-                method.__name__, method.__qualname__ = name, f"Tensor.{name}"
 
     def __init__(
         self,
@@ -102,7 +94,14 @@ class TensorBase(metaclass=WithTraining):
         tensor._start(node)
         return tensor
 
-    def _then(self, op: Op, arg: Any = None, *others: UOp) -> Self:
+    @classmethod
+    def _from_data(cls, data: Any, device: Devices, dtype: DType | None = None) -> Self:
+        """As `Tensor(data, ...)`, also for a subclass whose constructor takes other arguments."""
+        tensor = object.__new__(cls)
+        TensorBase.__init__(tensor, data, device, dtype)
+        return tensor
+
+    def _apply(self, op: Op, arg: Any = None, *others: UOp) -> Self:
         node = self.uop
         return self._wrap(UOp(op, node.dtype, (node, *others), arg))
 
@@ -239,7 +238,7 @@ class TensorBase(metaclass=WithTraining):
             raise ValueError(f"axes {axes} name one axis twice")
         return tuple(found) if self.ndim else ()
 
-    def _fixed(self, axis: int, operation: str) -> int:
+    def _static_size(self, axis: int, operation: str) -> int:
         if isinstance(size := self.shape[axis], UOp):
             raise ValueError(f"{operation} needs a fixed size along axis {axis}, not {size}")
         return size
@@ -274,15 +273,3 @@ def placed(node: UOp, device: Device | tuple[Device, ...], split: Split | None =
 def split_of_value(node: UOp) -> Split | None:
     """How it is split over its devices, or will be once it is computed."""
     return distribute(list(toposort([node])), [node])[node].split
-
-
-def spread_out(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Lets `f(2, 3)` and `f((2, 3))` mean the same."""
-    return tuple(args[0]) if len(args) == 1 and isinstance(args[0], tuple | list) else args
-
-
-def as_shape(args: tuple[Any, ...]) -> Shape:
-    shape = tuple(map(tidy, spread_out(args)))
-    if any(isinstance(size, int) and size < 0 for size in shape):
-        raise ValueError(f"shape {shape} has a negative size")
-    return shape

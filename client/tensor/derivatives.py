@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TYPE_CHECKING
 
-from tgd.client.tensor.networks import Networks
 from tgd.compiler.ir.arguments import Windows
 from tgd.compiler.ir.ops import Op
 
-Value: TypeAlias = Networks
+if TYPE_CHECKING:
+    from tgd.client.tensor.mixin import AnyTensor as Value
 
 _SLOPES: dict[str, Callable[[Value, Value], Value]] = {  # of y = f(x)
     "exp": lambda x, y: y,
@@ -79,19 +79,19 @@ def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
             return _adjoint_of_lattice(g, y, x)
         case Op.WINDOW:
             rank = len(arg.strides)
-            landed = g._then(Op.UNWINDOW, Windows(arg.strides, arg.dilations, (*x.shape, *y.shape[-rank:])))
+            landed = g._apply(Op.UNWINDOW, Windows(arg.strides, arg.dilations, (*x.shape, *y.shape[-rank:])))
             return landed.sum(range(-rank, 0))
         case Op.UNWINDOW:
             # Each offset within the window reads its own layer of the gradient.
             rank = len(arg.strides)
             every = g.permute(*range(g.ndim - rank, g.ndim), *range(g.ndim - rank))
-            windows = every._then(Op.WINDOW, Windows(arg.strides, arg.dilations, (*x.shape[-rank:], *x.shape)))
+            windows = every._apply(Op.WINDOW, Windows(arg.strides, arg.dilations, (*x.shape[-rank:], *x.shape)))
             offsets = "KLMNOPQRST"[:rank]
             return g.einsum(f"{offsets}...{offsets}->...{offsets}", windows)
         case Op.GATHER:
             return x.zeros_like()._scatter(arg, sources[1], g, Op.ADD)
         case Op.UPDATE:
-            return g._then(Op.SLICE, arg) if which else g._then(Op.UPDATE, arg, sources[1].zeros_like().uop)
+            return g._apply(Op.SLICE, arg) if which else g._apply(Op.UPDATE, arg, sources[1].zeros_like().uop)
         case Op.SCATTER:
             return _of_scatter(g, y, sources, which)
         case Op.FOLD:
@@ -112,14 +112,14 @@ def _partial(name: str, y: Value, a: Value, b: Value, which: int) -> Value:
 def _adjoint_of_lattice(g: Value, y: Value, x: Value) -> Value:
     lattice = y.uop.arg._replace(sizes=x.shape)
     if y.uop.op is Op.SLICE:
-        return g._then(Op.PAD, lattice)
+        return g._apply(Op.PAD, lattice)
     # Negative padding has cropped some elements. They need a place to be sliced from.
     margins = []
     for start, step, size, padded in zip(*lattice, y.shape):
         low, high = (start, start + step * (size - 1))[:: 1 if step > 0 else -1]
         margins.append((_overhang(-low), _overhang(high + 1 - padded)))
     starts = tuple(start + before if before else start for start, (before, _) in zip(lattice.starts, margins))
-    return g.pad(margins)._then(Op.SLICE, lattice._replace(starts=starts))
+    return g.pad(margins)._apply(Op.SLICE, lattice._replace(starts=starts))
 
 
 def _overhang(size: object) -> int:
@@ -146,7 +146,7 @@ def _of_scatter(g: Value, y: Value, sources: list[Value], which: int) -> Value:
     (axis, op), (old, index, new) = y.uop.arg, sources
 
     def at_source(x: Value) -> Value:
-        return x._then(Op.GATHER, axis, index.uop) if which else x
+        return x._apply(Op.GATHER, axis, index.uop) if which else x
 
     if op is None and not which:
         return g._scatter(axis, index, new.zeros_like(), None)
@@ -156,6 +156,6 @@ def _of_scatter(g: Value, y: Value, sources: list[Value], which: int) -> Value:
         zeros = old.eq(0).int()._scatter(axis, index, new.eq(0).int(), Op.ADD)
         rest = old.eq(0).where(1, old)._scatter(axis, index, new.eq(0).where(1, new), Op.MUL)
         return at_source(g) * _share_of_product(sources[which], at_source(zeros), at_source(rest))
-    is_chosen = new.eq(y._then(Op.GATHER, axis, index.uop))
+    is_chosen = new.eq(y._apply(Op.GATHER, axis, index.uop))
     ties = old.eq(y).cast(g.dtype)._scatter(axis, index, is_chosen.cast(g.dtype), Op.ADD)
     return (is_chosen if which else old.eq(y)).where(at_source(g / ties), 0)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from tgd.client.lazy.dlpack import HOST, to_dlpack
 from tgd.client.tensor.base import split_of_value
-from tgd.client.tensor.storage import Storage
+from tgd.client.tensor.mixin import Self
 from tgd.runtime.errors import FormatError
 
 _PICKLE_VERSION = 1
@@ -44,15 +44,17 @@ _MIRRORED: dict[np.ufunc, str] = {
 }
 
 
-class Exchange(Storage):
+class Exchange:
     __slots__ = ()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+    def __array__(self: Self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         if copy is False:
             raise ValueError("a tensor is on a device, so an array of it has to be a copy")
         return self.numpy().astype(dtype or self.dtype.dtype, copy=False)
 
-    def __array_function__(self, function: Any, types: object, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def __array_function__(
+        self: Self, function: Any, types: object, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Any:
         # NumPy's own code, which does not come back here. A function that is called with `like=` has none.
         if (run := getattr(function, "__wrapped__", None)) is None:
             return NotImplemented
@@ -60,7 +62,7 @@ class Exchange(Storage):
             return run(*map(_read, args[:1]), *args[1:], **_read_all(keywords))
         return run(*args, **keywords)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(self: Self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         """`array + tensor` arrives here, and is the tensor's to work out. `np.exp(tensor)` is NumPy's."""
         if method == "__call__" and not keywords and isinstance(left := inputs[0], np.ndarray | np.generic):
             if ufunc in _REFLECTED:
@@ -72,24 +74,25 @@ class Exchange(Storage):
             raise TypeError(f"np.{ufunc.__name__} cannot write to a tensor: use assign()")
         return getattr(ufunc, method)(*map(_read, inputs), **_read_all(keywords))
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(self: Self, *, copy: bool | None = None, **options: Any) -> Any:
         if copy is False:
             raise BufferError("a tensor is on a device, so it can only be exported as a copy")
         return to_dlpack(self.numpy(), **options)
 
-    def __dlpack_device__(self) -> tuple[int, int]:
+    def __dlpack_device__(self: Self) -> tuple[int, int]:
         return HOST
 
-    __copy__ = Storage.clone
+    def __copy__(self: Self) -> Self:
+        return self.clone()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = self.detach()
         twin.requires_grad, twin.grad = self._own()._requires_grad, deepcopy(self.grad, memo)
         for name, value in getattr(self, "__dict__", {}).items():  # of a subclass
             setattr(twin, name, deepcopy(value, memo))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self: Self) -> dict[str, Any]:
         array, split = self.numpy(), split_of_value(self.uop)
         return {
             "version": _PICKLE_VERSION,
@@ -101,14 +104,15 @@ class Exchange(Storage):
             "attributes": getattr(self, "__dict__", {}),
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self: Self, state: dict[str, Any]) -> None:
         if state["version"] != _PICKLE_VERSION:
             raise FormatError(f"this tensor was pickled in version {state['version']} of the format: upgrade tgd")
         if isinstance(home := state["device"], tuple):
             devices, (axis, sizes) = tuple(dict.fromkeys(home)), state["split"] or (None, None)
-            tensor = Storage(state["array"], devices[0]).shard(devices, axis, sizes if devices == home else None)
+            tensor = self._from_data(state["array"], devices[0])
+            tensor = tensor.shard(devices, axis, sizes if devices == home else None)
         else:
-            tensor = Storage(state["array"], home)
+            tensor = self._from_data(state["array"], home)
         self._start(tensor.uop)
         self.requires_grad, self._grad = state["requires_grad"], state["grad"]
         for name, value in state["attributes"].items():
@@ -116,7 +120,7 @@ class Exchange(Storage):
 
 
 def _read(value: Any) -> Any:
-    return value.numpy() if isinstance(value, Exchange) else value
+    return np.asarray(value) if isinstance(value, Exchange) else value
 
 
 def _read_all(keywords: dict[str, Any]) -> dict[str, Any]:

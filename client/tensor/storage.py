@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy.typing as npt
 
@@ -16,7 +16,9 @@ from tgd.client.lazy.holders import is_sole_owner
 from tgd.client.lazy.replicas import survivor_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.lazy.values import buffers_of, copied, devices_of, is_computed, reshaped, split_of, stored
-from tgd.client.tensor.base import Devices, TensorBase, as_shape, live_values, pick_device, placed
+from tgd.client.tensor.arguments import as_shape
+from tgd.client.tensor.base import Devices, live_values, pick_device, placed
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Split
 from tgd.compiler.ir.ops import OVERWRITES, Op
 from tgd.compiler.ir.uop import Shape, UOp
@@ -29,16 +31,19 @@ from tgd.runtime.errors import Error
 from tgd.runtime.items import ExecItem
 from tgd.runtime.origins import user_line
 
+if TYPE_CHECKING:
+    from tgd.client.tensor import Tensor
 
-class Storage(TensorBase):
+
+class Storage:
     __slots__ = ()
 
     _realizations: ClassVar[int] = 0
 
-    def realize(self, *others: Storage) -> Self:
+    def realize(self: Self, *others: Tensor) -> Self:
         """Starts computing this tensor, and any others along with it. It does not wait for them."""
         if RECORDER.get():
-            tensors: tuple[Storage, ...] = (self, *others)
+            tensors: tuple[Tensor, ...] = (self, *others)
             for tensor in tensors:
                 # It only has the value stored. A parameter has to stay the node that its gradient will reach.
                 if not (
@@ -49,30 +54,30 @@ class Storage(TensorBase):
             self._realize(others, is_read=False)
         return self
 
-    def _realize(self, others: tuple[Storage, ...], is_read: bool) -> UOp:
+    def _realize(self: Self, others: tuple[Tensor, ...], is_read: bool) -> UOp:
         """Returns this one's computed value, since another thread may give the tensor a new one at any time."""
         Storage._realizations += 1
-        tensors = self, *others
+        tensors: tuple[Tensor, ...] = self, *others
         lazy.realize(nodes := [tensor._real()._uop for tensor in tensors], live_values, is_read)
         for tensor, node in zip(tensors, nodes):
             tensor._assigned_at = None
             buffers_of(storage_of(node))
         return nodes[0]
 
-    def schedule(self, *others: Storage) -> list[ExecItem]:
+    def schedule(self: Self, *others: Tensor) -> list[ExecItem]:
         """The items that `realize` would run. If `Cluster.run` is given them, the tensors take their results."""
         forbid_in_capture("asks for a schedule")
-        return lazy.schedule([tensor.uop for tensor in (self, *others)], live_values)
+        return lazy.schedule([self.uop, *(tensor.uop for tensor in others)], live_values)
 
-    def contiguous(self) -> Self:
+    def contiguous(self: Self) -> Self:
         """The same value, stored in a buffer of its own rather than fused into what uses it."""
-        return self.clone() if is_computed(self.uop) else self._then(Op.CONTIGUOUS)
+        return self.clone() if is_computed(self.uop) else self._apply(Op.CONTIGUOUS)
 
-    def clone(self) -> Self:
+    def clone(self: Self) -> Self:
         """The same value. Tensors are values, so nothing is copied until one of the two is changed."""
         return self._wrap(self.uop if RECORDER.get() else copied(self.uop))
 
-    def to(self, device: Devices | None) -> Self:
+    def to(self: Self, device: Devices | None) -> Self:
         """The same value on another device. Between hosts it goes from daemon to daemon.
 
         On its own device, the result is this very tensor, as in PyTorch: `clone()` it to change only one of them.
@@ -81,11 +86,13 @@ class Storage(TensorBase):
         home = pick_device(device)
         return self if home == self.device else self._wrap(placed(self.uop, home))
 
-    def to_(self, device: Devices | None) -> Self:
+    def to_(self: Self, device: Devices | None) -> Self:
         """Moves this tensor itself, and its gradient."""
         return self._move(lambda tensor: tensor.to(device))
 
-    def shard(self, devices: Sequence[Device], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
+    def shard(
+        self: Self, devices: Sequence[Device], axis: int | None = None, sizes: Sequence[int] | None = None
+    ) -> Self:
         """Splits the tensor along `axis`, or with None puts all of it on each device.
 
         `sizes` says how much each device gets. By default that is as even as can be.
@@ -99,17 +106,19 @@ class Storage(TensorBase):
             return self._wrap(placed(self.uop, group))
         if not self.ndim:
             raise IndexError("a tensor with no axes cannot be split")
-        total = self._fixed(axis := self._axis(axis), "shard")
+        total = self._static_size(axis := self._axis(axis), "shard")
         parts = even_sizes(total, len(group)) if sizes is None else tuple(map(operator.index, sizes))
         if len(parts) != len(group) or sum(parts) != total or min(parts) < 0:
             raise ValueError(f"sizes {parts} do not split an axis of {total} over {len(group)} devices")
         return self._wrap(placed(self.uop, group, Split(axis, parts)))
 
-    def shard_(self, devices: Sequence[Device], axis: int | None = None, sizes: Sequence[int] | None = None) -> Self:
+    def shard_(
+        self: Self, devices: Sequence[Device], axis: int | None = None, sizes: Sequence[int] | None = None
+    ) -> Self:
         """Shards this tensor itself, and its gradient."""
         return self._move(lambda tensor: tensor.shard(devices, axis, sizes))
 
-    def shard_like(self, other: Storage) -> Self:
+    def shard_like(self: Self, other: Tensor) -> Self:
         """This tensor, laid out as another of its shape is. That one is computed, to see how it comes out."""
         if not isinstance(other.device, tuple):
             return self.to(other.device)
@@ -117,25 +126,25 @@ class Storage(TensorBase):
             return self.shard(other.device)
         return self._wrap(reshaped(placed(reshaped(self.uop, layout[1]), other.device, layout[0]), self.shape))
 
-    def _move(self, move: Callable[[Self], Self]) -> Self:
+    def _move(self: Self, move: Callable[[Self], Self]) -> Self:
         if self.grad is not None:
             self.grad._move(move)
         node = self.uop
         self._become(move(self._wrap(node.src[0] if self._own()._requires_grad else node)).uop)
         return self
 
-    def _replace(self, node: UOp) -> None:
+    def _replace(self: Self, node: UOp) -> None:
         """Gives the tensor a new version, which was made from `self._current()`."""
         own = self._own()
         node.origin = node.origin or user_line()
         own._become(node)
         own._assigned_at = Storage._realizations
 
-    def _update(self, node: UOp) -> None:
+    def _update(self: Self, node: UOp) -> None:
         """As `_replace`, but the tensor stays where it is, also if a sharded value went into the new version."""
         self._replace(self._wrap(node).to(self.device).uop)
 
-    def _current(self) -> UOp:
+    def _current(self: Self) -> UOp:
         """The version that an assignment starts from."""
         own = self._own()
         # Something that is assigned to at every step and never read must not hold on to all of those steps.
@@ -144,7 +153,7 @@ class Storage(TensorBase):
             Storage._realizations -= 1
         return own._uop
 
-    def _assign(self, value: UOp) -> None:
+    def _assign(self: Self, value: UOp) -> None:
         old = self._current()
         if self._own()._requires_grad is False:
             value = self._wrap(value).detach().uop
@@ -161,7 +170,7 @@ class Storage(TensorBase):
         self._update(assigned if storage_of(old).op in (Op.BUFFER, *OVERWRITES) else value)
 
     @property
-    def buffer(self) -> Buffer:
+    def buffer(self: Self) -> Buffer:
         """The tensor's memory, row-major. No other tensor shares it, so a write to it changes this one alone.
 
         What is made from the tensor afterwards may share it, so ask for it again before each write.
@@ -173,7 +182,7 @@ class Storage(TensorBase):
         self._make_private()
         return buffers_of(storage_of(self._uop))[0]
 
-    def _make_private(self) -> None:
+    def _make_private(self: Self) -> None:
         """Sees to it that nothing else can see this computed tensor's memory."""
         if not is_sole_owner(self):
             node, devices = storage_of(self._uop), devices_of(self._uop)
@@ -182,14 +191,14 @@ class Storage(TensorBase):
             self._become(reshaped(stored(copies, node.shape, node.dtype, node.device, node.arg.split), self.shape))
 
     @classmethod
-    def from_buffer(cls, buffer: Buffer, shape: Shape, dtype: DTypeLike) -> Self:
+    def from_buffer(cls: type[Self], buffer: Buffer, shape: Shape, dtype: DTypeLike) -> Self:
         """A tensor on the buffer's own memory: it sees later writes to the buffer, and assignments may reach it."""
         shape, kind = as_shape((shape,)), as_dtype(dtype)
         if (size := capacity(shape) * kind.itemsize) > buffer.size:
             raise ValueError(f"{kind}{list(shape)} takes {size} bytes, which is more than {buffer}")
         return cls._wrap(stored((buffer if size == buffer.size else buffer.view(0, size),), shape, kind, buffer.device))
 
-    def numpy(self) -> npt.NDArray[Any]:
+    def numpy(self: Self) -> npt.NDArray[Any]:
         """The value, in a new array."""
         forbid_in_capture("reads a tensor's value")
         try:
@@ -200,23 +209,23 @@ class Storage(TensorBase):
             return self.to(survivor).numpy()
         return download(node)
 
-    def tolist(self) -> Any:
+    def tolist(self: Self) -> Any:
         return self.numpy().tolist()
 
-    def item(self) -> Any:
+    def item(self: Self) -> Any:
         forbid_in_capture("reads a tensor's value")
         if builtins.int(self.numel()) != 1:
             raise ValueError(f"only a tensor of one element has a single value, and this one has shape {self.shape}")
         return self.numpy().item()
 
-    def __bool__(self) -> bool:
+    def __bool__(self: Self) -> bool:
         return bool(self.item())
 
-    def __int__(self) -> int:
+    def __int__(self: Self) -> int:
         return int(self.item())
 
-    def __float__(self) -> float:
+    def __float__(self: Self) -> float:
         return float(self.item())
 
-    def __format__(self, spec: str) -> str:
+    def __format__(self: Self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)

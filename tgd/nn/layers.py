@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tgd.client.tensor import Tensor
-from tgd.client.tensor.spatial import Sizes, per_axis
+from tgd.client.tensor.arguments import Sizes, per_axis
 
 
 def _weights(shape: Sequence[int], outputs: int, has_bias: bool) -> tuple[Tensor, Tensor | None]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from tgd.client.tensor.base import as_shape
-from tgd.client.tensor.indexing import Indexing
+from tgd.client.tensor.arguments import as_shape
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.algebra import identity
 from tgd.compiler.ir import derive
 from tgd.compiler.ir.ops import Op
@@ -16,32 +16,33 @@ from tgd.compiler.ir.uop import UOp
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DTypeLike, Number
 
-_RUN = 16  # a scan works out runs of this many directly, and then scans their totals
+_SCAN_BLOCK = 16  # a scan works out runs of this many directly, and then scans their totals
 
 
-class Ordering(Indexing):
+class Ordering:
     __slots__ = ()
 
-    def _scan(self, op: Op, axis: int) -> Self:
+    def _scan(self: Self, op: Op, axis: int) -> Self:
         axis = self._axis(axis)
         if not self.ndim or self.shape[axis] in (0, 1):
             return self.clone()
         x, neutral = self.movedim(axis, -1), identity(op, self.dtype)
-        size = self._fixed(axis, "a scan")
-        if size <= _RUN:
+        size = self._static_size(axis, "a scan")
+        if size <= _SCAN_BLOCK:
             is_earlier = x._positions(-1) <= x._positions(-1).unsqueeze(-1)
-            return x.unsqueeze(-2).masked_fill(~is_earlier, neutral)._fold(op, -1, False).movedim(-1, axis)
-        runs = x.pad((0, -size % _RUN), value=neutral).unflatten(-1, (-(-size // _RUN), _RUN))._scan(op, -1)
+            return x.unsqueeze(-2).masked_fill(~is_earlier, neutral)._reduce(op, -1, False).movedim(-1, axis)
+        blocks = -(-size // _SCAN_BLOCK), _SCAN_BLOCK
+        runs = x.pad((0, -size % _SCAN_BLOCK), value=neutral).unflatten(-1, blocks)._scan(op, -1)
         carried = runs[..., -1]._scan(op, -1).pad((1, -1), value=neutral)
         return runs._binary(op, carried.unsqueeze(-1)).flatten(-2)[..., :size].movedim(-1, axis)
 
-    def cumsum(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+    def cumsum(self: Self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
         return self._accumulate(dtype, lambda x: x._scan(Op.ADD, axis))
 
-    def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+    def cumprod(self: Self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
         return self._accumulate(dtype, lambda x: x._scan(Op.MUL, axis))
 
-    def _running_extreme(self, op: Op, axis: int) -> tuple[Self, Self]:
+    def _running_extreme(self: Self, op: Op, axis: int) -> tuple[Self, Self]:
         axis = self._axis(axis)
         if not self.ndim:
             return self.clone(), self.zeros_like(dtype=dtypes.int32)
@@ -50,31 +51,31 @@ class Ordering(Indexing):
         indices = is_record.where(x._positions(axis), 0)._scan(Op.MAX, axis)
         return x.gather(axis, indices), indices
 
-    def cummax(self, axis: int = 0) -> tuple[Self, Self]:
+    def cummax(self: Self, axis: int = 0) -> tuple[Self, Self]:
         """The greatest element so far, and its last position."""
         return self._running_extreme(Op.MAX, axis)
 
-    def cummin(self, axis: int = 0) -> tuple[Self, Self]:
+    def cummin(self: Self, axis: int = 0) -> tuple[Self, Self]:
         return self._running_extreme(Op.MIN, axis)
 
-    def logcumsumexp(self, axis: int = 0) -> Self:
+    def logcumsumexp(self: Self, axis: int = 0) -> Self:
         def compute(x: Self) -> Self:
             # No one shift keeps every prefix in range, so neighbours are combined at doubling distances.
             x, distance = x.movedim(axis, -1), 1
-            while x.ndim and distance < x._fixed(x.ndim - 1, "a scan"):
+            while x.ndim and distance < x._static_size(x.ndim - 1, "a scan"):
                 x, distance = x.logaddexp(x.pad((distance, -distance), value=-math.inf)).contiguous(), 2 * distance
             return x.movedim(-1, axis)
 
-        return self._precisely(compute)
+        return self._upcasting(compute)
 
-    def _true_positions(self, size: int) -> Self:
+    def _true_positions(self: Self, size: int) -> Self:
         """Where the first `size` true elements are in this mask, flattened. Past the last, -1."""
         flat = self.flatten()
         places = flat._positions(0)
         ranks = flat.where(flat.cumsum(0, places.dtype) - 1, -1)
-        return places._tensor(-1, places.dtype).expand(as_shape((size,)))._scatter(0, ranks, places, None)
+        return places._as_tensor(-1, places.dtype).expand(as_shape((size,)))._scatter(0, ranks, places, None)
 
-    def masked_select(self, mask: Self, size: int | None = None, fill_value: Number = 0) -> Self:
+    def masked_select(self: Self, mask: Self, size: int | None = None, fill_value: Number = 0) -> Self:
         """The elements where the mask is true. It waits for the mask, on which the result's size depends.
 
         Given a `size`, it does not wait, and so can be jitted: the result is cut to that, or filled up.
@@ -88,24 +89,24 @@ class Ordering(Indexing):
         found = mask._true_positions(size)
         return values._take(0, found).masked_fill(found < 0, fill_value)
 
-    def nonzero(self, size: int | None = None, fill_value: int = 0, *, as_tuple: bool = False) -> Any:
+    def nonzero(self: Self, size: int | None = None, fill_value: int = 0, *, as_tuple: bool = False) -> Any:
         """A row with the position of each element that is not zero, or with `as_tuple`, a vector for each axis.
 
         It waits for this tensor, unless given a `size`, as `masked_select` does.
         """
         mask = self.bool().flatten() if as_tuple and not self.ndim else self.bool()
         if size is None:
-            rows = type(self)(
+            rows = self._from_data(
                 np.argwhere(mask.numpy()), self.device, dtypes.int32 if int(mask.numel()) < 1 << 31 else None
             )
         else:
             found = mask._true_positions(size).unsqueeze(1)
-            sizes = [max(mask._fixed(axis, "nonzero"), 1) for axis in range(mask.ndim)]
+            sizes = [max(mask._static_size(axis, "nonzero"), 1) for axis in range(mask.ndim)]
             columns = [found // math.prod(sizes[axis + 1 :]) % extent for axis, extent in enumerate(sizes)]
             rows = found[:, :0].cat(*columns, dim=1).masked_fill(found < 0, fill_value)
-        return tuple(rows.T) if as_tuple else rows
+        return tuple(rows[:, axis] for axis in range(mask.ndim)) if as_tuple else rows
 
-    def _sort_key(self) -> Self:
+    def _sort_key(self: Self) -> Self:
         """Unsigned integers in the same order as the elements, with NaN last."""
         x = self.detach()
         if x.dtype.itemsize < 4:
@@ -116,9 +117,9 @@ class Ordering(Indexing):
         bits = x.bitcast(unsigned)
         return x.isnan().where(unsigned.max, (x < 0).where(~bits, bits | top))
 
-    def _order_of_words(self) -> Self:
+    def _bitonic_argsort(self: Self) -> Self:
         """The stable order of 32-bit keys along the last axis, by a bitonic network on (key, position) pairs."""
-        size = self._fixed(self.ndim - 1, "sort")
+        size = self._static_size(self.ndim - 1, "sort")
         padded = 1 << max(size - 1, 0).bit_length()
         pairs = (self.cast(dtypes.uint64) << 32 | self._positions(-1).cast(dtypes.uint64)).pad(
             (0, padded - size), value=dtypes.uint64.max
@@ -128,7 +129,7 @@ class Ordering(Indexing):
             for step in reversed(range(stage)):
                 # The two masks are arguments, so that one kernel serves for every step.
                 distance, run = (
-                    self._tensor(UOp(Op.SCALAR, at.dtype, (), 1 << bit), at.dtype) for bit in (step, stage)
+                    self._as_tensor(UOp(Op.SCALAR, at.dtype, (), 1 << bit), at.dtype) for bit in (step, stage)
                 )
                 pairs = pairs.contiguous()
                 partners = pairs._take(pairs.ndim - 1, at ^ distance)
@@ -136,26 +137,26 @@ class Ordering(Indexing):
                 pairs = takes_less.where(pairs.minimum(partners), pairs.maximum(partners))
         return pairs[..., :size].int().contiguous()
 
-    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+    def argsort(self: Self, dim: int = -1, descending: bool = False) -> Self:
         """Equal elements keep their order, and NaN is greater than all else."""
         dim = self._axis(dim)
         if not self.ndim:
             return self.zeros_like(dtype=dtypes.int32)
         key = self._sort_key().movedim(dim, -1)
         key = ~key if descending else key
-        order = key.cast(dtypes.uint32)._order_of_words()
+        order = key.cast(dtypes.uint32)._bitonic_argsort()
         if key.dtype.itemsize == 8:
-            order = order.gather(-1, (key >> 32).gather(-1, order)._order_of_words())
+            order = order.gather(-1, (key >> 32).gather(-1, order)._bitonic_argsort())
         return order.movedim(-1, dim)
 
-    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+    def sort(self: Self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
         """The values and their former positions."""
         order = self.argsort(dim, descending)
         return self.gather(dim, order), order
 
-    def topk(self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Self, Self]:
+    def topk(self: Self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Self, Self]:
         """The `k` greatest values and their positions, always in order."""
-        if not self.ndim or not 0 <= k <= self._fixed(self._axis(dim), "topk"):
+        if not self.ndim or not 0 <= k <= self._static_size(self._axis(dim), "topk"):
             raise ValueError(f"cannot take {k} elements along axis {dim} of shape {self.shape}")
         order = self.argsort(dim, largest).narrow(dim, 0, k)
         return self.gather(dim, order), order

@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, cast
 
 import numpy as np
 from msgspec import Struct
 
 from tgd.client.lazy.tracing import require_natural
-from tgd.client.tensor.arithmetic import Operand
 from tgd.client.tensor.base import TensorBase
-from tgd.client.tensor.joining import Joining
+from tgd.client.tensor.mixin import Self
+from tgd.client.tensor.promotion import Operand
 from tgd.compiler.ir import derive
 from tgd.compiler.ir.arguments import Lattice, Scatter
 from tgd.compiler.ir.ops import INDEX, Op
@@ -41,17 +41,17 @@ class _Selection(Struct):
         return Lattice(*zip(*self.spans)) if self.spans else Lattice((), (), ())
 
 
-class Indexing(Joining):
+class Indexing:
     __slots__ = ()
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self: Self) -> Iterator[Self]:
         return (self[row] for row in range(len(self)))
 
-    def __contains__(self, value: Operand) -> bool:
+    def __contains__(self: Self, value: Operand) -> bool:
         return bool(self.eq(value).any())
 
-    def __getitem__(self, key: Any) -> Self:
-        selection = self._select(key)
+    def __getitem__(self: Self, key: Any) -> Self:
+        selection = self._parse_key(key)
         x = self._slice(selection.lattice).reshape(selection.shape)
         if not selection.arrays:
             return x
@@ -62,14 +62,15 @@ class Indexing(Joining):
         x = x.permute(*others[:at], *axes, *others[at:]).flatten(at, at + len(axes) - 1)
         return x._take(at, flat.flatten()).unflatten(at, flat.shape)
 
-    def __setitem__(self, key: Any, value: Operand) -> None:
-        new, old = self._filling(value), self._wrap(self._current())
-        if isinstance(key, Indexing) and key.dtype is dtypes.bool and new.numel() == 1:
+    def __setitem__(self: Self, key: Any, value: Operand) -> None:
+        new, old = self._as_stored(value), self._wrap(self._current())
+        if isinstance(key, TensorBase) and key.dtype is dtypes.bool and new.numel() == 1:
             if key.shape != self.shape[: key.ndim]:
                 raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
-            self._assign(key.reshape(*key.shape, *[1] * (self.ndim - key.ndim)).where(new.reshape(), old).uop)
+            mask = cast(Self, key).reshape(*key.shape, *[1] * (self.ndim - key.ndim))
+            self._assign(mask.where(new.reshape(), old).uop)
             return
-        selection = self._select(key)
+        selection = self._parse_key(key)
         lattice = selection.lattice
         is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)
         if not selection.arrays:
@@ -77,7 +78,7 @@ class Indexing(Joining):
             if is_whole:
                 self._assign(part.uop)
             else:
-                self._update(old._then(Op.UPDATE, lattice, part.uop).uop)
+                self._update(old._apply(Op.UPDATE, lattice, part.uop).uop)
         elif is_whole and len(selection.arrays) == 1 and tuple(selection.shape) == self.shape:
             [(axis, array)] = selection.arrays.items()
             positions = self._flat_positions([array], [self.shape[axis]])
@@ -92,14 +93,14 @@ class Indexing(Joining):
             flat = old.flatten()._scatter(0, places.flatten(), new._broadcast_for(places.shape).flatten(), None)
             self._update(flat.reshape(self.shape).uop)
 
-    def _broadcast_for(self, shape: Shape) -> Self:
+    def _broadcast_for(self: Self, shape: Shape) -> Self:
         extra = max(self.ndim - len(shape), 0)
         return (self.reshape(self.shape[extra:]) if all(size == 1 for size in self.shape[:extra]) else self).expand(
             shape
         )
 
-    def _select(self, key: Any) -> _Selection:
-        parts = [p for part in (key if isinstance(key, tuple) else (key,)) for p in self._read_part(part)]
+    def _parse_key(self: Self, key: Any) -> _Selection:
+        parts = [p for part in (key if isinstance(key, tuple) else (key,)) for p in self._parse_index(part)]
         used = sum(part is not None and part is not Ellipsis for part in parts)
         if used > self.ndim or sum(part is Ellipsis for part in parts) > 1:
             raise IndexError(f"too many indices for shape {self.shape}")
@@ -124,7 +125,7 @@ class Indexing(Joining):
             selection.shape.append(selection.spans[-1][2])
         return selection
 
-    def _read_part(self, part: Any) -> list[Any]:
+    def _parse_index(self: Self, part: Any) -> list[Any]:
         if part is None or part is Ellipsis or isinstance(part, slice):
             return [part]
         if isinstance(part, UOp) and part.dtype is INDEX:
@@ -142,7 +143,7 @@ class Indexing(Joining):
             )
         return [array.astype(np.int64)]
 
-    def _index_array(self, part: Any, axis: int) -> Any:
+    def _index_array(self: Self, part: Any, axis: int) -> Any:
         size = self.shape[axis]
         if isinstance(part, _MaskAxis):
             if part.size != int(size):
@@ -152,9 +153,9 @@ class Indexing(Joining):
             return part
         for extreme in (part.min(), part.max()) if part.size else ():
             _position(int(extreme), axis, size)
-        return type(self)(part, self.device, dtypes.int32 if upper(size) < 1 << 31 else dtypes.int64)
+        return self._from_data(part, self.device, dtypes.int32 if upper(size) < 1 << 31 else dtypes.int64)
 
-    def _flat_positions(self, arrays: list[Self], sizes: list[Size]) -> Self:
+    def _flat_positions(self: Self, arrays: list[Self], sizes: list[Size]) -> Self:
         """The position in those axes taken as one, or a negative number where some index is out of range."""
         try:
             functools.reduce(derive.broadcast, (array.shape for array in arrays))
@@ -171,7 +172,7 @@ class Indexing(Joining):
             flat, bound = is_valid.where(flat * size + array, -1), product((bound, size))
         return flat
 
-    def _cropped_to(self, index: Self, free_axis: int | None, operation: str) -> Self:
+    def _cropped_to(self: Self, index: Self, free_axis: int | None, operation: str) -> Self:
         if not index.dtype.is_integer:
             raise TypeError(f"{operation} needs an index of integers, not of {index.dtype}")
         if index.ndim != self.ndim:
@@ -181,37 +182,37 @@ class Indexing(Joining):
         except IndexError:
             raise ValueError(f"{operation} has an index of shape {index.shape}, too large for {self.shape}") from None
 
-    def gather(self, dim: int, index: Self) -> Self:
+    def gather(self: Self, dim: int, index: Self) -> Self:
         """The element at `index[i, j, ...]` along `dim`, and at `i, j, ...` along the others."""
         if not self.ndim:
             return self.reshape(1).gather(dim, index.reshape(1)).reshape(index.shape)
-        return self._cropped_to(index, self._axis(dim), "gather")._then(Op.GATHER, self._axis(dim), index.uop)
+        return self._cropped_to(index, self._axis(dim), "gather")._apply(Op.GATHER, self._axis(dim), index.uop)
 
-    def _scatter(self, axis: int, index: Self, new: Self, op: Op | None) -> Self:
-        return self._then(Op.SCATTER, Scatter(axis, op), index.uop, new.uop)
+    def _scatter(self: Self, axis: int, index: Self, new: Self, op: Op | None) -> Self:
+        return self._apply(Op.SCATTER, Scatter(axis, op), index.uop, new.uop)
 
-    def _scatter_part(self, dim: int, index: Self, src: Operand, op: Op | None) -> Self:
+    def _scatter_part(self: Self, dim: int, index: Self, src: Operand, op: Op | None) -> Self:
         """The index may cover only a corner of the other axes."""
         axis = self._axis(dim)
         if isinstance(src, TensorBase) and src.dtype is not self.dtype:
             raise TypeError(f"cannot scatter {src.dtype} into a tensor of {self.dtype}: cast it first")
         corner = self._cropped_to(index, axis, "scatter")
-        new = self._filling(src)
+        new = self._as_stored(src)
         new = new._cropped_to(index, None, "scatter") if new.ndim else new.expand(index.shape)
         done = corner._scatter(axis, index, new, op)
         return (
             done
             if corner.shape == self.shape
-            else self._then(Op.UPDATE, corner._lattice(0, 0, corner.shape[0]), done.uop)
+            else self._apply(Op.UPDATE, corner._range_along(0, 0, corner.shape[0]), done.uop)
         )
 
-    def scatter(self, dim: int, index: Self, src: Operand, reduce: str | None = None) -> Self:
+    def scatter(self: Self, dim: int, index: Self, src: Operand, reduce: str | None = None) -> Self:
         """The inverse of `gather`. Where indices repeat the last wins, unless `reduce` is "add" or "multiply"."""
         if reduce not in (None, "add", "multiply"):
             raise ValueError(f'reduce is None, "add" or "multiply", not {reduce!r}')
         return self._scatter_part(dim, index, src, {"add": Op.ADD, "multiply": Op.MUL, None: None}[reduce])
 
-    def scatter_reduce(self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True) -> Self:
+    def scatter_reduce(self: Self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True) -> Self:
         if reduce not in _COMBINE:
             raise ValueError(f"reduce is one of {', '.join(_COMBINE)}, not {reduce!r}")
         neutral = {"prod": 1, "amax": self.dtype.min, "amin": self.dtype.max}.get(reduce, 0)

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import re
 import string
-from typing import Any, Self
+from typing import Any, cast
 
-from tgd.client.tensor.base import Axes, spread_out
-from tgd.client.tensor.random import Random
+from tgd.client.tensor.arguments import unpack_args
+from tgd.client.tensor.base import Axes, TensorBase
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir import derive
 from tgd.compiler.ir.ops import Op
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DTypeLike, as_dtype, promote
 
 
-class Products(Random):
+class Products:
     __slots__ = ()
 
-    def _contract(self, other: Self, axis: Axes, dtype: DTypeLike | None = None) -> Self:
+    def _contract(self: Self, other: Self, axis: Axes, dtype: DTypeLike | None = None) -> Self:
         result = promote(self.dtype, other.dtype) if dtype is None else as_dtype(dtype)
         exact = dtypes.float32 if result.is_half else result
-        return (self.cast(exact) * other.cast(exact))._fold(Op.ADD, axis, keepdim=False).cast(result)
+        return (self.cast(exact) * other.cast(exact))._reduce(Op.ADD, axis, keepdim=False).cast(result)
 
-    def dot(self, w: Any, dtype: DTypeLike | None = None) -> Self:
+    def _as_factor(self: Self, value: Any) -> Self:
+        return cast(Self, value) if isinstance(value, TensorBase) else self._from_data(value, self.device)
+
+    def dot(self: Self, w: Any, dtype: DTypeLike | None = None) -> Self:
         """The matrix product, over batches that broadcast. 16-bit floats add up as float32."""
-        other = w if isinstance(w, type(self)) else type(self)(w, self.device)
+        other = self._as_factor(w)
         try:
             derive.broadcast(self.shape[:-2], other.shape[:-2])
             fits = self.shape[-1] == other.shape[-min(other.ndim, 2)] and other.ndim > 0
@@ -41,25 +45,18 @@ class Products(Random):
             else self.unsqueeze(-2)._contract(columns.unsqueeze(-3), -1, dtype)
         )
 
-    def matmul(self, x: Any, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
-        if not reverse:
-            return self.dot(x, dtype)
-        return (x if isinstance(x, type(self)) else type(self)(x, self.device)).dot(self, dtype)
+    def matmul(self: Self, x: Any, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
+        return self._as_factor(x).dot(self, dtype) if reverse else self.dot(x, dtype)
 
-    __matmul__ = matmul
-
-    def __rmatmul__(self, other: Any) -> Self:
-        return self.matmul(other, reverse=True)
-
-    def linear(self, weight: Self, bias: Self | None = None) -> Self:
+    def linear(self: Self, weight: Self, bias: Self | None = None) -> Self:
         """`self @ weight + bias`, or `self * weight + bias` for a vector of weights."""
         result = self * weight if weight.ndim == 1 else self.dot(weight)
         return result if bias is None else result + bias
 
     @classmethod
-    def einsum(cls, formula: str, *operands: Any) -> Self:
+    def einsum(cls: type[Self], formula: str, *operands: Any) -> Self:
         """Contracts the operands two at a time, from the left."""
-        tensors: tuple[Self, ...] = spread_out(operands)
+        tensors: tuple[Self, ...] = unpack_args(operands)
         terms, wanted = _parse(formula, [tensor.ndim for tensor in tensors])
         labelled = [tensor._on_diagonals(term) for tensor, term in zip(tensors, terms)]
         result, labels = labelled[0]
@@ -68,19 +65,19 @@ class Products(Random):
             needed = wanted + "".join(terms[at:])
             try:
                 summed = [axis for axis, label in enumerate(both) if label not in needed]
-                result = result._arranged(labels, both)._contract(tensor._arranged(theirs, both), summed)
+                result = result._align_labels(labels, both)._contract(tensor._align_labels(theirs, both), summed)
             except ValueError:
                 raise ValueError(f"shapes {[tensor.shape for tensor in tensors]} do not fit {formula!r}") from None
             labels = "".join(label for label in both if label in needed)
         result = result.sum([axis for axis, label in enumerate(labels) if label not in wanted], dtype=result.dtype)
-        return result._arranged("".join(label for label in labels if label in wanted), wanted)
+        return result._align_labels("".join(label for label in labels if label in wanted), wanted)
 
-    def _arranged(self, labels: str, order: str) -> Self:
+    def _align_labels(self: Self, labels: str, order: str) -> Self:
         """The axes in that order, with size 1 for the labels that this tensor lacks."""
         shape = [self.shape[labels.index(label)] if label in labels else 1 for label in order]
         return self.permute([labels.index(label) for label in order if label in labels]).reshape(shape)
 
-    def _on_diagonals(self, labels: str) -> tuple[Self, str]:
+    def _on_diagonals(self: Self, labels: str) -> tuple[Self, str]:
         """Takes the diagonal wherever a label repeats."""
         for second, label in enumerate(labels):
             if (first := labels.index(label)) < second:

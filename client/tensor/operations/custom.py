@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 from tgd.client.lazy.values import output
-from tgd.client.tensor.networks import Networks
+from tgd.client.tensor.base import TensorBase
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir import derive
 from tgd.compiler.ir.arguments import Custom, Split
 from tgd.compiler.ir.equality import writing_kernel
@@ -19,11 +20,11 @@ from tgd.compiler.shard.pieces import part_shapes
 from tgd.compiler.sizes import capacity
 
 
-class CustomKernels(Networks):
+class CustomKernels:
     __slots__ = ()
 
     def custom_kernel(
-        self, *others: Self, fxn: Callable[..., UOp], grad_fxn: Callable[..., Sequence[Any]] | None = None
+        self: Self, *others: Self, fxn: Callable[..., UOp], grad_fxn: Callable[..., Sequence[Any]] | None = None
     ) -> list[Self]:
         """The tensors as a kernel of your own leaves them. Those that were given keep their values.
 
@@ -34,14 +35,14 @@ class CustomKernels(Networks):
         It returns a gradient, or None, for each tensor.
         """
         tensors = (self, *others)
-        if strange := [tensor for tensor in tensors if not isinstance(tensor, CustomKernels)]:
+        if strange := [tensor for tensor in tensors if not isinstance(tensor, TensorBase)]:
             raise TypeError(f"a custom kernel takes tensors, not {type(strange[0]).__name__}")
         nodes = tuple(tensor.uop for tensor in tensors)
         home = derive.device(Op.CUSTOM, nodes, None)
         count = len(home) if isinstance(home, tuple) else 1
         splits = _splits(nodes) if isinstance(home, tuple) else (None,) * len(nodes)
         parts = list(zip(*(part_shapes(node.shape, split, count) for node, split in zip(nodes, splits))))
-        kernels = {shapes: adopt(_written(fxn, nodes, shapes)) for shapes in dict.fromkeys(parts)}
+        kernels = {shapes: adopt(_trace_kernel(fxn, nodes, shapes)) for shapes in dict.fromkeys(parts)}
         outputs = tuple(sorted({at for kernel in kernels.values() for at in outputs_of(kernel)}))
         if not outputs:
             raise ValueError("the kernel stores to none of its tensors")
@@ -52,41 +53,8 @@ class CustomKernels(Networks):
         custom = Custom(tuple(kernels[shapes] for shapes in parts), splits, outputs, outputs[0], grad_fxn)
         return [self._wrap(output(nodes, custom, at)) for at in range(len(nodes))]
 
-    def _through_kernel(self, outputs: list[UOp], pending: dict[UOp, Self]) -> list[tuple[UOp, Self]]:
-        """Takes the gradients of one kernel's outputs from `pending`, and gives those of its tensors."""
-        sources, custom = outputs[0].src, outputs[0].arg
-        if custom.gradient is None:
-            raise TypeError("this custom kernel has no gradient: give it a grad_fxn, or detach() its tensors")
-        tensors = [self._wrap(output(sources, custom, at)) for at in range(len(sources))]
-        given: dict[int, Self] = {}
-        for node in outputs:
-            tensors[at := node.arg.position] = self._wrap(node)
-            if (g := pending.pop(node, None)) is not None:
-                given[at] = given[at] + g if at in given else g
-        gradients = [given[at] if at in given else tensors[at].zeros_like() for at in custom.outputs]
-        results = custom.gradient(*gradients, *tensors)
-        if not isinstance(results, tuple | list) or len(results) != len(sources):
-            raise TypeError(f"grad_fxn returns a gradient, or None, for each of the kernel's {len(sources)} tensors")
-        parts = []
-        for at, (source, result) in enumerate(zip(sources, results)):
-            if result is not None and source.dtype.is_float:
-                part = self._wrap(result) if isinstance(result, UOp) else result
-                if not isinstance(part, type(self)) or part.shape != source.shape:
-                    raise ValueError(f"grad_fxn gave {part!r} for tensor {at}, which has shape {source.shape}")
-                parts.append((source, part.cast(source.dtype).to(self._wrap(source).device)))
-        return parts
 
-
-def outputs_by_first(order: Sequence[UOp]) -> dict[UOp, list[UOp]]:
-    """Each custom kernel's outputs, under the first of them: a backward pass has all their gradients by then."""
-    found: dict[object, list[UOp]] = {}
-    for node in order:
-        if node.op is Op.CUSTOM:
-            found.setdefault((node.src, node.arg._replace(position=0)), []).append(node)
-    return {outputs[0]: outputs for outputs in found.values()}
-
-
-def _written(fxn: Callable[..., UOp], nodes: Sequence[UOp], shapes: Sequence[Shape]) -> UOp:
+def _trace_kernel(fxn: Callable[..., UOp], nodes: Sequence[UOp], shapes: Sequence[Shape]) -> UOp:
     with writing_kernel():
         return fxn(*map(_pointer, range(len(nodes)), nodes, shapes))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from tgd.client.lazy.strips import as_strip, note_join
-from tgd.client.tensor.reductions import Reductions
+from tgd.client.tensor.base import TensorBase
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Lattice
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import Size
@@ -15,10 +16,10 @@ from tgd.compiler.sizes import tidy
 from tgd.runtime.dtypes import Number, promote
 
 
-class Joining(Reductions):
+class Joining:
     __slots__ = ()
 
-    def pad(self, padding: Sequence[Any], mode: str = "constant", value: Number = 0.0) -> Self:
+    def pad(self: Self, padding: Sequence[Any], mode: str = "constant", value: Number = 0.0) -> Self:
         """Pads by a (before, after) pair or None for each axis, or by PyTorch's flat list, last axis first.
 
         `mode` is "constant", "reflect", "replicate" or "circular". Negative padding crops.
@@ -35,27 +36,27 @@ class Joining(Reductions):
         if any(isinstance(size, int) and size < 0 for size in sizes):
             raise ValueError(f"{padding} crops more than all of shape {self.shape}")
         if mode == "constant":
-            return self._surround(tuple(tidy(before) for before, _ in pairs), sizes, value)
+            return self._pad_constant(tuple(tidy(before) for before, _ in pairs), sizes, value)
         if mode not in ("reflect", "replicate", "circular"):
             raise ValueError(f'mode is "constant", "reflect", "replicate" or "circular", not {mode!r}')
         result = self.clone()
         for axis, (before, after) in enumerate(pairs):
-            result = result._extend(axis, before, after, mode) if before or after else result
+            result = result._pad_axis(axis, before, after, mode) if before or after else result
         return result
 
-    def _surround(self, starts: tuple[Size, ...], sizes: tuple[Size, ...], value: Number) -> Self:
+    def _pad_constant(self: Self, starts: tuple[Size, ...], sizes: tuple[Size, ...], value: Number) -> Self:
         if sizes == self.shape and all(start == 0 for start in starts):
             return self.clone()
-        padded = self._then(Op.PAD, Lattice(starts, (1,) * self.ndim, sizes))
+        padded = self._apply(Op.PAD, Lattice(starts, (1,) * self.ndim, sizes))
         if value == 0:
             return padded
-        return padded.masked_fill(~self.ones_like(dtype=bool)._surround(starts, sizes, 0), value)
+        return padded.masked_fill(~self.ones_like(dtype=bool)._pad_constant(starts, sizes, 0), value)
 
-    def _extend(self, axis: int, before: int, after: int, mode: str) -> Self:
-        size = self._fixed(axis, f"{mode} padding")
+    def _pad_axis(self: Self, axis: int, before: int, after: int, mode: str) -> Self:
+        size = self._static_size(axis, f"{mode} padding")
         if mode == "circular" and min(before, after) < 0:  # it wraps what is left after cropping
             cropped = self.narrow(axis, -min(before, 0), size + min(before, 0) + min(after, 0))
-            return cropped._extend(axis, max(before, 0), max(after, 0), mode)
+            return cropped._pad_axis(axis, max(before, 0), max(after, 0), mode)
         if max(before, after) > {"reflect": size - 1, "circular": size}.get(mode, max(before, after) if size else 0):
             raise ValueError(f"{mode} padding of {before} and {after} is too much for an axis of {size}")
         at = self._iota(size + before + after, self.device) - before
@@ -63,12 +64,12 @@ class Joining(Reductions):
             at = size - 1 - (size - 1 - at.abs()).abs()
         return self._take(axis, at % size if mode == "circular" else at.clip(0, size - 1))
 
-    def _take(self, axis: int, positions: Self) -> Self:
+    def _take(self: Self, axis: int, positions: Self) -> Self:
         """The slices at a vector of positions along an axis."""
         shape = [positions.shape[0] if at == axis else 1 for at in range(self.ndim)]
-        return self._then(Op.GATHER, axis, positions.reshape(shape).uop)
+        return self._apply(Op.GATHER, axis, positions.reshape(shape).uop)
 
-    def cat(self, *others: Self, dim: int = 0) -> Self:
+    def cat(self: Self, *others: Self, dim: int = 0) -> Self:
         parts: list[Self] = _parts(self, others)
         first = parts[0]
         axis, dtype = first._axis(dim), first.dtype
@@ -80,18 +81,18 @@ class Joining(Reductions):
         parts = [part.cast(dtype) for part in parts]
         if len(parts) == 1:
             return parts[0].clone()
-        nodes, whole = [part.uop for part in parts], first._lattice(axis, 0, total).sizes
+        nodes, whole = [part.uop for part in parts], first._range_along(axis, 0, total).sizes
         if (strip := as_strip(nodes, axis, whole)) is not None:
             result = first._wrap(strip)
         else:
-            places = [part._lattice(axis, start, part.shape[axis]) for part, start in zip(parts, starts)]
-            result, *rest = (part._surround(place.starts, whole, 0) for part, place in zip(parts, places))
+            places = [part._range_along(axis, start, part.shape[axis]) for part, start in zip(parts, starts)]
+            result, *rest = (part._pad_constant(place.starts, whole, 0) for part, place in zip(parts, places))
             for padded, start in zip(rest, starts[1:]):
                 result = (result._positions(axis) < start).where(result, padded)
         note_join(result.uop, nodes, axis)
         return result
 
-    def stack(self, *others: Self, dim: int = 0) -> Self:
+    def stack(self: Self, *others: Self, dim: int = 0) -> Self:
         parts: list[Self] = _parts(self, others)
         first, *rest = (part.unsqueeze(dim) for part in parts)
         if odd := [part for part in rest if part.shape != first.shape]:
@@ -104,7 +105,7 @@ def _parts(first: Any, others: Sequence[Any]) -> list[Any]:
     if isinstance(first, list | tuple) and others:
         raise TypeError("the tensors come in one list, or one by one, but not both; give the axis as dim=")
     parts = list(first) if isinstance(first, list | tuple) else [first, *others]
-    if not parts or not all(isinstance(part, Joining) for part in parts):
+    if not parts or not all(isinstance(part, TensorBase) for part in parts):
         raise TypeError("only one or more tensors can be joined; give the axis as dim=")
     return parts
 

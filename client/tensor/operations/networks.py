@@ -5,39 +5,38 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Self
 
 from tgd.client.tensor.base import Axes
-from tgd.client.tensor.spatial import Spatial
+from tgd.client.tensor.mixin import Self
 from tgd.runtime import dtypes
 
 _LEAST_VARIANCE = 1e-12
 
 
-class Networks(Spatial):
+class Networks:
     __slots__ = ()
 
-    def sequential(self, layers: Iterable[Callable[[Self], Self]]) -> Self:
+    def sequential(self: Self, layers: Iterable[Callable[[Self], Self]]) -> Self:
         return functools.reduce(lambda x, layer: layer(x), layers, self)
 
-    def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
-        return self._precisely(lambda x: (x - x.mean(axis, keepdim=True)).rmsnorm(axis, eps))
+    def layernorm(self: Self, axis: Axes = -1, eps: float = 1e-5) -> Self:
+        return self._upcasting(lambda x: (x - x.mean(axis, keepdim=True)).rmsnorm(axis, eps))
 
-    def rmsnorm(self, axis: Axes = -1, eps: float = 1e-6) -> Self:
-        return self._precisely(lambda x: x * (x.square().mean(axis, keepdim=True) + eps).rsqrt())
+    def rmsnorm(self: Self, axis: Axes = -1, eps: float = 1e-6) -> Self:
+        return self._upcasting(lambda x: x * (x.square().mean(axis, keepdim=True) + eps).rsqrt())
 
-    def batchnorm(self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: Axes = 1) -> Self:
+    def batchnorm(self: Self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: Axes = 1) -> Self:
         axes = self._axes(axis)
         shape = [size if at in axes else 1 for at, size in enumerate(self.shape)]
         result = (self - mean.reshape(shape)) * invstd.reshape(shape)
         result = result if weight is None else result * weight.reshape(shape)
         return result if bias is None else result + bias.reshape(shape)
 
-    def normalize(self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Self:
-        return self._precisely(lambda x: x / x.norm(p, dim, keepdim=True).clamp(eps))
+    def normalize(self: Self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Self:
+        return self._upcasting(lambda x: x / x.norm(p, dim, keepdim=True).clamp(eps))
 
     def scaled_dot_product_attention(
-        self,
+        self: Self,
         key: Self,
         value: Self,
         attn_mask: Self | None = None,
@@ -48,7 +47,7 @@ class Networks(Spatial):
     ) -> Self:
         """A mask of bools says where to attend, and one of floats is added. A row with nothing to attend to is zero."""
         if enable_gqa:
-            heads, shared = self._fixed(self._axis(-3), "attention"), key._fixed(key._axis(-3), "attention")
+            heads, shared = self._static_size(self._axis(-3), "attention"), key._static_size(key._axis(-3), "attention")
             if heads % shared:
                 raise ValueError(f"{heads} query heads cannot share {shared} key heads evenly")
             key, value = (x.repeat_interleave(heads // shared, -3) for x in (key, value))
@@ -60,39 +59,39 @@ class Networks(Spatial):
             attn_mask = scores._distance_from_diagonal() <= 0
         if attn_mask is not None:
             scores = attn_mask.where(scores, -math.inf) if attn_mask.dtype is dtypes.bool else scores + attn_mask
-        peak = scores._peak(-1)
+        peak = scores._softmax_shift(-1)
         powers = (scores - peak.eq(-math.inf).where(0, peak)).exp()
         total = powers.sum(-1, keepdim=True)
         weights = powers / total.eq(0).where(1, total)
         return weights.dropout(dropout_p).dot(value, exact).cast(self.dtype)
 
-    def _reduced(self, reduction: str, total_weight: Self | None = None) -> Self:
+    def _reduce_loss(self: Self, reduction: str, total_weight: Self | None = None) -> Self:
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f'reduction is "mean", "sum" or "none", not {reduction!r}')
         if reduction == "mean":
             return self.mean() if total_weight is None else self.sum() / total_weight
         return self.sum() if reduction == "sum" else self
 
-    def _matching(self, target: Self) -> Self:
+    def _checked_target(self: Self, target: Self) -> Self:
         """Broadcasting here is nearly always a mistake."""
         if target.shape != self.shape:
             raise ValueError(f"a target of shape {target.shape} does not fit predictions of shape {self.shape}")
         return target
 
-    def mse_loss(self, Y: Self, reduction: str = "mean") -> Self:
-        return (self - self._matching(Y)).square()._reduced(reduction)
+    def mse_loss(self: Self, Y: Self, reduction: str = "mean") -> Self:
+        return (self - self._checked_target(Y)).square()._reduce_loss(reduction)
 
-    def l1_loss(self, Y: Self, reduction: str = "mean") -> Self:
-        return (self - self._matching(Y)).abs()._reduced(reduction)
+    def l1_loss(self: Self, Y: Self, reduction: str = "mean") -> Self:
+        return (self - self._checked_target(Y)).abs()._reduce_loss(reduction)
 
-    def huber_loss(self, Y: Self, reduction: str = "mean", delta: float = 1.0) -> Self:
-        size = (self - self._matching(Y)).abs()
+    def huber_loss(self: Self, Y: Self, reduction: str = "mean", delta: float = 1.0) -> Self:
+        size = (self - self._checked_target(Y)).abs()
         near = size.clamp(max_=delta)  # or an infinite error would make the square's gradient NaN
-        return (size < delta).where(0.5 * near * near, delta * (size - 0.5 * delta))._reduced(reduction)
+        return (size < delta).where(0.5 * near * near, delta * (size - 0.5 * delta))._reduce_loss(reduction)
 
-    def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
+    def binary_crossentropy(self: Self, Y: Self, reduction: str = "mean") -> Self:
         """As in PyTorch, a logarithm stops at -100, and the slope's denominator p(1 - p) at 1e-12."""
-        predictions, target = self._pair(self._matching(Y))
+        predictions, target = self._promoted_with(self._checked_target(Y))
 
         def losses(p: Self) -> Self:
             y, fixed = target.cast(p.dtype), p.detach()
@@ -105,14 +104,22 @@ class Networks(Spatial):
             along_y = variance.eq(0).where(y - y.detach(), 0).sqrt() * (1 - 2 * fixed)
             return value + along_p + along_y
 
-        return predictions._precisely(lambda p: losses(p)._reduced(reduction))
+        return predictions._upcasting(lambda p: losses(p)._reduce_loss(reduction))
 
-    def binary_crossentropy_logits(self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None) -> Self:
-        positive = self._matching(Y) * (1 if pos_weight is None else pos_weight)
-        return (positive * (-self).softplus() + (1 - Y) * self.softplus())._reduced(reduction)
+    def binary_crossentropy_logits(
+        self: Self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
+    ) -> Self:
+        positive = self._checked_target(Y) * (1 if pos_weight is None else pos_weight)
+        return (positive * (-self).softplus() + (1 - Y) * self.softplus())._reduce_loss(reduction)
 
     def _label_loss(
-        self, labels: Self, axis: int, weight: Self | None, ignore_index: int | None, smoothing: float, reduction: str
+        self: Self,
+        labels: Self,
+        axis: int,
+        weight: Self | None,
+        ignore_index: int | None,
+        smoothing: float,
+        reduction: str,
     ) -> Self:
         """The loss of these log-probabilities, which have their classes along `axis`."""
         rows = self.movedim(axis, -1)
@@ -127,15 +134,15 @@ class Networks(Spatial):
         losses = ((labels >= 0) & (labels < rows.shape[-1])).where(losses, math.nan)
         if ignore_index is not None:
             losses, counts = (x.masked_fill(labels.eq(ignore_index), 0) for x in (losses, counts))
-        return losses._reduced(reduction, counts.sum())
+        return losses._reduce_loss(reduction, counts.sum())
 
     def nll_loss(
-        self, Y: Self, weight: Self | None = None, ignore_index: int | None = None, reduction: str = "mean"
+        self: Self, Y: Self, weight: Self | None = None, ignore_index: int | None = None, reduction: str = "mean"
     ) -> Self:
         return self._label_loss(Y, min(self.ndim - 1, 1), weight, ignore_index, 0.0, reduction)
 
     def cross_entropy(
-        self,
+        self: Self,
         Y: Self,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
@@ -150,10 +157,10 @@ class Networks(Spatial):
         terms = logs * (Y * (1 - label_smoothing) + label_smoothing / int(self.shape[axis]))
         return (
             -(terms if weight is None else terms.movedim(axis, -1) * weight).sum(axis if weight is None else -1)
-        )._reduced(reduction)
+        )._reduce_loss(reduction)
 
     def sparse_categorical_crossentropy(
-        self, Y: Self, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
+        self: Self, Y: Self, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
     ) -> Self:
         """The classes are along the last axis."""
         return self.log_softmax(-1)._label_loss(Y, -1, None, ignore_index, label_smoothing, reduction)

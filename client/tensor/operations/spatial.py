@@ -6,28 +6,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
-from tgd.client.tensor.products import Products
+from tgd.client.tensor.arguments import Sizes, per_axis
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Lattice
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.sizes import product
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DTypeLike
 
-Sizes: TypeAlias = int | Sequence[int]
 Pairs: TypeAlias = list[tuple[int, int]]
 Window: TypeAlias = tuple[list[int], list[int], list[int]]  # sizes, strides and dilations
 
 
-class Spatial(Products):
+class Spatial:
     __slots__ = ()
 
-    def _pad_spatial(self, pairs: Pairs, value: Any = 0) -> Self:
+    def _pad_spatial(self: Self, pairs: Pairs, value: Any = 0) -> Self:
         return self.pad([None] * (self.ndim - len(pairs)) + pairs, value=value)
 
     def conv2d(
-        self,
+        self: Self,
         weight: Self,
         bias: Self | None = None,
         groups: int = 1,
@@ -46,10 +46,10 @@ class Spatial(Products):
             or self.ndim != weight.ndim
             or groups < 1
             or self.shape[1] != weight.shape[1] * groups
-            or weight._fixed(0, "conv") % groups
+            or weight._static_size(0, "conv") % groups
         ):
             raise ValueError(f"cannot convolve shape {self.shape} with weights of {weight.shape} in {groups} groups")
-        outputs, channels, *kernel = (weight._fixed(axis, "conv") for axis in range(weight.ndim))
+        outputs, channels, *kernel = (weight._static_size(axis, "conv") for axis in range(weight.ndim))
         windows = self._pad_spatial(_pairs(padding, rank))._windows(
             kernel, per_axis(stride, rank), per_axis(dilation, rank)
         )
@@ -60,7 +60,7 @@ class Spatial(Products):
         return result if bias is None else result + bias.reshape(outputs, *[1] * rank)
 
     def conv_transpose2d(
-        self,
+        self: Self,
         weight: Self,
         bias: Self | None = None,
         groups: int = 1,
@@ -75,22 +75,22 @@ class Spatial(Products):
             rank < 1
             or self.ndim != weight.ndim
             or self.shape[1] != weight.shape[0]
-            or weight._fixed(0, "conv") % groups
+            or weight._static_size(0, "conv") % groups
         ):
             raise ValueError(f"cannot convolve shape {self.shape} with transposed weights of {weight.shape}")
         strides, starts, sizes = per_axis(stride, rank), [], []
         for axis, (s, d, (before, after), extra) in enumerate(
             zip(strides, per_axis(dilation, rank), _pairs(padding, rank), per_axis(output_padding, rank)), 2
         ):
-            reach = d * (weight._fixed(axis, "conv") - 1)
+            reach = d * (weight._static_size(axis, "conv") - 1)
             starts.append(reach - before)
-            sizes.append((self._fixed(axis, "conv") - 1) * s + 1 + 2 * reach - before - after + extra)
-        spread = self._then(Op.PAD, Lattice((0, 0, *starts), (1, 1, *strides), (*self.shape[:2], *sizes)))
+            sizes.append((self._static_size(axis, "conv") - 1) * s + 1 + 2 * reach - before - after + extra)
+        spread = self._apply(Op.PAD, Lattice((0, 0, *starts), (1, 1, *strides), (*self.shape[:2], *sizes)))
         filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
         return spread.conv2d(filters, bias, groups, dilation=dilation)
 
     def _pooling(
-        self, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes, padding: Sizes, ceil_mode: bool
+        self: Self, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes, padding: Sizes, ceil_mode: bool
     ) -> tuple[Window, Pairs, Pairs]:
         """The arguments of `_windows`, the padding, and what `ceil_mode` adds to it."""
         rank = len(kernel_size) if isinstance(kernel_size, Sequence) else 2
@@ -100,14 +100,14 @@ class Spatial(Products):
         strides, dilations, pairs = per_axis(stride or kernel, rank), per_axis(dilation, rank), _pairs(padding, rank)
         extras = []
         for axis, (k, s, d, (before, after)) in enumerate(zip(kernel, strides, dilations, pairs), self.ndim - rank):
-            size = self._fixed(axis, "pooling")
+            size = self._static_size(axis, "pooling")
             room = size + before + after - d * (k - 1) - 1
             # The last window may hang over the end, but has to start within the input or the padding before it.
             extras.append((0, -room % s if ceil_mode and room + -room % s < size + before else 0))
         return (kernel, strides, dilations), pairs, extras
 
     def max_pool2d(
-        self,
+        self: Self,
         kernel_size: Sizes = (2, 2),
         stride: Sizes | None = None,
         dilation: Sizes = 1,
@@ -126,7 +126,7 @@ class Spatial(Products):
             values = values._standing_for(lambda x: x._pooled_with_indices(window, pairs)[0], self)
         return (values, self._pooled_with_indices(window, pairs)[1]) if return_indices else values
 
-    def _pooled_with_indices(self, window: Window, pairs: Pairs) -> tuple[Self, Self]:
+    def _pooled_with_indices(self: Self, window: Window, pairs: Pairs) -> tuple[Self, Self]:
         """As in PyTorch, one element has the index and the whole gradient: the first of equals, or the last NaN."""
         axes, space = range(-len(pairs), 0), self.shape[-len(pairs) :]
         windows = self.contiguous()._pad_spatial(pairs, self.dtype.min)._windows(*window)
@@ -137,7 +137,7 @@ class Spatial(Products):
         return ranks.eq(best).where(windows, 0).sum(axes), best.maximum(~best).squeeze(axes)
 
     def max_unpool2d(
-        self,
+        self: Self,
         indices: Self,
         kernel_size: Sizes = (2, 2),
         stride: Sizes | None = None,
@@ -156,11 +156,11 @@ class Spatial(Products):
         # With any other size, the indices would mean other places.
         if len(space) < len(least) or any(abs(size - low) >= s for size, low, s in zip(space, least, strides)):
             raise ValueError(f"a size of {output_size} does not pool to shape {self.shape}: it has to be near {least}")
-        zeros = self._tensor(0, self.dtype).expand(*self.shape[:lead], math.prod(space))
+        zeros = self._as_tensor(0, self.dtype).expand(*self.shape[:lead], math.prod(space))
         return zeros.scatter(-1, indices.flatten(lead), self.flatten(lead)).unflatten(-1, space)
 
     def avg_pool2d(
-        self,
+        self: Self,
         kernel_size: Sizes = (2, 2),
         stride: Sizes | None = None,
         dilation: Sizes = 1,
@@ -179,9 +179,9 @@ class Spatial(Products):
             ones = x.ones(x.shape[-len(pairs) :], dtype=x.dtype, device=x.device)
             return total(x, 0) / total(ones, int(count_include_pad))
 
-        return self._precisely(average)
+        return self._upcasting(average)
 
-    def interpolate(self, size: Sequence[int], mode: str = "linear", align_corners: bool = False) -> Self:
+    def interpolate(self: Self, size: Sequence[int], mode: str = "linear", align_corners: bool = False) -> Self:
         """Resizes the last axes. `mode` is "linear" (or "bilinear", "trilinear"), "nearest" or "nearest-exact"."""
         is_linear = mode in ("linear", "bilinear", "trilinear")
         if not is_linear and (mode not in ("nearest", "nearest-exact") or align_corners):
@@ -191,7 +191,7 @@ class Spatial(Products):
 
         def resize(x: Self) -> Self:
             for axis, new in enumerate(size, self.ndim - len(size)):
-                old, at = self._fixed(axis, "interpolate"), self._iota(new, self.device).cast(dtypes.int64)
+                old, at = self._static_size(axis, "interpolate"), self._iota(new, self.device).cast(dtypes.int64)
                 if not is_linear:  # in float32, whose rounding decides which element PyTorch takes
                     centres = at.float() + (0 if mode == "nearest" else 0.5)
                     x = x._take(axis, (centres * (old / new)).int().minimum(old - 1))
@@ -207,14 +207,7 @@ class Spatial(Products):
                 )
             return x
 
-        return self._precisely(resize) if is_linear else resize(self)
-
-
-def per_axis(value: Sizes, rank: int) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value] * rank
-    if len(values) != rank:
-        raise ValueError(f"{value} does not give one number for each of {rank} axes")
-    return values
+        return self._upcasting(resize) if is_linear else resize(self)
 
 
 def _pairs(padding: Sizes, rank: int) -> Pairs:

@@ -3,31 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Unpack
 
 from tgd.client.lazy.values import Detached, mark
-from tgd.client.tensor.arithmetic import as_node, check_fits, result_type
-from tgd.client.tensor.base import Devices, as_shape, pick_device
-from tgd.client.tensor.functions import Functions
+from tgd.client.tensor.arguments import Options, as_shape, read_options
+from tgd.client.tensor.mixin import Self
+from tgd.client.tensor.promotion import as_node, check_fits, result_type
 from tgd.compiler.ir.arguments import Place
 from tgd.compiler.ir.ops import Home, Lineage, Op
 from tgd.compiler.ir.uop import Size, UOp
 from tgd.compiler.sizes import tidy, upper
 from tgd.runtime import dtypes
-from tgd.runtime.dtypes import DType, DTypeLike, Number, as_dtype
-
-
-class Options(TypedDict, total=False):
-    dtype: DTypeLike | None
-    device: Devices | None
-    requires_grad: bool | None
-
-
-def read_options(options: Options, default: DType) -> tuple[DType, Home]:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
-    dtype = options.get("dtype")
-    return default if dtype is None else as_dtype(dtype), pick_device(options.get("device"))
+from tgd.runtime.dtypes import DType, Number
 
 
 def _numeric_options(options: Options, default: DType, operation: str) -> tuple[DType, Home]:
@@ -37,10 +24,10 @@ def _numeric_options(options: Options, default: DType, operation: str) -> tuple[
     return dtype, device
 
 
-class Creation(Functions):
+class Creation:
     __slots__ = ()
 
-    def _made(self, dtype: DType, options: Options) -> Self:
+    def _as_leaf(self: Self, dtype: DType, options: Options) -> Self:
         tensor = self.cast(dtype)
         if dtype.is_float:  # it is its own tensor to a gradient, whatever others have the same value
             tensor = self._wrap(mark(tensor.uop, Detached(Lineage.NONE)))
@@ -48,54 +35,54 @@ class Creation(Functions):
             tensor.requires_grad = wanted
         return tensor
 
-    def _like(self, options: Options) -> Options:
+    def _options_like(self: Self, options: Options) -> Options:
         return {**options, "dtype": options.get("dtype") or self.dtype, "device": options.get("device") or self.device}
 
     @classmethod
-    def empty(cls, *shape: Any, **options: Unpack[Options]) -> Self:
+    def empty(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
         dtype, device = read_options(options, dtypes.float32)
-        return cls._wrap(UOp(Op.EMPTY, dtype, (), Place(as_shape(shape), device, object())))._made(dtype, options)
+        return cls._wrap(UOp(Op.EMPTY, dtype, (), Place(as_shape(shape), device, object())))._as_leaf(dtype, options)
 
     @classmethod
-    def full(cls, shape: Any, fill_value: Number | UOp, **options: Unpack[Options]) -> Self:
+    def full(cls: type[Self], shape: Any, fill_value: Number | UOp, **options: Unpack[Options]) -> Self:
         value = fill_value.item() if hasattr(fill_value, "item") else fill_value
         dtype, device = read_options(options, result_type(value, value))
         check_fits(value, dtype)
         node = UOp(Op.FILL, dtype, (as_node(value, dtype),), Place(as_shape((shape,)), device))
-        return cls._wrap(node)._made(dtype, options)
+        return cls._wrap(node)._as_leaf(dtype, options)
 
     @classmethod
-    def zeros(cls, *shape: Any, **options: Unpack[Options]) -> Self:
+    def zeros(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
         return cls.full(as_shape(shape), 0.0, **options)
 
     @classmethod
-    def ones(cls, *shape: Any, **options: Unpack[Options]) -> Self:
+    def ones(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
         return cls.full(as_shape(shape), 1.0, **options)
 
-    def empty_like(self, **options: Unpack[Options]) -> Self:
-        return self.empty(self.shape, **self._like(options))
+    def empty_like(self: Self, **options: Unpack[Options]) -> Self:
+        return self.empty(self.shape, **self._options_like(options))
 
-    def full_like(self, fill_value: Number, **options: Unpack[Options]) -> Self:
-        return self.full(self.shape, fill_value, **self._like(options))
+    def full_like(self: Self, fill_value: Number, **options: Unpack[Options]) -> Self:
+        return self.full(self.shape, fill_value, **self._options_like(options))
 
-    def zeros_like(self, **options: Unpack[Options]) -> Self:
+    def zeros_like(self: Self, **options: Unpack[Options]) -> Self:
         return self.full_like(0, **options)
 
-    def ones_like(self, **options: Unpack[Options]) -> Self:
+    def ones_like(self: Self, **options: Unpack[Options]) -> Self:
         return self.full_like(1, **options)
 
     @classmethod
-    def _iota(cls, count: Size, device: Home) -> Self:
+    def _iota(cls: type[Self], count: Size, device: Home) -> Self:
         dtype = dtypes.int32 if upper(count) < 1 << 31 else dtypes.int64
         return cls._wrap(UOp(Op.IOTA, dtype, (), Place((count,), device)))
 
-    def _positions(self, axis: int) -> Self:
+    def _positions(self: Self, axis: int) -> Self:
         """0, 1, 2, ... along one axis, shaped to broadcast against this tensor."""
         size = self.shape[axis]
         return self._iota(size, self.device).reshape(size, *[1] * (self.ndim - 1 - self._axis(axis)))
 
     @classmethod
-    def arange(cls, start: Any, stop: Any = None, step: float = 1, **options: Unpack[Options]) -> Self:
+    def arange(cls: type[Self], start: Any, stop: Any = None, step: float = 1, **options: Unpack[Options]) -> Self:
         """The ends may be bound Variables, if the step is 1."""
         start, stop = (0, start) if stop is None else (start, stop)
         if step == 0:
@@ -104,7 +91,7 @@ class Creation(Functions):
             if step != 1:
                 raise ValueError("arange between Variables needs a step of 1")
             dtype, device = _numeric_options(options, dtypes.int32, "arange")
-            return cls._iota(tidy(stop - start), device)._binary(Op.ADD, start)._made(dtype, options)
+            return cls._iota(tidy(stop - start), device)._binary(Op.ADD, start)._as_leaf(dtype, options)
         if all(hasattr(number, "__index__") for number in (start, stop, step)):
             count, exact = (
                 len(range(start, stop, int(step))),
@@ -114,35 +101,37 @@ class Creation(Functions):
             count, exact = max(0, math.ceil((stop - start) / step)), dtypes.float32
         dtype, device = _numeric_options(options, exact, "arange")
         exact = dtypes.float64 if exact.is_float and dtype is dtypes.float64 else exact
-        return (cls._iota(count, device).cast(exact) * step)._binary(Op.ADD, start)._made(dtype, options)
+        return (cls._iota(count, device).cast(exact) * step)._binary(Op.ADD, start)._as_leaf(dtype, options)
 
     @classmethod
-    def linspace(cls, start: float, stop: float, steps: int, **options: Unpack[Options]) -> Self:
+    def linspace(cls: type[Self], start: float, stop: float, steps: int, **options: Unpack[Options]) -> Self:
         dtype, device = _numeric_options(options, dtypes.float32, "linspace")
         [count] = as_shape((steps,))
         at = cls._iota(count, device).cast(dtypes.float64 if dtype is dtypes.float64 else dtypes.float32)
         step = (stop - start) / max(steps - 1, 1)
         # Each half is measured from its own end, so both ends are exact.
-        return (at < max(steps // 2, 1)).where(at * step + start, stop - (steps - 1 - at) * step)._made(dtype, options)
+        return (
+            (at < max(steps // 2, 1)).where(at * step + start, stop - (steps - 1 - at) * step)._as_leaf(dtype, options)
+        )
 
     @classmethod
-    def eye(cls, n: int, m: int | None = None, **options: Unpack[Options]) -> Self:
+    def eye(cls: type[Self], n: int, m: int | None = None, **options: Unpack[Options]) -> Self:
         dtype, device = read_options(options, dtypes.float32)
         rows, columns = as_shape((n, n if m is None else m))
-        return cls._iota(rows, device).unsqueeze(1).eq(cls._iota(columns, device))._made(dtype, options)
+        return cls._iota(rows, device).unsqueeze(1).eq(cls._iota(columns, device))._as_leaf(dtype, options)
 
-    def _distance_from_diagonal(self) -> Self:
+    def _distance_from_diagonal(self: Self) -> Self:
         if self.ndim < 2:
             raise ValueError(f"a triangle needs a matrix, not shape {self.shape}")
         return self._positions(-1) - self._positions(-2)
 
-    def triu(self, diagonal: Size = 0) -> Self:
+    def triu(self: Self, diagonal: Size = 0) -> Self:
         return self.masked_fill(self._distance_from_diagonal() < diagonal, 0)
 
-    def tril(self, diagonal: Size = 0) -> Self:
+    def tril(self: Self, diagonal: Size = 0) -> Self:
         return self.masked_fill(self._distance_from_diagonal() > diagonal, 0)
 
-    def one_hot(self, num_classes: int) -> Self:
+    def one_hot(self: Self, num_classes: int) -> Self:
         if not self.dtype.is_integer:
             raise TypeError(f"one_hot needs integers, not {self.dtype}")
         return self.unsqueeze(-1).eq(self._iota(as_shape((num_classes,))[0], self.device)).int()

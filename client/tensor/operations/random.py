@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from tgd.client.lazy.seeds import STATE
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
-from tgd.client.tensor.base import as_shape
-from tgd.client.tensor.creation import Options, read_options
-from tgd.client.tensor.ordering import Ordering
+from tgd.client.tensor.arguments import Options, as_shape, read_options
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Place
 from tgd.compiler.ir.ops import Home, Op
 from tgd.compiler.ir.uop import Shape, UOp
@@ -21,7 +20,7 @@ from tgd.runtime.dtypes import DType
 _PRECISION = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
 
 
-class Random(Ordering):
+class Random:
     __slots__ = ()
 
     @staticmethod
@@ -31,13 +30,13 @@ class Random(Ordering):
         STATE.reset(operator.index(seed))
 
     @classmethod
-    def _random_bits(cls, shape: Shape, device: Home) -> Self:
+    def _random_bits(cls: type[Self], shape: Shape, device: Home) -> Self:
         recorder = RECORDER.get()
         key = recorder.random_key() if recorder else UOp(Op.SCALAR, dtypes.uint64, (), STATE.next_key())
         counter = UOp(Op.IOTA, dtypes.uint64, (), Place((product(shape),), device))
         return cls._wrap(UOp(Op.THREEFRY, dtypes.uint64, (key, counter))).reshape(shape)
 
-    def _fraction(self, dtype: DType, skip: int = 0) -> Self:
+    def _to_unit_interval(self: Self, dtype: DType, skip: int = 0) -> Self:
         """Random bits as a number in [0, 1) that the type holds exactly."""
         if (precision := _PRECISION.get(dtype)) is None:
             raise TypeError(f"this distribution needs a float type, not {dtype}")
@@ -45,74 +44,80 @@ class Random(Ordering):
         return (whole.double() if precision > 24 else whole.int().float()) * 2.0**-precision
 
     @classmethod
-    def rand(cls, *shape: Any, **options: Unpack[Options]) -> Self:
+    def rand(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
         """Uniform in [0, 1)."""
         dtype, device = read_options(options, dtypes.float32)
-        return cls._random_bits(as_shape(shape), device)._fraction(dtype)._made(dtype, options)
+        return cls._random_bits(as_shape(shape), device)._to_unit_interval(dtype)._as_leaf(dtype, options)
 
     @classmethod
-    def uniform(cls, *shape: Any, low: float = 0.0, high: float = 1.0, **options: Unpack[Options]) -> Self:
+    def uniform(cls: type[Self], *shape: Any, low: float = 0.0, high: float = 1.0, **options: Unpack[Options]) -> Self:
         dtype, device = read_options(options, dtypes.float32)
-        return (cls._random_bits(as_shape(shape), device)._fraction(dtype) * (high - low) + low)._made(dtype, options)
+        return (cls._random_bits(as_shape(shape), device)._to_unit_interval(dtype) * (high - low) + low)._as_leaf(
+            dtype, options
+        )
 
     @classmethod
-    def normal(cls, *shape: Any, mean: float = 0.0, std: float = 1.0, **options: Unpack[Options]) -> Self:
+    def normal(cls: type[Self], *shape: Any, mean: float = 0.0, std: float = 1.0, **options: Unpack[Options]) -> Self:
         dtype, device = read_options(options, dtypes.float32)
         bits, exact = cls._random_bits(as_shape(shape), device), dtypes.float32 if dtype.is_half else dtype
         # The Box-Muller transform, on the two halves of each draw.
-        radius = (-2 * (1 - (bits >> 32 << 32)._fraction(exact)).log()).sqrt()
-        return (radius * (bits._fraction(exact, skip=32) * math.tau).cos() * std + mean)._made(dtype, options)
+        radius = (-2 * (1 - (bits >> 32 << 32)._to_unit_interval(exact)).log()).sqrt()
+        return (radius * (bits._to_unit_interval(exact, skip=32) * math.tau).cos() * std + mean)._as_leaf(
+            dtype, options
+        )
 
     @classmethod
-    def randn(cls, *shape: Any, **options: Unpack[Options]) -> Self:
+    def randn(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
         return cls.normal(*shape, **options)
 
     @classmethod
-    def randint(cls, *shape: Any, low: int = 0, high: int = 10, **options: Unpack[Options]) -> Self:
+    def randint(cls: type[Self], *shape: Any, low: int = 0, high: int = 10, **options: Unpack[Options]) -> Self:
         dtype, device = read_options(options, dtypes.int32)
         if not dtype.is_integer or not dtype.min <= low < high <= dtype.max + 1:
             raise ValueError(f"cannot draw {dtype} from {low} up to {high}")
         bits = cls._random_bits(as_shape(shape), device)
-        return ((bits % (high - low) if high - low < 1 << 64 else bits) + low)._made(dtype, options)
+        return ((bits % (high - low) if high - low < 1 << 64 else bits) + low)._as_leaf(dtype, options)
 
     @classmethod
-    def randperm(cls, n: int, **options: Unpack[Options]) -> Self:
+    def randperm(cls: type[Self], n: int, **options: Unpack[Options]) -> Self:
         dtype, device = read_options(options, dtypes.int32)
         if n - 1 > (2 ** _PRECISION[dtype] if dtype.is_float else dtype.max):
             raise ValueError(f"{dtype} cannot hold each number up to {n - 1}")
-        return cls._random_bits(as_shape((n,)), device).argsort()._made(dtype, options)
+        return cls._random_bits(as_shape((n,)), device).argsort()._as_leaf(dtype, options)
 
-    def rand_like(self, **options: Unpack[Options]) -> Self:
-        return self.rand(self.shape, **self._like(options))
+    def rand_like(self: Self, **options: Unpack[Options]) -> Self:
+        return self.rand(self.shape, **self._options_like(options))
 
-    def randn_like(self, **options: Unpack[Options]) -> Self:
-        return self.randn(self.shape, **self._like(options))
+    def randn_like(self: Self, **options: Unpack[Options]) -> Self:
+        return self.randn(self.shape, **self._options_like(options))
 
     @classmethod
-    def _symmetric(cls, shape: Shape, bound: float, options: Options) -> Self:
+    def _uniform_within(cls: type[Self], shape: Shape, bound: float, options: Options) -> Self:
         return cls.uniform(shape, low=-bound, high=bound, **options)
 
     @classmethod
-    def scaled_uniform(cls, *shape: Any, **options: Unpack[Options]) -> Self:
-        return cls._symmetric(sizes := as_shape(shape), int(product(sizes)) ** -0.5, options)
+    def scaled_uniform(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
+        return cls._uniform_within(sizes := as_shape(shape), int(product(sizes)) ** -0.5, options)
 
     @classmethod
-    def glorot_uniform(cls, *shape: Any, **options: Unpack[Options]) -> Self:
-        return cls._symmetric(sizes := as_shape(shape), math.sqrt(6 / int(sizes[0] + product(sizes[1:]))), options)
+    def glorot_uniform(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
+        return cls._uniform_within(sizes := as_shape(shape), math.sqrt(6 / int(sizes[0] + product(sizes[1:]))), options)
 
     @classmethod
-    def kaiming_uniform(cls, *shape: Any, a: float = 0.01, **options: Unpack[Options]) -> Self:
-        return cls._symmetric(sizes := as_shape(shape), math.sqrt(6 / (1 + a * a) / int(product(sizes[1:]))), options)
+    def kaiming_uniform(cls: type[Self], *shape: Any, a: float = 0.01, **options: Unpack[Options]) -> Self:
+        return cls._uniform_within(
+            sizes := as_shape(shape), math.sqrt(6 / (1 + a * a) / int(product(sizes[1:]))), options
+        )
 
     @classmethod
-    def kaiming_normal(cls, *shape: Any, a: float = 0.01, **options: Unpack[Options]) -> Self:
+    def kaiming_normal(cls: type[Self], *shape: Any, a: float = 0.01, **options: Unpack[Options]) -> Self:
         return cls.normal(*shape, std=math.sqrt(2 / (1 + a * a) / int(product(as_shape(shape)[1:]))), **options)
 
-    def _with_gumbel_noise(self) -> Self:
+    def _with_gumbel_noise(self: Self) -> Self:
         """The greatest of these is a draw from the softmax of this tensor."""
         return self - (-self.rand(self.shape, device=self.device).maximum(2.0**-25).log()).log()
 
-    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+    def multinomial(self: Self, num_samples: int = 1, replacement: bool = False) -> Self:
         """Draws positions along the last axis, with these weights."""
         if self.ndim not in (1, 2):
             raise ValueError(f"multinomial needs a vector or a matrix of weights, not shape {self.shape}")
@@ -121,7 +126,7 @@ class Random(Ordering):
             return scores.unsqueeze(-2).expand(*self.shape[:-1], num_samples, -1)._with_gumbel_noise().argmax(-1)
         return scores._with_gumbel_noise().topk(num_samples)[1]
 
-    def dropout(self, p: float = 0.5) -> Self:
+    def dropout(self: Self, p: float = 0.5) -> Self:
         """While training, zeroes each element with probability `p`, and scales the rest to keep the mean."""
         if not 0 <= p <= 1:
             raise ValueError(f"a probability is from 0 to 1, not {p}")

@@ -6,96 +6,97 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 from tgd.client.lazy.tracing import require_natural
 from tgd.client.lazy.values import DifferentiableForm, is_computed, mark, reshaped
-from tgd.client.tensor.base import Axes, spread_out
-from tgd.client.tensor.exchange import Exchange
+from tgd.client.tensor.arguments import unpack_args
+from tgd.client.tensor.base import Axes
+from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Lattice, Windows
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import Shape, Size, UOp
 from tgd.compiler.sizes import exact_quotient, product, tidy
 
 
-class Movement(Exchange):
+class Movement:
     __slots__ = ()
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self: Self, *shape: Any) -> Self:
         """One size may be -1, and None keeps an axis as it is."""
         node = self.uop
-        sizes = [node.shape[at] if size is None else tidy(size) for at, size in enumerate(spread_out(shape))]
+        sizes = [node.shape[at] if size is None else tidy(size) for at, size in enumerate(unpack_args(shape))]
         count = product(node.shape)
         if sizes.count(-1) == 1:
             missing = exact_quotient(count, product(size for size in sizes if size != -1))
             sizes[sizes.index(-1)] = -1 if missing is None else missing
         if product(sizes) != count or any(isinstance(size, int) and size < 0 for size in sizes):
-            raise ValueError(f"cannot reshape {node.shape} to {spread_out(shape)}")
+            raise ValueError(f"cannot reshape {node.shape} to {unpack_args(shape)}")
         return self.clone() if tuple(sizes) == node.shape else self._wrap(reshaped(node, tuple(sizes)))
 
     view = reshape
 
-    def expand(self, *shape: Any) -> Self:
+    def expand(self: Self, *shape: Any) -> Self:
         """Repeats axes of size 1, and adds leading ones. -1 or None keeps an axis as it is."""
-        wanted = spread_out(shape)
+        wanted = unpack_args(shape)
         have = (1,) * (len(wanted) - self.ndim) + self.shape
         sizes = tuple(old if size is None or size == -1 else tidy(size) for old, size in zip(have, wanted))
         if len(have) > len(wanted) or any(
             a not in (1, b) or (isinstance(b, int) and b < 0) for a, b in zip(have, sizes)
         ):
             raise ValueError(f"cannot expand {self.shape} to {wanted}")
-        return self.clone() if sizes == self.shape else self._then(Op.EXPAND, sizes)
+        return self.clone() if sizes == self.shape else self._apply(Op.EXPAND, sizes)
 
-    def permute(self, *order: Any, dims: Sequence[int] | None = None) -> Self:
+    def permute(self: Self, *order: Any, dims: Sequence[int] | None = None) -> Self:
         order = order if dims is None else (*order, dims)
-        axes = tuple(map(self._axis, spread_out(order)))
+        axes = tuple(map(self._axis, unpack_args(order)))
         if sorted(axes) != list(range(self.ndim)):
-            raise ValueError(f"{spread_out(order)} is not an order of the axes of shape {self.shape}")
+            raise ValueError(f"{unpack_args(order)} is not an order of the axes of shape {self.shape}")
         moved = [axis for axis in axes if self.shape[axis] != 1]
         if moved == sorted(moved):
             return self._wrap(reshaped(self.uop, tuple(self.shape[axis] for axis in axes)))
-        return self._then(Op.PERMUTE, axes)
+        return self._apply(Op.PERMUTE, axes)
 
-    def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+    def transpose(self: Self, dim0: int = 1, dim1: int = 0) -> Self:
         order = list(range(max(self.ndim, 1)))
         first, second = self._axis(dim0), self._axis(dim1)
         order[first], order[second] = second, first
         return self.permute(order[: self.ndim])
 
     @property
-    def T(self) -> Self:
+    def T(self: Self) -> Self:
         """The first two axes swapped."""
         return self.transpose() if self.ndim > 1 else self.clone()
 
-    def movedim(self, source: int, destination: int) -> Self:
+    def movedim(self: Self, source: int, destination: int) -> Self:
         order = [axis for axis in range(self.ndim) if axis != self._axis(source)]
         order.insert(self._axis(destination), self._axis(source))
         return self.permute(order[: self.ndim])
 
-    def squeeze(self, dim: Axes = None) -> Self:
+    def squeeze(self: Self, dim: Axes = None) -> Self:
         axes = self._axes(dim)
         return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
-    def unsqueeze(self, dim: int) -> Self:
+    def unsqueeze(self: Self, dim: int) -> Self:
         at, shape = self._axis(dim, extra=1), self.shape
         return self._wrap(reshaped(self.uop, (*shape[:at], 1, *shape[at:])))
 
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+    def flatten(self: Self, start_dim: int = 0, end_dim: int = -1) -> Self:
         first, last, shape = self._axis(start_dim), self._axis(end_dim), self.shape
         if first > last:
             raise ValueError(f"cannot flatten from axis {start_dim} back to axis {end_dim}")
         return self.reshape(*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :])
 
-    def unflatten(self, dim: int, sizes: Sequence[Size]) -> Self:
+    def unflatten(self: Self, dim: int, sizes: Sequence[Size]) -> Self:
         at = self._axis(dim)
         return self.reshape(*self.shape[:at], *sizes, *self.shape[at + 1 :])
 
-    def _standing_for(self, function: Callable[..., Self], *inputs: Self) -> Self:
+    def _standing_for(self: Self, function: Callable[..., Self], *inputs: Self) -> Self:
         """This value, with the gradients of a function of those inputs that gives the same, but more slowly.
 
         They are not kept alive, since a tensor that something still holds cannot share or give up its memory.
         """
-        nodes = [weakref.ref(_unshaped(tensor.uop)) for tensor in (self, *inputs)]
+        nodes = [weakref.ref(_without_reshapes(tensor.uop)) for tensor in (self, *inputs)]
         shapes, wrap = [tensor.shape for tensor in inputs], self._wrap
 
         @functools.cache
@@ -107,11 +108,11 @@ class Movement(Exchange):
 
         return wrap(mark(self.uop, DifferentiableForm(twin, self.uop.lineage)))
 
-    def _slice(self, lattice: Lattice) -> Self:
+    def _slice(self: Self, lattice: Lattice) -> Self:
         is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)
-        return self.clone() if is_whole else self._then(Op.SLICE, lattice)
+        return self.clone() if is_whole else self._apply(Op.SLICE, lattice)
 
-    def _lattice(self, axis: int, start: Size, size: Size, step: int = 1) -> Lattice:
+    def _range_along(self: Self, axis: int, start: Size, size: Size, step: int = 1) -> Lattice:
         """All of the other axes, and this much of one."""
 
         def placed(value: Any, others: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -120,13 +121,13 @@ class Movement(Exchange):
         rank = self.ndim
         return Lattice(placed(tidy(start), (0,) * rank), placed(step, (1,) * rank), placed(tidy(size), self.shape))
 
-    def narrow(self, dim: int, start: Size, length: Size) -> Self:
+    def narrow(self: Self, dim: int, start: Size, length: Size) -> Self:
         axis = self._axis(dim)
         for size in (start, length, self.shape[axis] - start - length):
             require_natural(size, f"{length} elements from {start} are out of range for axis {axis} of {self.shape}")
-        return self._slice(self._lattice(axis, start, length))
+        return self._slice(self._range_along(axis, start, length))
 
-    def shrink(self, arg: Sequence[tuple[Size, Size] | None]) -> Self:
+    def shrink(self: Self, arg: Sequence[tuple[Size, Size] | None]) -> Self:
         """Takes a (start, stop) pair, or None, for each axis."""
         if len(arg) != self.ndim:
             raise ValueError(f"shrink needs a pair for each axis of {self.shape}, not {arg}")
@@ -135,14 +136,14 @@ class Movement(Exchange):
             result = result if pair is None else result.narrow(axis, pair[0], pair[1] - pair[0])
         return result
 
-    def flip(self, axis: int | Sequence[int], *more: int) -> Self:
+    def flip(self: Self, axis: int | Sequence[int], *more: int) -> Self:
         result = self.clone()
-        for at in self._axes([*spread_out((axis,)), *more]):
-            result = result._slice(result._lattice(at, self.shape[at] - 1, self.shape[at], -1))
+        for at in self._axes([*unpack_args((axis,)), *more]):
+            result = result._slice(result._range_along(at, self.shape[at] - 1, self.shape[at], -1))
         return result
 
-    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
-        total = self._fixed(self._axis(dim), "split")
+    def split(self: Self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        total = self._static_size(self._axis(dim), "split")
         if not isinstance(sizes, Sequence):
             if sizes < 1 and total:
                 raise ValueError(f"cannot split into parts of {sizes}")
@@ -151,14 +152,14 @@ class Movement(Exchange):
             raise ValueError(f"parts of {list(sizes)} do not add up to {total}")
         return tuple(self.narrow(dim, sum(sizes[:part]), size) for part, size in enumerate(sizes))
 
-    def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+    def chunk(self: Self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         if chunks < 1:
             raise ValueError(f"cannot cut a tensor into {chunks} chunks")
-        return self.split(-(-self._fixed(self._axis(dim), "chunk") // chunks), dim)
+        return self.split(-(-self._static_size(self._axis(dim), "chunk") // chunks), dim)
 
-    def repeat(self, *repeats: Any) -> Self:
+    def repeat(self: Self, *repeats: Any) -> Self:
         """Tiles the tensor, by a count for each axis. Further counts, which come first, add axes."""
-        counts = spread_out(repeats)
+        counts = unpack_args(repeats)
         if len(counts) < self.ndim or -1 in counts:
             raise ValueError(f"repeat needs a count of 0 or more for each axis of shape {self.shape}, not {counts}")
         shape = (1,) * (len(counts) - self.ndim) + self.shape
@@ -166,30 +167,30 @@ class Movement(Exchange):
         tiled = spaced.expand([part for pair in zip(counts, shape) for part in pair])
         return tiled.reshape([product(pair) for pair in zip(counts, shape)])
 
-    def repeat_interleave(self, repeats: int, dim: int | None = None) -> Self:
+    def repeat_interleave(self: Self, repeats: int, dim: int | None = None) -> Self:
         if repeats == -1:  # which `expand` would take for "as it is"
             raise ValueError("an element cannot be repeated -1 times")
         x, at = self.flatten() if dim is None or not self.ndim else self, self._axis(dim or 0)
         before, size, after = x.shape[:at], x.shape[at], x.shape[at + 1 :]
         return x.unsqueeze(at + 1).expand(*before, size, repeats, *after).reshape(*before, size * repeats, *after)
 
-    def roll(self, shifts: int | Sequence[int], dims: Axes = None) -> Self:
+    def roll(self: Self, shifts: int | Sequence[int], dims: Axes = None) -> Self:
         if dims is None:
             return self.flatten().roll(shifts, 0).reshape(self.shape)
-        amounts, axes = spread_out((shifts,)), spread_out((dims,))
+        amounts, axes = unpack_args((shifts,)), unpack_args((dims,))
         if len(amounts) != len(axes):
             raise ValueError(f"roll needs as many shifts as axes, not {shifts} and {dims}")
         result = self.clone()
         for amount, axis in zip(amounts, map(self._axis, axes)):
-            size = self._fixed(axis, "roll")
+            size = self._static_size(axis, "roll")
             twice = result.repeat([2 if at == axis else 1 for at in range(self.ndim)])
             result = twice.narrow(axis, -amount % max(size, 1), size)
         return result
 
-    def _windows(self, sizes: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Self:
+    def _windows(self: Self, sizes: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Self:
         """Slides a window over the last axes: (..., *spatial) becomes (..., *positions, *sizes)."""
         lead = self.ndim - len(sizes)
-        spatial = [self._fixed(axis, "a sliding window") for axis in range(lead, self.ndim)]
+        spatial = [self._static_size(axis, "a sliding window") for axis in range(lead, self.ndim)]
         if min(*sizes, *strides, *dilations) < 1:
             raise ValueError(f"window {sizes}, stride {strides} and dilation {dilations} have to be positive")
         counts = [(n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(spatial, sizes, strides, dilations)]
@@ -198,37 +199,37 @@ class Movement(Exchange):
                 f"a window of {tuple(sizes)} with dilation {tuple(dilations)} does not fit in {tuple(spatial)}"
             )
         shape: Shape = (*self.shape[:lead], *counts, *sizes)
-        return self._then(Op.WINDOW, Windows(tuple(strides), tuple(dilations), shape))
+        return self._apply(Op.WINDOW, Windows(tuple(strides), tuple(dilations), shape))
 
-    def unfold(self, dim: int, size: int, step: int) -> Self:
+    def unfold(self: Self, dim: int, size: int, step: int) -> Self:
         """Windows along one axis, as a new last axis."""
         axis, size = self._axis(dim), operator.index(size)
         if not self.ndim:
             return self.reshape(1).unfold(0, size, step).narrow(0, 0, 1).squeeze(0)
         if size == 0 and step > 0:
-            count = self._fixed(axis, "unfold") // step + 1
+            count = self._static_size(axis, "unfold") // step + 1
             return self.narrow(axis, 0, 0).reshape(*self.shape[:axis], count, *self.shape[axis + 1 :], 0)
         return self.movedim(axis, -1)._windows([size], [step], [1]).movedim(-2, axis)
 
-    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+    def diagonal(self: Self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
         """The elements at `i` along `dim1` and `i + offset` along `dim2`, as a last axis in the place of those two."""
         if self.ndim < 2 or (first := self._axis(dim1)) == (second := self._axis(dim2)):
             raise ValueError(f"a diagonal needs two different axes of shape {self.shape}, not {dim1} and {dim2}")
-        rows, columns = self._fixed(first, "a diagonal"), self._fixed(second, "a diagonal")
+        rows, columns = self._static_size(first, "a diagonal"), self._static_size(second, "a diagonal")
         row, column = max(-offset, 0), max(offset, 0)
         count = max(min(rows - row, columns - column), 0)
         others = [axis for axis in range(self.ndim) if axis not in (first, second)]
         flat = self.permute(*others, first, second).flatten(-2)
-        return flat._slice(flat._lattice(len(others), row * columns + column if count else 0, count, columns + 1))
+        return flat._slice(flat._range_along(len(others), row * columns + column if count else 0, count, columns + 1))
 
-    def diag(self) -> Self:
+    def diag(self: Self) -> Self:
         """A square matrix with this vector on its diagonal."""
         if self.ndim != 1:
             raise ValueError(f"diag needs a vector, not shape {self.shape}")
-        size = self._fixed(0, "diag")
-        return self._then(Op.PAD, Lattice((0,), (size + 1,), (size * size,))).reshape(size, size)
+        size = self._static_size(0, "diag")
+        return self._apply(Op.PAD, Lattice((0,), (size + 1,), (size * size,))).reshape(size, size)
 
-    def meshgrid(self, *others: Self, indexing: str = "ij") -> tuple[Self, ...]:
+    def meshgrid(self: Self, *others: Self, indexing: str = "ij") -> tuple[Self, ...]:
         if indexing not in ("ij", "xy"):
             raise ValueError(f'indexing is "ij" or "xy", not {indexing!r}')
         lines = [line.flatten() for line in (self, *others)]
@@ -237,7 +238,7 @@ class Movement(Exchange):
         return tuple(grid.T if indexing == "xy" else grid for grid in grids)
 
 
-def _unshaped(node: UOp) -> UOp:
+def _without_reshapes(node: UOp) -> UOp:
     while node.op is Op.RESHAPE:
         node = node.src[0]
     return node
