@@ -10,7 +10,6 @@ from blake3 import blake3
 
 from tgd.client.cluster.connections.engine import EngineConnection, Request
 from tgd.client.cluster.connections.pool import ConnectionPool
-from tgd.client.cluster.connections.signals import uninterrupted
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire.base import CHUNK, INLINE, WINDOW
 from tgd.runtime.wire.commands import Recall, Recalled, Write
@@ -30,7 +29,7 @@ def upload(
     # A chunk may have to be sent again until it is acknowledged. A lone one is copied, and more are waited for.
     is_borrowed = len(pieces) > 1
     for start, piece in pieces:
-        with pool.lock_with_room(connection):
+        with pool.lock_with_credit(connection):
             if len(piece) <= INLINE:
                 connection.add(Write(handle, start, bytes(piece), is_kept), len(piece))
             else:
@@ -48,7 +47,7 @@ def download(pool: ConnectionPool, connection: EngineConnection, handle: int, of
     asked: deque[tuple[Request, memoryview]] = deque()
     while pieces or asked:
         if pieces and len(asked) <= _OPEN_REQUESTS // 2:
-            with pool.lock_with_room(connection):
+            with pool.lock_with_credit(connection):
                 for _ in range(min(len(pieces), _OPEN_REQUESTS // 2)):
                     start, piece = pieces.popleft()
                     asked.append((connection.read(handle, start, len(piece)), piece))
@@ -58,16 +57,13 @@ def download(pool: ConnectionPool, connection: EngineConnection, handle: int, of
 
 
 def take(pool: ConnectionPool, connection: EngineConnection, request: Request, into: memoryview) -> None:
-    if request.answer is None:
-        pool.wait(connection, lambda: request.answer is not None)
-    with uninterrupted:  # freeing a ZeroMQ frame would swallow a KeyboardInterrupt
-        data = pool.answer(connection, request)
-        if not isinstance(data, memoryview) or len(data) != len(into):
-            raise ProtocolError(f"{connection.name} answered a read of {len(into)} bytes with something else")
-        into[:] = data
-        if len(into) > INLINE:
-            request.answer = None
-        del data
+    """Waits for the answer to a read, and copies it."""
+    data = pool.answer(connection, request)
+    if not isinstance(data, memoryview) or len(data) != len(into):
+        raise ProtocolError(f"{connection.name} answered a read of {len(into)} bytes with something else")
+    into[:] = data
+    if len(into) > INLINE:
+        request.answer = None
 
 
 def _pieces(offset: int, data: memoryview) -> list[Piece]:
@@ -81,7 +77,7 @@ def _not_recalled(
     requests = []
     for start, piece in pieces:
         question = partial(Recall, handle=handle, offset=start, size=len(piece), digest=blake3(piece).digest())
-        with pool.lock_with_room(connection):
+        with pool.lock_with_credit(connection):
             requests.append(connection.ask(question))
             connection.flush()
     answers = [pool.answer(connection, request) for request in requests]

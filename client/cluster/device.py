@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tgd.client.cluster import buffer_io
 from tgd.client.cluster.connections.engine import EngineConnection
+from tgd.client.cluster.connections.signals import uninterrupted
 from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.devices import LANGUAGES
 from tgd.runtime.origins import user_line
@@ -50,7 +51,7 @@ class Device:
             pool.check(self._connection)
             self._connection.flush_if_crowded()
             handle = next(pool.handles)
-            self._connection.add(Alloc(handle, self.index, size, self._connection.shortened(origin or user_line())))
+            self._connection.add(Alloc(handle, self.index, size, self._connection.intern_origin(origin or user_line())))
             return Buffer(self, size, handle)
 
     def placeholder(self, size: int) -> Buffer:
@@ -71,7 +72,7 @@ class Device:
 
     def _build(self, program: Program, origin: str) -> int:
         if program.handle is None:
-            with self._pool.lock_with_room(self._connection):
+            with self._pool.lock_with_credit(self._connection):
                 if program.handle is None:
                     program.handle = next(self._pool.handles)
                     build = Build(program.handle, self.index, program.format, program.source, origin[:MAX_LABEL])
@@ -83,10 +84,11 @@ class Device:
 
     def _read(self, buffer: Buffer, into: memoryview) -> None:
         handle, ahead = buffer.handle, buffer._prefetched
-        if ahead and ahead[0] == (buffer.base or buffer)._version and len(into) == buffer.size:
-            buffer_io.take(self._pool, self._connection, ahead[1], into)
-        else:
-            buffer_io.download(self._pool, self._connection, handle, buffer.offset, into)
+        with uninterrupted:  # freeing a ZeroMQ frame would swallow a KeyboardInterrupt. Each wait lets signals through
+            if ahead and ahead[0] == (buffer.base or buffer)._version and len(into) == buffer.size:
+                buffer_io.take(self._pool, self._connection, ahead[1], into)
+            else:
+                buffer_io.download(self._pool, self._connection, handle, buffer.offset, into)
 
     def _release(self, handle: int) -> None:
         self._connection.released.append(handle)

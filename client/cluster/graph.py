@@ -37,7 +37,7 @@ class Graph:
         self._variables: set[Var] = set()
         self._lengths: set[tuple[Expr, int]] = set()  # that vary, with their limits
         self._grids: set[Expr] = set()
-        self._pairs: set[tuple[EngineConnection, EngineConnection]] = set()  # that exchange data
+        self._pairs: set[tuple[int, int]] = set()  # of hosts that exchange data
         self._stored_on: list[EngineConnection] = []
         self.items = tuple(items)
         for index, item in enumerate(self.items):
@@ -46,14 +46,14 @@ class Graph:
         for index, item in enumerate(self.items):
             self._add(index, item)
         captures = {connection: self._capture(part) for connection, part in self._parts.items()}
-        with pool.lock_with_room(*self._parts):
-            pool.introduce(self._pairs)
+        with pool.lock_with_credit(*self._parts):
+            pool.monitor.introduce(self._pairs)
             for connection, (capture, size) in captures.items():
                 connection.add(capture, size)
                 self._stored_on.append(connection)
                 if guarded:
                     self._parts[connection].guard(self._handle, guarded)
-            pool.has_guards |= bool(guarded)
+            pool.monitor.has_guards |= bool(guarded)
         used = [buffer for part in self._parts.values() for buffer in part.slots]
         self.buffers = frozenset(used) | {buffer.base for buffer in used if buffer.base}
         self.variables = frozenset(variable.name for variable in self._variables)
@@ -85,9 +85,9 @@ class Graph:
         """For bindings that are known to fit. Any that the graph does not use are passed over."""
         values, pool, parts = self._check_values(variables), self._pool, self._parts
         wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE][:_MAX_PREFETCHES]
-        with pool.lock_with_room(*parts):
+        with pool.lock_with_credit(*parts):
             resolved = self._resolve(bindings, unchanging)
-            pool.introduce(self._pairs)  # anew, if they were cut off from each other
+            pool.monitor.introduce(self._pairs)  # anew, if they were cut off from each other
             self._replays += 1
             if replays := pool.replays:
                 replays.add(self._handle, self._replays, self._notes, values)
@@ -178,7 +178,7 @@ class Graph:
             if first is second:
                 first.steps.append(wire.Copy(dst, src, item.size))
             else:
-                self._pairs.add((first.connection, second.connection))
+                self._pairs.add((first.connection.number, second.connection.number))
                 first.steps.append(wire.Send(src, item.size, second.connection.number, index))
                 second.steps.append(wire.Receive(dst, item.size, first.connection.number, index))
             # A small transfer is pushed unasked, so the receiver's credit is all that bounds how many pile up.

@@ -15,10 +15,10 @@ from tgd.runtime.wire.base import VERSIONS
 def inquire(hosts: Sequence[Host], timeout: float) -> list[HostStatus | Error]:
     """All are asked at once."""
     answers: dict[int, HostStatus | Error] = {}
-    contacts = {number: SupervisorConnection(host, timeout) for number, host in enumerate(hosts)}
+    supervisors = {number: SupervisorConnection(host, timeout) for number, host in enumerate(hosts)}
     try:
         stopwatch = Stopwatch()
-        while waiting := {number: supervisor for number, supervisor in contacts.items() if number not in answers}:
+        while waiting := {number: supervisor for number, supervisor in supervisors.items() if number not in answers}:
             elapsed = stopwatch.lap()
             for number, supervisor in waiting.items():
                 if isinstance(answer := supervisor.exchange(Inquire(VERSIONS), 0.2, elapsed), Status):
@@ -27,6 +27,6 @@ def inquire(hosts: Sequence[Host], timeout: float) -> list[HostStatus | Error]:
                     answers[number] = supervisor.failure.exception()
             await_any(list(waiting.values()))
     finally:
-        for supervisor in contacts.values():
+        for supervisor in supervisors.values():
             supervisor.close()
     return [answers[number] for number in range(len(hosts))]

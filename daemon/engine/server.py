@@ -31,9 +31,10 @@ from tgd.runtime.errors import ProtocolError
 from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.base import MAX_QUEUED, MAX_SMALL_FRAME, Message
-from tgd.runtime.wire.channel import TICK, Channel, Route, decoder_for
+from tgd.runtime.wire.channel import Channel, Route, decoder_for
 from tgd.runtime.wire.codec import Decoder
 from tgd.runtime.wire.commands import Batch, Forget, Meet
+from tgd.runtime.wire.reconnection import TICK
 from tgd.runtime.wire.stream import Knock, Switch
 from tgd.runtime.wire.waiting import Waiter
 
@@ -70,7 +71,7 @@ class Engine:
         self._peers = Peers(self._poller)
         self._usage: Usage | None = None
         self._waiter = Waiter()
-        self._is_settled = True  # whether nothing is left to tend
+        self._is_settled = True  # whether nothing is left to tick
         parent.on_trim = self._executor.workers.wake
 
     def run(self) -> None:
@@ -94,7 +95,7 @@ class Engine:
             self._is_settled = not (ready or self._peers)
             if (now := time.monotonic()) >= due or not ready:
                 due = now + TICK
-                self._tend(stopwatch.lap())
+                self._tick(stopwatch.lap())
 
     def _look(self) -> Sequence[tuple[Any, int]]:
         """What is readable, or None for kernels that have ended."""
@@ -104,9 +105,9 @@ class Engine:
         self._executor.hand_over()
         return zmq.zmq_poll(self._poller.sockets, -1 if self._is_settled else int(TICK * 1000))
 
-    def _tend(self, elapsed: float) -> None:
-        self._client.tend(elapsed)
-        for hearing in self._peers.tend(elapsed):
+    def _tick(self, elapsed: float) -> None:
+        self._client.tick(elapsed)
+        for hearing in self._peers.tick(elapsed):
             self._session.tell(hearing)
         self._act()
         session = self._session
@@ -134,7 +135,7 @@ class Engine:
         if len(frames) > 1:
             self._waiter.expect_long()
         try:
-            heard: tuple[Any, memoryview | None] | None = channel.hear(route, frames)
+            heard: tuple[Any, memoryview | None] | None = channel.receive(route, frames)
             if heard is None:
                 return
             if peer is None:

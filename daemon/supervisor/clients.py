@@ -73,14 +73,14 @@ class Clients:
         client.ending = client.ending or failure
         client.engine.kill()
 
-    def pass_time(self, seconds: float) -> None:
+    def tick(self, seconds: float) -> None:
         for client in self:
             usage = client.engine.usage
             client.idleness = 0.0 if usage.is_busy or usage.batches != client.batches else client.idleness + seconds
             client.batches = usage.batches
             client.silence += seconds
             if client.relays:
-                client.relays.pass_time(seconds)
+                client.relays.tick(seconds)
             if client.silence > client.lease and not client.ending:
                 self.counts["expiries"] += 1
                 text = f"ended the session after {client.lease:g} s without a word; a longer `lease` would keep it"

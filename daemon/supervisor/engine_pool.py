@@ -37,7 +37,7 @@ class EnginePool:
         self._until_spare = _SPARE_DELAY if self._keeps_spare else None
         return engine
 
-    def pass_time(self, seconds: float) -> None:
+    def tick(self, seconds: float) -> None:
         if self._until_spare is not None:
             self._until_spare -= seconds
             if self._until_spare <= 0:

@@ -46,7 +46,7 @@ class Relays:
         pipe.idleness = 0.0
         _pass(pipe.socket, None, frames)
 
-    def pass_time(self, seconds: float) -> None:
+    def tick(self, seconds: float) -> None:
         for route, pipe in list(self._pipes.items()):
             pipe.idleness += seconds
             if pipe.idleness > _IDLE_SECONDS:

@@ -73,7 +73,7 @@ class Supervisor:
                 self._loop.turn(_TICK)
                 if (now := time.monotonic()) >= due:
                     due = now + _TICK / 4
-                    self._pass_time(stopwatch.lap())
+                    self._tick(stopwatch.lap())
         finally:
             for client in self._clients:
                 self._tell(client.route, wire.Refused(_SHUT_DOWN))
@@ -221,8 +221,8 @@ class Supervisor:
             host.shares, advertised, host.cache.limit > 0,
         )  # fmt: skip
 
-    def _pass_time(self, seconds: float) -> None:
-        self._clients.pass_time(seconds)
+    def _tick(self, seconds: float) -> None:
+        self._clients.tick(seconds)
         for client in self._clients:
             if client.identity and self._is_revoked(client.name, client.identity):
                 self._clients.end(client, _REVOKED)
@@ -231,7 +231,7 @@ class Supervisor:
             elif self._drained_at and (self._has_paused(client) or time.monotonic() > self._drained_at):
                 self._clients.end(client, _SHUT_DOWN)
         if self._drained_at is None:
-            self._engines.pass_time(seconds)
+            self._engines.tick(seconds)
 
     def _has_paused(self, client: Client) -> bool:
         """A private daemon's owner has probably had the same signal, and may take a while to come to its checkpoint."""

@@ -49,17 +49,17 @@ class Peers:
     def meet(self, meet: Meet) -> None:
         channel = Channel(meet.key, _decode, meet.endpoint, meet.timeout, self._poller.register)
         self._peers[meet.peer] = _Peer(meet, channel)
-        channel.tend(0.0)
+        channel.tick(0.0)
 
     def forget(self, number: int) -> None:
         self._peers.pop(number).channel.close()
 
-    def tend(self, elapsed: float) -> Iterator[Hearing]:
+    def tick(self, elapsed: float) -> Iterator[Hearing]:
         """A driver may be holding a silent peer up, so the client gives up only when both ends hear nothing."""
         for number, peer in self._peers.items():
-            peer.channel.tend(elapsed)
+            peer.channel.tick(elapsed)
             # A cut that is just short of the timeout still gets its next attempt.
-            is_heard = peer.channel.silence < peer.meet.timeout + 2 * peer.channel.interval
+            is_heard = peer.channel.timers.silence < peer.meet.timeout + 2 * peer.channel.timers.interval
             if is_heard != peer.is_heard:
                 peer.is_heard = is_heard
                 yield Hearing(number, peer.meet.key, is_heard)

@@ -25,17 +25,17 @@ from tgd.runtime.wire.base import MAX_FRAME, Message
 from tgd.runtime.wire.codec import Decoder, encode
 from tgd.runtime.wire.endpoint import EngineEndpoint
 from tgd.runtime.wire.lookup import Lookup
+from tgd.runtime.wire.reconnection import ChannelTimers
 from tgd.runtime.wire.stream import Ack, Answer, Knock, Packet, Part, Stream, Switch, Whole
 
 T = TypeVar("T")
 Route: TypeAlias = tuple[sockets.Socket, bytes | None]  # and the frame that goes in front of each message
 
-TICK = 0.1  # how often a channel wants to be tended
 # Until a connection has proved fast, large messages go in parts, so that one on its way is not taken for silence.
 _PART = 32 << 10
 _FAST = 4 << 20  # bytes a second
 
-Heard: TypeAlias = Knock | Answer | Switch | Ack | Part | Whole | Packet[T]
+Incoming: TypeAlias = Knock | Answer | Switch | Ack | Part | Whole | Packet[T]
 
 
 class _Attempt(Struct):
@@ -47,18 +47,13 @@ def decoder_for(body: Any) -> Decoder[Any]:
     return Decoder(Knock | Answer | Switch | Ack | Part | Whole | Packet[body])
 
 
-def attempt_life(number: int, interval: float) -> float:
-    """Seconds for a connection to answer. Few are open at once, and yet some have time for a handshake from afar."""
-    return 4 * interval * min(number & -number or 64, 64)
-
-
 class Channel(Generic[T]):
-    """`hear` takes all that comes on `dialled` or on `route`, and greetings with this key from anywhere."""
+    """`receive` takes all that comes on `dialled` or on `route`, and greetings with this key from anywhere."""
 
     def __init__(
         self,
         key: bytes,
-        decode: Decoder[Heard[T]],
+        decode: Decoder[Incoming[T]],
         endpoint: EngineEndpoint | None = None,
         timeout: float = 0.0,
         watch: Callable[[sockets.Socket, int], object] = lambda socket, events: None,
@@ -67,8 +62,7 @@ class Channel(Generic[T]):
         self.stream = Stream()
         self.route: Route | None = None
         self.is_relayed = False
-        self.silence = 0.0
-        self.interval = min(1.0, max(timeout / 4, 3 * TICK))  # between attempts
+        self.timers = ChannelTimers(timeout)
         self.dialled: dict[sockets.Socket, _Attempt] = {}
         self._key = key
         self._decode = decode
@@ -76,9 +70,6 @@ class Channel(Generic[T]):
         self._lookup = _look_up(endpoint)
         self._watch = watch
         self._turn = (0, 0)
-        self._waited = 0.0  # since the last word or the last switch
-        self._attempts = 0  # since the last word
-        self._until_dial = self._until_knock = 0.0
         self._is_fast = False
         self._second, self._delivered_before = 0.0, 0
         self._parts = bytearray()
@@ -99,7 +90,7 @@ class Channel(Generic[T]):
         if self.route:
             sockets.send(*self.route, self.stream.ack(wants_ack))
 
-    def hear(self, route: Route, frames: list[zmq.Frame]) -> tuple[T, memoryview | None] | None:
+    def receive(self, route: Route, frames: list[zmq.Frame]) -> tuple[T, memoryview | None] | None:
         """The next packet's body and payload, if this is that. Raises ProtocolError only for the stream's own route."""
         if route != self.route:
             with contextlib.suppress(ProtocolError):
@@ -108,7 +99,7 @@ class Channel(Generic[T]):
         message, payload = self._decode(frames[0].buffer), frames[1].buffer if len(frames) > 1 else None
         if not isinstance(message, (Packet, Ack, Part, Whole)):
             return None
-        self.silence = self._waited = self._attempts = 0
+        self.timers.on_message()
         if isinstance(message, (Packet, Ack)):
             return self._take(message, payload)
         if isinstance(message, Whole):
@@ -119,29 +110,22 @@ class Channel(Generic[T]):
             raise ProtocolError(f"a message is past the limit of {MAX_FRAME} bytes")
         return None
 
-    def tend(self, elapsed: float) -> None:
-        self.silence += elapsed
-        self._waited += elapsed
-        self._until_dial -= elapsed
-        self._until_knock -= elapsed
+    def tick(self, elapsed: float) -> None:
         self._second += elapsed
         if self._second >= 1:
             self._second, self._delivered_before = 0.0, self.stream.delivered
         for attempt in self.dialled.values():
             attempt.life -= elapsed
-        if self._until_knock > 0:
+        if not self.timers.tick(elapsed):
             return
-        self._until_knock = TICK / 2
-        is_quiet = self._endpoint is not None and self.silence > self.interval / 3
+        is_quiet = self._endpoint is not None and self.timers.is_quiet
         if is_quiet or self.stream.owes_ack:
             self.send_ack(is_quiet)
         for socket, attempt in list(self.dialled.items()):
             if attempt.route != self.route and (attempt.life < 0 or not self._would_take(attempt.route)):
                 self._hang_up(socket)
-        if self._endpoint and self._lookup and not self._lookup.is_pending and self._is_lost and self._until_dial <= 0:
-            self._until_dial = self.interval
+        if self._endpoint and self._lookup and not self._lookup.is_pending and self._is_lost:
             self._dial(self._endpoint, self._lookup)
-            self._attempts += 1
         for attempt in self.dialled.values():
             if attempt.route != self.route:
                 sockets.send(*attempt.route, encode(Knock(self._key)))
@@ -187,7 +171,7 @@ class Channel(Generic[T]):
 
     @property
     def _is_lost(self) -> bool:
-        return self.route is None or self._waited > self.interval
+        return self.route is None or self.timers.is_overdue
 
     def _would_take(self, route: Route) -> bool:
         return self._is_lost or (self.is_relayed and route[1] is None)
@@ -197,7 +181,8 @@ class Channel(Generic[T]):
         if self.route and self.route[0] in self.dialled:
             self._hang_up(self.route[0])  # or ZeroMQ would go on sending what it has queued
         self.route, self._turn, self.is_relayed = route, turn, is_relayed
-        self._waited, self._parts = 0.0, bytearray()
+        self._parts = bytearray()
+        self.timers.on_switch()
         self._is_fast, self._delivered_before = False, self.stream.delivered
         for header, payload in self.stream.backlog:
             self._put(route, header, payload)
@@ -214,17 +199,19 @@ class Channel(Generic[T]):
         sockets.send(*route, encode(Whole(len(header), len(payload or b""))))
 
     def _dial(self, endpoint: EngineEndpoint, lookup: Lookup) -> None:
-        if self._attempts or self.route:
+        if (life := self.timers.take_dial()) is None:
+            return
+        if self.timers.attempts > 1 or self.route:
             lookup.repeat()
         for daemon in lookup.found:
-            self._attempt(daemon.at_offset(endpoint.offset), endpoint.token, None)
+            self._attempt(daemon.at_offset(endpoint.offset), endpoint.token, None, life)
             if daemon.port is not None:
-                self._attempt(daemon, endpoint.token, encode(Relay(sockets.public_key(endpoint.ticket))))
+                self._attempt(daemon, endpoint.token, encode(Relay(sockets.public_key(endpoint.ticket))), life)
 
-    def _attempt(self, address: Address, token: Token | None, prefix: bytes | None) -> None:
+    def _attempt(self, address: Address, token: Token | None, prefix: bytes | None, life: float) -> None:
         with contextlib.suppress(zmq.ZMQError):
             socket = sockets.dial(address, token)
-            self.dialled[socket] = _Attempt((socket, prefix), attempt_life(self._attempts, self.interval))
+            self.dialled[socket] = _Attempt((socket, prefix), life)
             self._watch(socket, zmq.POLLIN)
 
     def _hang_up(self, socket: sockets.Socket) -> None:

@@ -21,7 +21,8 @@ from tgd.runtime.wire.endpoint import EngineEndpoint
 from tgd.runtime.wire.waiting import Waiter
 
 _decode = decoder_for(wire.Report)
-_MAX_PENDING = 4096
+_MAX_PENDING = 4096  # commands
+_IDLE_FLUSH = 0.5  # seconds after which frees go out with nothing to ride on
 _FD = int(zmq.FD)
 
 
@@ -32,7 +33,7 @@ class Traffic(Struct):
 
 
 class Request(Struct):
-    """A question to the engine, and its answer once that has come."""
+    """A command that the engine answers, and its answer once that has come."""
 
     answer: memoryview | Failure | wire.Answer | None = None
 
@@ -58,11 +59,9 @@ class EngineConnection:
         self.peer_endpoint = EngineEndpoint(
             welcome.advertised or str(reached if reached.is_ipv6 else host.address), *keys
         )
-        self.meetings: dict[EngineConnection, bytes] = {}  # with other engines, and the key of each
-        self.unheard: set[bytes] = set()  # the meetings in which this engine hears nothing
+        self.peer_reports: deque[wire.Hearing] = deque()  # that the monitor has yet to see
         self.released: deque[int] = deque()  # handles to free; finalizers add to it from any thread, with no lock
         self.failures: dict[str, Failure] = {}  # that `synchronize` has yet to raise
-        self.idleness = 0.0  # seconds since the last batch
         self.lead = _Lead()
         self.sleepers: set[Wakeup] = set()
         self._failure: Failure | None = None
@@ -70,10 +69,11 @@ class EngineConnection:
         self._waiter = waiter
         self._pending: list[wire.Command] = []
         self._inline = 0
+        self._idle = 0.0  # seconds since the last batch
         self._spent = self._refunded = self._requests = 0
         self._origins: dict[str, int] = {}
         self._open: dict[int, Request] = {}
-        self.channel.tend(0.0)
+        self.channel.tick(0.0)
 
     @property
     def failure(self) -> Failure | None:
@@ -83,7 +83,7 @@ class EngineConnection:
         self._failure = self.failure or failure
 
     def has_credit(self) -> bool:
-        """For the calling thread. A second window is kept for those that have not used up the first."""
+        """Whether the calling thread may send. A second window is kept for threads that did not use up the first."""
         owed = self._spent - self._refunded
         return owed < WINDOW or (owed < 2 * WINDOW and self.lead.cost < WINDOW // 2)
 
@@ -101,18 +101,18 @@ class EngineConnection:
         self._inline += size
         self._pending.append(command)
 
-    def shortened(self, origin: str) -> str | int:
-        """For the Alloc that is added next."""
+    def intern_origin(self, origin: str) -> str | int:
+        """The origin for the Alloc that is added next: its text the first time, and its number from then on."""
         if (number := self._origins.get(origin)) is not None:
             return number
         if len(self._origins) < MAX_ORIGINS:
             self._origins[origin] = len(self._origins)
         return origin[:MAX_LABEL]
 
-    def ask(self, question: Callable[[int], wire.Command]) -> Request:
-        """Queues a command that has a reply. `question` makes it from its request number."""
+    def ask(self, make: Callable[[int], wire.Command]) -> Request:
+        """Queues a command that has a reply. `make` makes it from its request number."""
         self._requests += 1
-        self._pending.append(question(self._requests))
+        self._pending.append(make(self._requests))
         return self._open.setdefault(self._requests, Request())
 
     def read(self, handle: int, offset: int, size: int) -> Request:
@@ -128,7 +128,7 @@ class EngineConnection:
         if not self._pending:
             return
         batch = wire.Batch(self._pending)
-        self._pending, self._inline, self.idleness = [], 0, 0.0
+        self._pending, self._inline, self._idle = [], 0, 0.0
         if self.failure:
             return
         size = self.channel.send(batch, payload)
@@ -143,7 +143,7 @@ class EngineConnection:
             self._traffic.messages_sent += 1
             self._traffic.bytes_sent += size + len(payload or b"")
 
-    def pump(self) -> bool:
+    def receive(self) -> bool:
         """Takes in a message, if there is one."""
         dialled = self.channel.dialled
         if not (ready := zmq.zmq_poll([(socket, zmq.POLLIN) for socket in dialled], 0)):
@@ -155,26 +155,32 @@ class EngineConnection:
         if len(frames) > 1:
             self._waiter.expect_long()
         try:
-            if heard := self.channel.hear(dialled[socket].route, frames):
-                self._hear(*heard, len(frames[0]))
+            if message := self.channel.receive(dialled[socket].route, frames):
+                self._on_report(*message, len(frames[0]))
         except ProtocolError as error:
             self.fail(Failure("ProtocolError", f"{self.name} sent a bad report: {error}"))
         return True
 
+    def tick(self, elapsed: float) -> None:
+        self.channel.tick(elapsed)
+        self._idle += elapsed
+        if self._idle > _IDLE_FLUSH:
+            self.flush()
+
     def descriptors(self) -> list[int]:
-        """One becomes readable when a message comes after `pump` has found none."""
+        """One becomes readable when a message comes after `receive` has found none."""
         return [cast(int, socket.get(_FD)) for socket in self.channel.dialled]
 
     def close(self) -> None:
         self.channel.close()
         self.channel.stream.backlog.clear()
 
-    def _hear(self, report: wire.Report, payload: memoryview | None, size: int) -> None:
+    def _on_report(self, report: wire.Report, payload: memoryview | None, size: int) -> None:
         self._refunded, reply = report.credit, report.reply
         if isinstance(reply, wire.Fatal):
             self.fail(reply.failure)
         elif isinstance(reply, wire.Hearing):
-            (self.unheard.discard if reply.is_heard else self.unheard.add)(reply.key)
+            self.peer_reports.append(reply)
         elif reply is not None:
             if (request := self._open.pop(reply.request, None)) is None:
                 raise ProtocolError(f"nobody made request {reply.request}")

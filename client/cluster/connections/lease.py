@@ -6,18 +6,20 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Sequence
 
 from tgd.client.cluster.connections.supervisor import SupervisorConnection, await_any
 from tgd.client.cluster.hosts import Host
 from tgd.runtime.keys.tokens import new_secret, redacted
+from tgd.runtime.stopwatch import Stopwatch
 from tgd.runtime.wire.admission import Goodbye, Hello, Renew, Welcome
 from tgd.runtime.wire.base import VERSIONS
 
-_FAREWELL = 2.0
+_FAREWELL = 2.0  # seconds
 
 
 class Lease:
-    """One thread at a time calls `tend`: the one that connects, and then the keep-alive thread."""
+    """One thread at a time calls `tick`: the one that connects, and then the keep-alive thread."""
 
     def __init__(self, host: Host, timeout: float, seconds: float) -> None:
         self.supervisor = SupervisorConnection(host, timeout)
@@ -30,7 +32,7 @@ class Lease:
     def interval(self) -> float:
         return min(0.2, self._timeout / 10, (self.welcome or self._hello).lease / 5)
 
-    def tend(self, elapsed: float) -> None:
+    def tick(self, elapsed: float) -> None:
         message = Renew(self.welcome.epoch, self.key) if self.welcome else self._hello
         if isinstance(answer := self.supervisor.exchange(message, self.interval, elapsed), Welcome):
             self.welcome = answer
@@ -38,12 +40,26 @@ class Lease:
     def close(self) -> None:
         """Ends the session, and waits a moment to hear that its memory is free."""
         supervisor, deadline = self.supervisor, time.monotonic() + min(self._timeout, _FAREWELL)
-        supervisor.listen()
+        supervisor.receive()
         supervisor.send(Goodbye(self.key))
         while supervisor.reached and not supervisor.failure and time.monotonic() < deadline:
             await_any([supervisor])
-            supervisor.listen()
+            supervisor.receive()
         supervisor.close()
+
+
+def await_admission(leases: Sequence[Lease]) -> None:
+    """Returns once every host has admitted this client. Raises if one does not."""
+    stopwatch = Stopwatch()
+    while True:
+        elapsed = stopwatch.lap()
+        for lease in leases:
+            lease.tick(elapsed)
+            if lease.supervisor.failure:
+                raise lease.supervisor.failure.exception()
+        if all(lease.welcome for lease in leases):
+            return
+        await_any([lease.supervisor for lease in leases])
 
 
 def _own_label() -> str:

@@ -16,13 +16,12 @@ from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire import sockets
 from tgd.runtime.wire.admission import FromSupervisor, Refused, ToSupervisor
 from tgd.runtime.wire.base import Failure
-from tgd.runtime.wire.channel import attempt_life
 from tgd.runtime.wire.codec import Decoder, encode
 from tgd.runtime.wire.lookup import Lookup
+from tgd.runtime.wire.reconnection import ROUND, Heartbeat
 
 _decode: Decoder[FromSupervisor] = Decoder(FromSupervisor)
-_ROUND = 0.25  # seconds between attempts
-_TELLING_FAILURES = 4  # fewer may have been cut, or be from before the daemon was up
+_CONCLUSIVE = 4  # failed handshakes. Fewer may have been cut, or be from before the daemon was up
 
 
 class _Attempt:
@@ -58,36 +57,30 @@ class SupervisorConnection:
         self.failure: Failure | None = None
         self.reached: Address | None = None  # the address, by number, that has answered
         self._timeout = timeout
-        self._silence = self._until_next = self._until_dial = 0.0
-        self._failures_in_a_row = self._rounds = 0
+        self._heartbeat = Heartbeat(timeout)
+        self._failures_in_a_row = 0
         self._attempts: list[_Attempt] = []
         self._addresses: list[Address] = []
         self._lookup = Lookup(host.address)
 
     def exchange(self, message: ToSupervisor, interval: float, elapsed: float) -> FromSupervisor | None:
         """Repeats a message at an interval, and gives the latest answer, if there is a new one."""
-        self._silence += elapsed
-        self._until_next -= elapsed
-        self._until_dial -= elapsed
+        self._heartbeat.tick(elapsed)
         if not (self._addresses or self._dial_first()):
             return None
-        answer = self.listen()
-        if not self.failure and self._silence >= self._timeout:
+        answer = self.receive()
+        if not self.failure and self._heartbeat.has_timed_out:
             hint = "" if self.reached else "; is `tgd serve` running there?"
             self._fail(Failure("HostLost", f"has not answered for {self._timeout:g} s{hint}"))
         if self.failure:
             return None
-        # TCP backs off for seconds in a black hole, and never returns to a connection that a NAT has forgotten.
-        if self._silence > 2.5 * interval and self._until_dial <= 0:
-            self._until_dial, self._until_next = _ROUND, 0.0
+        if self._heartbeat.take_dial(interval):
             for attempt in self._attempts:
-                attempt.life -= _ROUND
+                attempt.life -= ROUND
             self._keep_only([attempt for attempt in self._attempts if attempt.life > 0])
-            self._rounds += 1
             with contextlib.suppress(zmq.ZMQError):
                 self._dial(self._addresses)
-        if self._until_next <= 0:
-            self._until_next = interval
+        if self._heartbeat.take_send(interval):
             self.send(message)
         return answer
 
@@ -95,17 +88,17 @@ class SupervisorConnection:
         for attempt in self._attempts:
             sockets.send(attempt.socket, None, encode(message))
 
-    def listen(self) -> FromSupervisor | None:
+    def receive(self) -> FromSupervisor | None:
         answer = None
         for attempt in self._attempts:
             while not self.failure and (frames := sockets.receive(attempt.socket)):
-                answer = self._hear(frames[0].buffer)
+                answer = self._on_frame(frames[0].buffer)
             if self.failure:
                 return None
             if answer:
                 self.reached, self._addresses = attempt.address, [attempt.address]
                 self._keep_only([attempt])
-                self._rounds, attempt.life = 0, attempt_life(0, _ROUND)
+                attempt.life = self._heartbeat.attempt_life
                 return answer
         failures = {
             attempt.address: events for attempt in self._attempts if (events := set(attempt.failed_handshakes()))
@@ -121,19 +114,20 @@ class SupervisorConnection:
         """Whether it has dialled. The name server gets the whole timeout, and then so does the host."""
         error: OSError | zmq.ZMQError | None = self._lookup.error
         if self._lookup.found:
-            self._addresses, self._silence = self._lookup.found, 0.0
+            self._addresses = self._lookup.found
+            self._heartbeat.on_answer()
             try:
                 self._dial(self._addresses)
                 return True
             except zmq.ZMQError as refusal:
                 error = refusal
-        if error or self._silence >= self._timeout:
+        if error or self._heartbeat.has_timed_out:
             reason = error.strerror if error else f"the look-up of its name has not ended in {self._timeout:g} s"
             self._fail(Failure("HostLost", f"cannot be dialled: {reason}"))
         return False
 
-    def _hear(self, frame: memoryview) -> FromSupervisor:
-        self._silence = 0.0
+    def _on_frame(self, frame: memoryview) -> FromSupervisor:
+        self._heartbeat.on_answer()
         try:
             message = _decode(frame)
         except ProtocolError as error:
@@ -153,19 +147,19 @@ class SupervisorConnection:
                 text = "admits only invited clients: run `tgd invite NAME` there, and use the address that it prints"
             elif mechanism == b"NULL" and self.host.token:
                 text = "runs with --insecure, so it cannot prove who it is: to use it even so, leave the token out"
-            elif mechanism == b"CURVE" and self._failures_in_a_row >= _TELLING_FAILURES:
+            elif mechanism == b"CURVE" and self._failures_in_a_row >= _CONCLUSIVE:
                 text = "is not the host that made this invitation, or has a new key since"
             else:
                 if mechanism:  # only a handshake that starts from now on tells more
                     self._keep_only([attempt for attempt in self._attempts if attempt.address != address])
-                    self._until_next = 0.0
                     self._dial([address])
                 return
             self._fail(Failure("AuthError", text))
 
     def _dial(self, addresses: list[Address]) -> None:
+        self._heartbeat.on_dial()
         for address in addresses:
-            self._attempts.append(_Attempt(address, self.host, attempt_life(self._rounds, _ROUND)))
+            self._attempts.append(_Attempt(address, self.host, self._heartbeat.attempt_life))
 
     def _keep_only(self, kept: list[_Attempt]) -> None:
         for attempt in self._attempts:
@@ -179,9 +173,9 @@ class SupervisorConnection:
         self.close()
 
 
-def await_any(contacts: Sequence[SupervisorConnection]) -> None:
-    """Returns when one of them has something to hear, or after a moment."""
-    if watched := [(attempt.socket, zmq.POLLIN) for supervisor in contacts for attempt in supervisor._attempts]:
+def await_any(supervisors: Sequence[SupervisorConnection]) -> None:
+    """Returns when one of them has a message, or after a moment."""
+    if watched := [(attempt.socket, zmq.POLLIN) for supervisor in supervisors for attempt in supervisor._attempts]:
         zmq.zmq_poll(watched, 20)
     else:
         time.sleep(0.005)

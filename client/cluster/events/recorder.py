@@ -117,7 +117,7 @@ class EventRecorder:
         samples = []
         for _ in range(_ROUND_TRIPS):
             before = time.monotonic_ns()
-            answer = self._pool.question(connection, Clock)
+            answer = self._pool.request(connection, Clock)
             after = time.monotonic_ns()
             assert isinstance(answer, Time)
             samples.append(ClockOffset(answer.now, answer.now - (before + after) // 2, (after - before) // 2))
@@ -126,7 +126,7 @@ class EventRecorder:
     def _collect(self, connection: EngineConnection, replays: Replays) -> None:
         parts: list[Recorded] = []
         while not parts or parts[-1].has_more:
-            answer = self._pool.question(connection, Collect)
+            answer = self._pool.request(connection, Collect)
             assert isinstance(answer, Recorded)
             parts.append(answer)
         rows = np.array(list(struct.iter_unpack(ROW_FORMAT, b"".join(part.rows for part in parts))), np.int64)

@@ -8,10 +8,11 @@ import time
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.daemons import family
+from support.daemons import family, python
 
 import tgd
 from tgd import Tensor, nn
+from tgd.client.cluster.connections.signals import uninterrupted
 
 
 @pytest.fixture
@@ -94,12 +95,101 @@ def test_a_handler_is_no_part_of_a_capture(cluster, on_signal):
     assert (seen, count.item()) == ([1], 2)
 
 
-def test_a_program_gets_its_handlers_back(on_signal):
+def handlers():
+    return [signal.getsignal(number) for number in range(1, 32)]
+
+
+def test_between_operations_the_handlers_are_the_programs_own(on_signal):
     on_signal(print)
-    handler = signal.getsignal(signal.SIGUSR1)
+    own = handlers()
     with tgd.local():
-        Tensor([1])
-    assert signal.getsignal(signal.SIGUSR1) is handler
+        assert handlers() == own
+        step = tgd.jit(lambda x: x + 1)
+        for _ in range(2):
+            result = step(Tensor([1]))
+            assert handlers() == own
+            assert (result.item(), handlers()) == (2, own)
+        with pytest.raises(ZeroDivisionError):
+            tgd.jit(lambda: 1 / 0)()
+        assert handlers() == own
+    assert handlers() == own
+
+
+def test_a_handler_that_raises_at_any_point_of_a_section_leaves_no_trace(on_signal):
+    def section():
+        with uninterrupted:
+            inside.append(1)
+            inside.pop()
+
+    inside = []
+    on_signal(lambda: 1 / 0)
+    own, raised = handlers(), 0
+    for at in range(1, 40):
+        try:
+            signalled(section, at)
+        except ZeroDivisionError:
+            raised += 1
+        assert (inside, uninterrupted.depth, handlers()) == ([], 0, own)
+    assert raised > 10
+
+
+def test_a_handler_that_a_handler_sets_is_deferred_too_and_stays(on_signal):
+    calls = []
+    second = lambda *_: calls.append(1)  # noqa: E731
+    on_signal(lambda: signal.signal(signal.SIGUSR1, second))
+    with uninterrupted:
+        signal.raise_signal(signal.SIGUSR1)
+        uninterrupted.let_through()
+        signal.raise_signal(signal.SIGUSR1)
+        assert not calls
+    assert (calls, signal.getsignal(signal.SIGUSR1)) == ([1], second)
+
+
+def test_handlers_are_swapped_once_for_a_replay_and_not_for_each_poll_of_a_read(cluster):
+    def swaps(work):
+        calls = []
+        sys.setprofile(lambda frame, event, function: event == "c_call" and calls.append(function))
+        try:
+            work()
+        finally:
+            sys.setprofile(None)
+        return calls.count(signal._signal.signal) / sum(map(callable, handlers())) / 2
+
+    x, step = Tensor([1]).realize(), tgd.jit(lambda x: x + 1)
+    result = step(x)
+    assert swaps(lambda: x + 1) == 0
+    assert swaps(lambda: step(x)) == 1
+    assert swaps(result.item) <= 2
+
+
+UNTOUCHED = """
+import atexit, builtins, gc, logging, os, signal, sys, threading, warnings
+import numpy  # which adds warnings filters of its own
+
+def state():
+    return {
+        "handlers": [signal.getsignal(number) for number in range(1, 32)],
+        "mask": signal.pthread_sigmask(signal.SIG_BLOCK, []),
+        "environment": dict(os.environ),
+        "logging": (logging.root.level, logging.root.handlers[:], logging.getLoggerClass()),
+        "warnings": (warnings.filters[:], warnings.formatwarning, warnings.showwarning),
+        "hooks": (sys.excepthook, sys.unraisablehook, threading.excepthook, sys.gettrace(), sys.getprofile()),
+        "imports": (sys.path[:], sys.meta_path[:], builtins.__import__),
+        "limits": (sys.getrecursionlimit(), sys.getswitchinterval(), gc.get_threshold(), gc.isenabled()),
+        "numpy": (numpy.geterr(), numpy.get_printoptions()),
+        "threads": threading.enumerate(),
+    }
+
+signal.signal(signal.SIGTERM, print)
+before = state()
+import tgd.cli
+from tgd import *
+print([name for name, value in state().items() if value != before[name]])
+"""
+
+
+def test_importing_tgd_changes_nothing_of_the_process():
+    assert python(UNTOUCHED).communicate()[0] == "[]\n"
 
 
 def test_a_signal_to_every_process_of_a_job_leaves_time_to_save(tmp_path):
