@@ -13,6 +13,7 @@ import pytest
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
+@pytest.mark.slow
 def test_on_a_local_ray_cluster(tmp_path):
     if sys.platform != "linux" or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("needs a network namespace, and iproute2")

@@ -94,7 +94,6 @@ def test_top_redraws_in_a_terminal_until_ctrl_c(daemon, client):
         command,
         stdout=terminal,
         env=os.environ | {"TERM": "xterm", "COLUMNS": "150"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job has it ignored
     ) as top:
         drawn = b""
         while drawn.count(b"kernels/s") < 3 and select.select([screen], [], [], 60)[0]:
@@ -112,7 +111,7 @@ def test_metrics_are_on_the_loopback(daemon, client):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
         samples = {s.name: s for family in text_string_to_metric_families(page.read().decode()) for s in family.samples}
     assert samples["tgd_sessions"].value == 1
-    assert samples["tgd_kernels_total"].value == daemon.status().totals.kernels >= 1
+    assert samples["tgd_kernels_total"].value == daemon.status().totals["kernels"] >= 1
     assert samples["tgd_memory_used_bytes"].value == samples["tgd_client_memory_bytes"].value == 3 << 20
     assert samples["tgd_client_memory_bytes"].labels == {"client": "tester"}
 

@@ -222,7 +222,7 @@ def test_a_clock_is_mended_only_within_its_uncertainty(early, left):
 
 
 def test_the_transfers_of_clusters_that_follow_one_another_are_told_apart(cluster):
-    connection, replays = cluster._pool.links[0], Replays(1)
+    connection, replays = cluster.devices[0]._connection, Replays(1)
     replays.add(1, 1, {connection.number: [StepInfo(0, "send", "", Estimates(0, 8), None)]}, {})
     row = Row(*[0] * len(Row._fields))._replace(kind=Kind.SEND, graph=1, replay=1)
     keys = {next(EventRecorder(cluster._pool)._events(connection, iter([row]), replays)).transfer for _ in range(20)}

@@ -35,7 +35,7 @@ def simulate_batch(device, number, count=BATCH):
 
 
 def test_random_graphs_with_random_options(cluster):
-    used = sum((check_batch(cluster.devices[0], number) for number in range(3)), Counter())
+    used = sum((check_batch(cluster.devices[0], number) for number in range(2)), Counter())
     assert used.keys() >= {"UPCAST", "UNROLL", "LOCAL", "LOOP", "GROUP", "GROUPTOP", "STAGE", "PADTO", "SWAP"}
 
 
@@ -52,7 +52,7 @@ def test_oclgrind_would_tell(statement, word):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(3, 100))
+@pytest.mark.parametrize("number", range(2, 100))
 def test_many_random_graphs(cluster, number):
     check_batch(cluster.devices[0], number)
 

@@ -65,8 +65,8 @@ def stir_rounds(cluster):
     ("where", "how", "engines"),
     [
         ("client", "reset", 8),
-        ("client", "black hole", 8),
-        ("hosts", "reset", 8),
+        pytest.param("client", "black hole", 8, marks=pytest.mark.slow),
+        pytest.param("hosts", "reset", 8, marks=pytest.mark.slow),
         ("hosts", "black hole", 8),
         ("client", "black hole", 0),
         ("hosts", "reset", 0),

@@ -20,7 +20,7 @@ STORY = " ".join(
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Ünïcödé costs 5 € in 東京, and", "A", STORY]
 
 
-@pytest.fixture(scope="module", params=[SMOL, GPT2])
+@pytest.fixture(scope="module", params=[SMOL, pytest.param(GPT2, marks=pytest.mark.slow)])
 def reference(request):
     """A model's name, and each prompt's tokens with the 32 that follow."""
     model = transformers.AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32)
@@ -30,7 +30,7 @@ def reference(request):
     return request.param, [(prompt, greedy(model, prompt, 32)) for prompt in prompts]
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("count", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 3))])
 def test_greedy_tokens_are_those_of_transformers(cluster, hosts, reference, count):
     name, cases = reference
     free = [device.memory_free for device in hosts[:count]]
@@ -57,6 +57,7 @@ def test_greedy_tokens_are_those_of_transformers(cluster, hosts, reference, coun
     assert spent["bytes_sent"] + spent["bytes_received"] < activation / 2
 
 
+@pytest.mark.slow
 def test_a_tensor_split_gives_the_same_tokens(cluster, hosts, reference):
     """SmolLM2's 3 key heads go on 2 hosts, and GPT-2's 12 on 5 devices of 3 hosts."""
     name, cases = reference

@@ -47,7 +47,7 @@ def pretending(device, machine):
         yield device.info.target
     finally:
         device.info = info
-        planner._library.clear()
+        planner._kernel_cache.clear()
         planner._plans.clear()
 
 
