@@ -16,24 +16,29 @@ from pathlib import Path
 
 import msgspec
 
+from tgd.client.cluster.thread_setting import ThreadSetting
 from tgd.compiler import tracking
 from tgd.compiler.recording import Place, Recording, RuleInfo
 from tgd.runtime.files.atomic import naming
+
+RECORDING: ThreadSetting[tracking.RecordingBuilder | None] = ThreadSetting("recording", None)
 
 
 @contextlib.contextmanager
 def record_rewrites(path: str | os.PathLike[str] | None = None) -> Iterator[Recording]:
     """Records what is compiled in the block, and what `track_rewrites` functions do, for `tgd viz`.
 
-    The file is written even if the block raises.
+    It records the calling thread. In the main thread, it also records the compiles of threads that have no cluster of
+    their own. The file is written even if the block raises.
     """
     target = None if path is None else _writable(Path(path))
-    with tracking.recording() as recording:
+    builder = tracking.RecordingBuilder()
+    with RECORDING.set_to(builder), tracking.recording_into(builder):
         try:
-            yield recording
+            yield builder.recording
         finally:
             if target:
-                _write(recording, target)
+                _write(builder.recording, target)
 
 
 def record_program(path: Path) -> None:
@@ -43,12 +48,10 @@ def record_program(path: Path) -> None:
         target = _writable(path)
     except OSError as error:
         sys.exit(f"tgd: TGD_VIZ: {error}")
-    stack, process = contextlib.ExitStack(), os.getpid()
-    recording = stack.enter_context(tracking.recording())
+    recording, process = tracking.record_all_threads(), os.getpid()
 
     @atexit.register
     def finish() -> None:
-        stack.close()
         if recording.calls and os.getpid() == process:
             _write(recording, target)
 

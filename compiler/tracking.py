@@ -47,7 +47,7 @@ class RecordingBuilder:
     def call(self, name: str, outer: Tracker | None) -> Tracker:
         with self._lock:
             self._counts[name] += 1
-            parent = outer.number if outer and outer.recorder is self else None
+            parent = outer.number if outer and outer.builder is self else None
             self.recording.calls.append(Call(f"{name} {self._counts[name]}", user_line(), parent))
             return Tracker(self, len(self.recording.calls) - 1)
 
@@ -78,23 +78,23 @@ class RecordingBuilder:
 class Tracker:
     """One running call of a tracked function."""
 
-    def __init__(self, recorder: RecordingBuilder, number: int) -> None:
-        self.recorder = recorder
+    def __init__(self, builder: RecordingBuilder, number: int) -> None:
+        self.builder = builder
         self.number = number
-        self.call = recorder.recording.calls[number]
+        self.call = builder.recording.calls[number]
 
     def rewrite(
         self, root: UOp, done: dict[UOp, UOp], caller: FrameType, run: Callable[[Callable[..., None]], UOp]
     ) -> UOp:
         """Runs a rewrite, which reports each rule that fires to the function that it is given."""
-        node, known, brought_in = self.recorder.node, len(done), [root]
+        node, known, brought_in = self.builder.node, len(done), [root]
         place = _place(caller)
         name = f"{place.function} {len(self.call.rewrites) + 1}"
         record = Rewrite(name, place, _place(caller.f_back or caller), node(root))
         self.call.rewrites.append(record)
 
         def report(replace: Callable[..., object], before: UOp, after: UOp) -> None:
-            record.steps.append(Step(self.recorder.rule(replace), node(before), node(after)))
+            record.steps.append(Step(self.builder.rule(replace), node(before), node(after)))
             brought_in.append(after)
 
         try:
@@ -106,21 +106,34 @@ class Tracker:
                 record.reused = [(node(old), node(done[old])) for old in _reused(brought_in, done, known)]
 
 
-_recorders: list[RecordingBuilder] = []  # the last one records, on all threads
+_RECORDING: ContextVar[RecordingBuilder | None] = ContextVar("recording", default=None)
+_whole_program: list[RecordingBuilder] = []  # the one that TGD_VIZ asks for, which no thread may miss
 TRACKER: ContextVar[Tracker | None] = ContextVar("tracker", default=None)
 
 
 def is_recording() -> bool:
-    return bool(_recorders)
+    return _open_recording() is not None
+
+
+def _open_recording() -> RecordingBuilder | None:
+    return _RECORDING.get() or next(iter(_whole_program), None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Recording]:
-    _recorders.append(recorder := RecordingBuilder())
+def recording_into(builder: RecordingBuilder | None) -> Iterator[None]:
+    """Tracked functions that the calling context runs in the block are recorded there."""
+    outer = _RECORDING.get()
     try:
-        yield recorder.recording
+        _RECORDING.set(builder)
+        yield
     finally:
-        _recorders.remove(recorder)
+        _RECORDING.set(outer)
+
+
+def record_all_threads() -> Recording:
+    """From now on, what no other recording takes goes into this one."""
+    _whole_program[:] = [RecordingBuilder()]
+    return _whole_program[0].recording
 
 
 @overload
@@ -136,9 +149,9 @@ def track_rewrites(function: Callable[P, R] | None = None, /, *, name: str | Non
 
     @functools.wraps(function)
     def tracked(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not _recorders:
+        if (builder := _open_recording()) is None:
             return function(*args, **kwargs)
-        tracker = _recorders[-1].call(name or _name(function), TRACKER.get())
+        tracker = builder.call(name or _name(function), TRACKER.get())
         token = TRACKER.set(tracker)
         try:
             return function(*args, **kwargs)
@@ -156,20 +169,20 @@ def note_kernel(name: str, source: str, forms: Mapping[str, UOp], opts: Iterable
     if tracker := TRACKER.get():
         call = tracker.call
         call.kernel, call.source = name, source
-        tracker.recorder.kernels.add(name)
+        tracker.builder.kernels.add(name)
         call.options = [f"{opt.op.name}({opt.axis}, {opt.amount})" for opt in opts]
-        call.forms = [Form(form, [tracker.recorder.node(ast)]) for form, ast in forms.items()]
+        call.forms = [Form(form, [tracker.builder.node(ast)]) for form, ast in forms.items()]
 
 
 def note_schedule(roots: Iterable[UOp], items: Sequence[ExecItem]) -> None:
     if tracker := TRACKER.get():
-        tracker.call.forms = [Form("tensors", [tracker.recorder.node(root) for root in roots])]
+        tracker.call.forms = [Form("tensors", [tracker.builder.node(root) for root in roots])]
         tracker.call.items = list(_items(items))
-        recorder = tracker.recorder
+        builder = tracker.builder
         for item in items:
-            if item.program and item.name not in recorder.kernels:
-                recorder.kernels.add(item.name)
-                recorder.recording.cached[item.name] = kernel_source(item.program.source, item.name)
+            if item.program and item.name not in builder.kernels:
+                builder.kernels.add(item.name)
+                builder.recording.cached[item.name] = kernel_source(item.program.source, item.name)
 
 
 def _reused(roots: list[UOp], done: dict[UOp, UOp], known: int) -> list[UOp]:

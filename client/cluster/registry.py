@@ -42,7 +42,7 @@ class Registry:
 
     def visible(self) -> list[Cluster]:
         """The clusters of the calling context, or else of the thread that it follows. The last is the default."""
-        if own := self._own():
+        if own := self.own():
             return own
         openers = self._openers.copy()
         for thread in (threading.current_thread(), threading.main_thread(), *openers.values()):
@@ -72,16 +72,17 @@ class Registry:
 
     def adopt(self, cluster: Cluster) -> None:
         """Makes a cluster the calling context's default, unless it is among that context's clusters already."""
-        if cluster not in (own := self._own()):
+        if cluster not in (own := self.own()):
             _OWN.set((*own, cluster))
 
     def remove(self, cluster: Cluster) -> bool:
         """Returns whether the cluster was open. Of several threads that close it, only one is told so."""
         was_open = self._openers.pop(cluster, None) is not None
-        _OWN.set(tuple(self._own()))
+        _OWN.set(tuple(self.own()))
         return was_open
 
-    def _own(self) -> list[Cluster]:
+    def own(self) -> list[Cluster]:
+        """The open clusters that the calling context has opened or entered."""
         return [cluster for cluster in _OWN.get() if cluster in self._openers]
 
 

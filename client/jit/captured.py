@@ -14,7 +14,7 @@ from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.jit.snapshot import Snapshot
 from tgd.client.jit.trees import Leaf, rebuild
 from tgd.client.lazy.plans import Plan, bound_to, value_of
-from tgd.client.lazy.seeds import STATE
+from tgd.client.lazy.seeds import random_state
 from tgd.client.lazy.values import Detached, buffers_of, is_computed, mark, reshaped, send_unsent, stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Home, Lineage
@@ -131,7 +131,7 @@ class Captured:
         for size, complaint, error in self.guards:
             if evaluate(size, given) < 0:
                 raise error(f"{complaint}, with {', '.join(map(str, bound.values()))}")
-        keys = [STATE.next_key() for _ in range(self.draws)]
+        keys = [random_state().next_key() for _ in range(self.draws)]
         values: dict[str, Number] = {
             name: keys[node.arg.number] if isinstance(node.arg, Draw) else given[node.arg.name]
             for name, node in self.arguments.items()

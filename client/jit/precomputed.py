@@ -6,8 +6,9 @@ import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tgd.client.cluster.connections.locks import Lock, unlocked
+from tgd.client.cluster.connections.locks import unlocked
 from tgd.client.jit.trees import Identity
+from tgd.client.lazy.plans import Planner
 from tgd.client.lazy.values import Detached, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Lineage, Op
@@ -16,9 +17,6 @@ from tgd.compiler.schedule.structure import flatten, storage_of
 from tgd.compiler.shard.pieces import size_in_bytes
 
 _BATCHES = 16  # a batch's results take at most this share of a device's memory, as its sources need room beside them
-
-_shared: weakref.WeakValueDictionary[object, Precomputed] = weakref.WeakValueDictionary()
-_sharing = Lock()
 
 
 class Precomputed:
@@ -39,8 +37,12 @@ class Precomputed:
         leaves = [node for node in flat.positions if node.op is Op.BUFFER]
         origins = tuple([Identity(weights.get(leaf, leaf)) for leaf in leaves])
         fresh = Precomputed(recipe, leaves, weights)
-        with _sharing:
-            return _shared.setdefault((flat.entries, *flat.arguments.values(), origins), fresh)
+        planner = Planner.of(devices_of(recipe)[0])
+        with planner.lock:
+            shared: Precomputed = planner.precomputed.setdefault(
+                (flat.entries, *flat.arguments.values(), origins), fresh
+            )
+        return shared
 
     def tensors(self) -> list[Tensor]:
         """A graph is only replayed while they all exist."""

@@ -1,1 +1,1 @@
-"""Which options this process compiles kernels with: what it opts in to, and what a search on the device has found."""
+"""Which options kernels are compiled with: what the program opts in to, and what a search on the device has found."""

@@ -36,24 +36,24 @@ class _Entry(Struct):
     opts: tuple[Opt, ...]
 
 
-def compile_or_recall(ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None) -> Compiled:
+def compile_cached(ast: UOp, info: DeviceInfo, opts: Sequence[Opt] | None = None) -> Compiled:
     """What `compile_kernel` gives. While rewrites are being recorded, they are really made."""
     key, nodes = repr((info, opts, listing(ast))), list(toposort([ast]))
-    if not is_recording() and (data := recall(key)):
+    if not is_recording() and (data := load(key)):
         function, places, *rest = msgspec.structs.astuple(msgspec.msgpack.decode(data, type=_Entry))
         return Compiled(function, [Parameter(nodes[at], dtypes.BY_NAME[name]) for at, name in places], *rest)
     kernel = compile_kernel(ast, info, opts)
     places = [(nodes.index(node), dtype.name) for node, dtype in kernel.parameters]
-    keep(key, msgspec.msgpack.encode(_Entry(kernel.function, places, *kernel[2:])))
+    save(key, msgspec.msgpack.encode(_Entry(kernel.function, places, *kernel[2:])))
     return kernel
 
 
-def recall(key: str) -> bytes | None:
+def load(key: str) -> bytes | None:
     """What this very compiler has kept."""
     return _cache().get(_version() + key)
 
 
-def keep(key: str, data: bytes) -> None:
+def save(key: str, data: bytes) -> None:
     try:
         _cache().put(_version() + key, data)
     except CacheError as error:

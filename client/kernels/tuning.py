@@ -15,7 +15,7 @@ from tgd.client.cluster import Cluster, Device
 from tgd.client.cluster.connecting import check_seconds
 from tgd.client.cluster.registry import registry
 from tgd.client.kernels import tuning_cache
-from tgd.client.kernels.choices import CHOICES, allowed, compile_as_chosen
+from tgd.client.kernels.choices import WATCHERS, allowed, compile_as_chosen
 from tgd.client.kernels.trial import Trial, agree
 from tgd.compiler.ir.ops import Opt
 from tgd.compiler.ir.uop import UOp
@@ -72,20 +72,19 @@ def tune(seconds: float = 60, *, again: bool = False, progress: bool = True) -> 
         runs[id(schedule)] = schedule, values, runs[id(schedule)][2] + 1 if id(schedule) in runs else 1
 
     report: list[Tuned] = []
-    CHOICES.watchers.append(watch)
-    try:
+    with WATCHERS.set_to((*WATCHERS.get(), watch)):
         yield report
-    finally:
-        CHOICES.watchers.remove(watch)
     kernels = [seen for seen in _kernels_of(list(runs.values())) if again or not tuning_cache.find(seen.ast, seen.info)]
-    for cluster in {Cluster.of(seen.device) for seen in kernels}:
+    clusters = {Cluster.of(seen.device) for seen in kernels}
+    for cluster in clusters:
         cluster.synchronize()
     deadline = time.monotonic() + seconds
     try:
         with _progress_bar(seconds, progress) as show:
             report += _search_all(kernels, deadline, show)
     finally:
-        CHOICES.version += bool(kernels)
+        for cluster in clusters.union(registry.visible()):
+            cluster._kernel_version += bool(kernels)
 
 
 def _kernels_of(runs: list[tuple[Schedule, Mapping[str, Number], int]]) -> list[_Seen]:
@@ -156,7 +155,7 @@ def _search(seen: _Seen, deadline: float, show: Callable[[str], None]) -> Tuned:
                 best = Timed(seconds, kernel)
                 break
     opts = None if best.kernel is usual else [(op.name, axis, amount) for op, axis, amount in best.kernel.opts]
-    tuning_cache.keep(seen.ast, seen.info, tuning_cache.TuningResult(name, opts, round(before / best.seconds, 3)))
+    tuning_cache.save(seen.ast, seen.info, tuning_cache.TuningResult(name, opts, round(before / best.seconds, 3)))
     return Tuned(name, seen.launches, before, best.seconds, best.kernel.opts, sum(map(math.isfinite, tried)))
 
 

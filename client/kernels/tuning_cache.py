@@ -53,7 +53,7 @@ def find(ast: UOp, info: DeviceInfo) -> TuningResult | None:
     return found.get(_key(ast, info)) if (found := known(info)) else None
 
 
-def keep(ast: UOp, info: DeviceInfo, result: TuningResult) -> None:
+def save(ast: UOp, info: DeviceInfo, result: TuningResult) -> None:
     """Adds to the file as it is now, since another process may have searched too."""
     path = _path(info)
     _loaded[path] = kernels = _loaded.get(path, {}) | _read(path) | {_key(ast, info): result}

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from tgd.client.cluster import Cluster, Device, Graph
 from tgd.client.cluster.connections.locks import Lock
 from tgd.client.cluster.connections.signals import uninterrupted
 from tgd.client.cluster.events.spans import spanned
 from tgd.client.cluster.parts import UnchangingBindings
-from tgd.client.kernels.choices import CHOICES, compile_as_chosen
-from tgd.client.lazy.schedule_cache import recall_or_compile
-from tgd.client.lazy.values import devices_of
+from tgd.client.kernels.choices import FEATURES, WATCHERS, Features, compile_as_chosen
+from tgd.client.lazy.schedule_cache import schedule_cached
+from tgd.client.lazy.values import cluster_lock, devices_of
+from tgd.client.recording import RECORDING
 from tgd.compiler.ir.arguments import Split
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
@@ -21,6 +25,7 @@ from tgd.compiler.kernel_cache import KernelCache
 from tgd.compiler.schedule.compile import Schedule, compile_schedule
 from tgd.compiler.schedule.memory import origin_of
 from tgd.compiler.schedule.structure import Structure
+from tgd.compiler.tracking import recording_into
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import Number
 
@@ -28,18 +33,27 @@ _MAX_ENTRIES = 200_000  # over all cached structures; each plan counts for a few
 _PLAN_COST = 200
 
 
+class Result(NamedTuple):
+    """Where a plan leaves the value of a node."""
+
+    buffers: tuple[Buffer, ...]
+    split: Split | None
+    keeps_past: bool
+    versions: list[int]  # of the buffers, before they are written
+
+
 class Plan:
     def __init__(self, planner: Planner, schedule: Schedule, guarded: frozenset[Buffer] = frozenset()) -> None:
         self.planner = planner
         self._guarded = guarded
         self._schedule = schedule
-        self._version = CHOICES.version
+        self._version = planner.version()
         self._graph: Graph | None = None
 
     @property
     def schedule(self) -> Schedule:
         """With its kernels as they are compiled now: a search may have found faster ones."""
-        if self._version != (version := CHOICES.version):
+        if self._version != (version := self.planner.version()):
             self._schedule, self._graph, self._version = self.planner.refreshed(self._schedule), None, version
         return self._schedule
 
@@ -51,7 +65,7 @@ class Plan:
         unchanging: UnchangingBindings | None = None,
     ) -> None:
         schedule = self.schedule
-        for watch in CHOICES.watchers:
+        for watch in WATCHERS.get():
             watch(schedule, values)
         graph = self._graph = self._graph or Graph(self.planner.cluster._pool, schedule.items, self._guarded)
         graph._replay(bindings, {name: values[name] for name in graph.variables}, prefetch, unchanging)
@@ -61,10 +75,13 @@ class Planner:
     """One for each cluster."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.lock = Lock()  # held from looking at who shares a graph's nodes until they are settled
+        self.lock = cluster_lock(cluster)
         self.cluster = cluster
+        # Results of `Tensor.schedule`, whose items the caller may run, or may not.
+        self.scheduled: WeakKeyDictionary[UOp, Result] = WeakKeyDictionary()
+        self.precomputed: WeakValueDictionary[object, Any] = WeakValueDictionary()  # shared by jitted functions
         self._kernel_cache = KernelCache(compile_as_chosen)
-        self._version = CHOICES.version
+        self._version = self.version()
         self._plans: OrderedDict[Structure, Plan] = OrderedDict()
         self._entries = 0
 
@@ -74,11 +91,15 @@ class Planner:
         planner: Planner = cluster._caches.get(Planner) or cluster._caches.setdefault(Planner, Planner(cluster))
         return planner
 
+    def version(self) -> tuple[Features, int]:
+        """Kernels that were compiled under another version may compile otherwise under this one."""
+        return FEATURES.get(), self.cluster._kernel_version
+
     @spanned("compile")
     def compile(self, structure: Structure) -> Schedule:
-        return self._compiled(
-            lambda: recall_or_compile(structure, lambda: compile_schedule(structure, self._kernel_cache))
-        )
+        make = partial(compile_schedule, structure, self._kernel_cache)
+        is_as_at_start = self.version() == (Features(), 0)
+        return self._compiled(partial(schedule_cached, structure, make) if is_as_at_start else make)
 
     @spanned("compile")
     def refreshed(self, schedule: Schedule) -> Schedule:
@@ -86,9 +107,9 @@ class Planner:
         return self._compiled(lambda: replace(schedule, items=self._kernel_cache.refreshed(items, kernels)))
 
     def _compiled(self, make: Callable[[], Schedule]) -> Schedule:
-        with self.lock:
-            if self._version != CHOICES.version:
-                self._version = CHOICES.version
+        with self.lock, recording_into(RECORDING.get()):
+            if self._version != (version := self.version()):
+                self._version = version
                 self._kernel_cache.clear()
             schedule = uninterrupted.abortable(make)
             self.cluster._compiles = self._kernel_cache.rendered

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,9 +9,8 @@ from typing import NamedTuple
 from tgd.client.cluster.events.spans import spanned
 from tgd.client.lazy.constants import settle_constants
 from tgd.client.lazy.holders import held_nodes
-from tgd.client.lazy.plans import Plan, Planner, bound_to, lock_of, to_read, value_of
+from tgd.client.lazy.plans import Plan, Planner, Result, bound_to, to_read, value_of
 from tgd.client.lazy.values import buffers_of, devices_of, is_computed, is_differentiable, output, send_unsent, settle
-from tgd.compiler.ir.arguments import Split
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.compile import Schedule
@@ -27,29 +25,16 @@ _WORTH_SAVING = 1 << 16  # bytes; a smaller buffer is copied sooner than its rea
 Live = Callable[[], Iterable[UOp]]  # gives the values of all tensors
 
 
-class _Result(NamedTuple):
-    buffers: tuple[Buffer, ...]
-    split: Split | None
-    keeps_past: bool
-    versions: list[int]  # of the buffers, before they are written
-
-
 class _Bound(NamedTuple):
     plan: Plan
     bindings: dict[Buffer, Buffer]
     values: dict[str, Number]
-    results: dict[UOp, _Result]
-
-
-# Results of `schedule` whose items the caller may run, or may not.
-_promised: weakref.WeakKeyDictionary[UOp, _Result] = weakref.WeakKeyDictionary()
+    results: dict[UOp, Result]
 
 
 @spanned("schedule")
 def realize(roots: Sequence[UOp], live: Live, is_read: bool = False) -> None:
     """Afterwards each root `is_computed`. With `is_read`, small ones are on their way back."""
-    if _promised:
-        _collect_promises()
     for planner, group in _by_cluster(roots).items():
         planner.lock.run(partial(_realize, planner, group, live, is_read))
 
@@ -61,17 +46,16 @@ def _realize(planner: Planner, roots: list[UOp], live: Live, is_read: bool) -> N
         bound.plan.replay(bound.bindings, bound.values, prefetch)
         for node, result in bound.results.items():
             settle(node, result.buffers, result.split, result.keeps_past)
-            _promised.pop(node, None)
+            planner.scheduled.pop(node, None)
 
 
 def schedule(roots: Sequence[UOp], live: Live) -> list[ExecItem]:
     """The items that `realize` would run. If they are run, the roots take their results."""
-    _collect_promises()
     items: list[ExecItem] = []
     for planner, group in _by_cluster(roots).items():
         with planner.lock:
             if bound := _bind(planner, group, live):
-                _promised.update(bound.results)
+                planner.scheduled.update(bound.results)
                 items += [item.bind(bound.bindings, bound.values) for item in bound.plan.schedule.items]
     return items
 
@@ -82,12 +66,12 @@ def schedules(roots: Sequence[UOp]) -> list[Schedule]:
     return [planner.compile(flatten(group).structure(group, [])) for planner, group in groups]
 
 
-def _collect_promises() -> None:
-    for node, result in list(_promised.items()):
+def _take_scheduled_results(planner: Planner) -> None:
+    """Nodes take their results if the items that `schedule` gave for them have been run."""
+    for node, result in list(planner.scheduled.items()):
         if _versions(result.buffers) != result.versions:
-            with lock_of(node):
-                if _promised.pop(node, None):
-                    settle(node, result.buffers, result.split, result.keeps_past)
+            del planner.scheduled[node]
+            settle(node, result.buffers, result.split, result.keeps_past)
 
 
 def _by_cluster(roots: Sequence[UOp]) -> dict[Planner, list[UOp]]:
@@ -98,6 +82,8 @@ def _by_cluster(roots: Sequence[UOp]) -> dict[Planner, list[UOp]]:
 
 
 def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
+    if planner.scheduled:
+        _take_scheduled_results(planner)
     if not (roots := [root for root in wanted if not is_computed(root)]):
         return None
     flat = flatten(roots)
@@ -122,12 +108,12 @@ def _bind(planner: Planner, wanted: list[UOp], live: Live) -> _Bound | None:
     results = {}
     for position, slot in plan.schedule.results.items():
         node = nodes[position]
-        if _promised and (promised := _promised.get(node)) and promised.split == slot.split:
+        if planner.scheduled and (earlier := planner.scheduled.get(node)) and earlier.split == slot.split:
             # One that was to be computed in place is still its old value's, which something may have come to hold.
-            spare = zip(slot.buffers, promised.buffers)
+            spare = zip(slot.buffers, earlier.buffers)
             bindings = {old: new for old, new in spare if new not in bindings.values()} | bindings
         buffers = bound_to(slot.buffers, bindings, node.origin)
-        results[node] = _Result(buffers, slot.split, node in past and node.lineage is Lineage.LIVE, _versions(buffers))
+        results[node] = Result(buffers, slot.split, node in past and node.lineage is Lineage.LIVE, _versions(buffers))
     bound_to(plan.schedule.temporaries, bindings)
     return _Bound(plan, bindings, values, results)
 

@@ -11,7 +11,6 @@ from blake3 import blake3
 
 from tgd.client.cluster import Device
 from tgd.client.kernels import compile_cache, tuning_cache
-from tgd.client.kernels.choices import CHOICES
 from tgd.compiler.ir.ops import INDEX, VOID
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.compile import Schedule
@@ -23,9 +22,9 @@ from tgd.runtime.buffer import Buffer
 _LARGE = 1000  # entries. A smaller graph is compiled about as soon as it is found
 
 
-def recall_or_compile(structure: Structure, compile: Callable[[], Schedule]) -> Schedule:
-    """Only while kernels are compiled as they are when a program starts, and nobody records how."""
-    if len(structure.entries) < _LARGE or CHOICES.version or is_recording():
+def schedule_cached(structure: Structure, compile: Callable[[], Schedule]) -> Schedule:
+    """While rewrites are being recorded, they are really made."""
+    if len(structure.entries) < _LARGE or is_recording():
         return compile()
     outside: list[Any] = [INDEX, VOID]
     if (pickled := _pickled((structure.entries, structure.roots, structure.held, structure.origins), outside)) is None:
@@ -33,10 +32,10 @@ def recall_or_compile(structure: Structure, compile: Callable[[], Schedule]) -> 
     hosts = [device.host for device in outside[2:]]
     devices = [(hosts.index(device.host), device.info, tuning_cache.known(device.info)) for device in outside[2:]]
     key = repr(("schedule", blake3(pickled).hexdigest(), devices))
-    if data := compile_cache.recall(key):
+    if data := compile_cache.load(key):
         schedule: Schedule = _Unpickler(data, outside).load()
     elif data := _pickled(schedule := compile(), outside):
-        compile_cache.keep(key, data)
+        compile_cache.save(key, data)
     return schedule
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import secrets
 import threading
+from contextvars import ContextVar
 
 
 class RandomState:
@@ -13,7 +14,7 @@ class RandomState:
         self.seed = secrets.randbits(64)
         self.draws = 0
 
-    def reset(self, seed: int, draws: int = 0) -> None:
+    def reset(self, seed: int, draws: int) -> None:
         with self._lock:
             self.seed, self.draws = seed, draws
 
@@ -24,4 +25,13 @@ class RandomState:
             return int.from_bytes(hashlib.blake2b(f"{self.seed} {self.draws}".encode(), digest_size=8).digest())
 
 
-STATE = RandomState()
+# The default is the main thread's, so that one seed at the top of a program covers its worker threads.
+_STATE = ContextVar("random_state", default=RandomState())  # noqa: B039
+random_state = _STATE.get
+
+
+def set_seed(seed: int, draws: int = 0) -> None:
+    """Any thread but the main one has a state of its own from then on."""
+    if threading.current_thread() is not threading.main_thread():
+        _STATE.set(RandomState())
+    random_state().reset(seed, draws)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast
 
 from msgspec import Struct
 
-from tgd.client.cluster import Device
+from tgd.client.cluster import Cluster, Device
 from tgd.client.cluster.connections.locks import Lock, unlocked
 from tgd.compiler.ir.arguments import Custom, Split, Stored
 from tgd.compiler.ir.ops import Lineage, Op
@@ -60,7 +60,6 @@ class Copy(Struct, frozen=True, eq=False):
 
 
 DETACHED = Detached(Lineage.NONE)
-_sending = Lock()
 
 
 def mark(node: UOp, note: Detached | GradientLeaf | DifferentiableForm | Copy) -> UOp:
@@ -117,6 +116,12 @@ def devices_of(node: UOp) -> tuple[Device, ...]:
     return cast(tuple[Device, ...], node.device if isinstance(node.device, tuple) else (node.device,))
 
 
+def cluster_lock(cluster: Cluster) -> Lock:
+    """It is held from looking at who holds a graph's nodes until they have their results."""
+    lock: Lock = cluster._caches.get(Lock) or cluster._caches.setdefault(Lock, Lock())
+    return lock
+
+
 def is_computed(node: UOp) -> bool:
     return storage_of(node).op is Op.BUFFER
 
@@ -147,7 +152,7 @@ def send_unsent(nodes: Iterable[UOp]) -> None:
 def _send(node: UOp) -> None:
     if not isinstance(contents := node.arg.storage, tuple):
         sent = contents.send(devices_of(node), node.shape, node.arg.split)
-        with _sending:
+        with cluster_lock(Cluster.of(devices_of(node)[0])):
             if is_unsent(node):  # or another thread has been faster, and may have updated its buffers in place
                 node.settle(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
 

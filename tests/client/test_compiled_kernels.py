@@ -6,7 +6,6 @@ from support.devices import SMALL
 
 from tgd import Cluster, Opt, OptOps, Tensor, Variable
 from tgd.client.kernels import compile_cache
-from tgd.client.kernels.choices import CHOICES
 from tgd.client.lazy import plans
 from tgd.client.lazy.realize import schedules
 from tgd.compiler.kernel.pipeline import compile_kernel
@@ -26,16 +25,16 @@ def test_a_kernel_is_compiled_once_for_each_device_and_options_unless_its_file_i
     expected, made = [compile_kernel(ast, *call) for call in calls], []
     monkeypatch.setattr(compile_cache, "compile_kernel", lambda *args: made.append(args) or compile_kernel(*args))
     for _ in range(2):
-        assert [compile_cache.compile_or_recall(ast, *call) for call in calls] == expected and len(made) == 3
+        assert [compile_cache.compile_cached(ast, *call) for call in calls] == expected and len(made) == 3
     for path in tmp_path.glob("cache/compiled-1/*/*"):
         path.write_bytes(path.read_bytes().replace(b"float", b"short"))
-    assert [compile_cache.compile_or_recall(ast, *call) for call in calls] == expected and len(made) == 6
+    assert [compile_cache.compile_cached(ast, *call) for call in calls] == expected and len(made) == 6
 
 
 def test_a_client_that_cannot_write_its_cache_is_told_and_goes_on(ast, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match=f"cannot write to {tmp_path}.*TGD_HOME"):
-        assert compile_cache.compile_or_recall(ast, SMALL) == compile_kernel(ast, SMALL)
+        assert compile_cache.compile_cached(ast, SMALL) == compile_kernel(ast, SMALL)
 
 
 def test_a_large_schedule_is_compiled_once_for_any_devices_that_are_alike(hosts, monkeypatch, tmp_path):
@@ -46,7 +45,7 @@ def test_a_large_schedule_is_compiled_once_for_any_devices_that_are_alike(hosts,
         return x.to(second)[1].sum().item()
 
     monkeypatch.setenv("TGD_HOME", str(tmp_path))
-    monkeypatch.setattr(CHOICES, "version", 0)
+    monkeypatch.setattr(Cluster.of(hosts[0]), "_kernel_version", 0)
     made = []
     monkeypatch.setattr(plans, "compile_schedule", lambda *args: made.append(args) or compile_schedule(*args))
     neighbour = Cluster.of(hosts[0]).devices[1]

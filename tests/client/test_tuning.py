@@ -11,8 +11,9 @@ from support.reference import assert_same, floats
 
 import tgd
 from tgd import Opt, OptOps, Tensor, UOp, tune
+from tgd.client.cluster.registry import registry
 from tgd.client.kernels import trial, tuning, tuning_cache
-from tgd.client.kernels.choices import CHOICES
+from tgd.client.kernels.choices import WATCHERS
 from tgd.compiler import Op
 from tgd.compiler.ir.ops import Param
 from tgd.compiler.kernel import pipeline
@@ -49,7 +50,8 @@ def more_options_are_faster(monkeypatch):
 def restart():
     """As in a new process, nothing is known but what is on disk."""
     tuning_cache._loaded.clear()
-    CHOICES.version += 1
+    for cluster in registry.all():
+        cluster._kernel_version += 1
 
 
 def name_of_kernel():
@@ -66,9 +68,8 @@ def test_winners_serve_captured_graphs_and_later_runs(home, more_options_are_fas
     assert [(found.name, found.launches) for found in report] == [("reduce_n47_80_64", 2), ("reduce_48_80_64", 1)]
     assert all(found.opts and found.after < found.before and found.tried for found in report)
     used = []
-    CHOICES.watchers.append(lambda schedule, values: used.append(schedule.items[0].name))
-    assert_same(function(a, b, n.bind(9)), A[1:10] @ B * 3, atol=1e-4)
-    CHOICES.watchers.clear()
+    with WATCHERS.set_to((lambda schedule, values: used.append(schedule.items[0].name),)):
+        assert_same(function(a, b, n.bind(9)), A[1:10] @ B * 3, atol=1e-4)
     tuned = name_of_kernel()
     assert_same(a @ b, A @ B, atol=1e-4)
     restart()
@@ -91,9 +92,8 @@ def test_winners_serve_captured_graphs_and_later_runs(home, more_options_are_fas
         path.write_text(text)
         restart()
         assert name_of_kernel() == plain
-    CHOICES.watchers.append(lambda schedule, values: used.append(schedule.items[0].name))
-    function(a, b, n.bind(9))
-    CHOICES.watchers.clear()
+    with WATCHERS.set_to((lambda schedule, values: used.append(schedule.items[0].name),)):
+        function(a, b, n.bind(9))
     assert used[0] != used[1]
 
 
@@ -120,8 +120,8 @@ def test_winners_belong_to_a_kernel_a_model_and_a_driver():
     def kernel(size):
         return UOp(Op.PARAM, tgd.dtypes.int32, (), Param(0, size)).load(0).store(1).sink()
 
-    tuning_cache.keep(kernel(1), SMALL, winner := tuning_cache.TuningResult("one", [("UPCAST", 0, 2)], 2.0))
-    tuning_cache.keep(kernel(2), SMALL, tuning_cache.TuningResult("two", None, 1.0))
+    tuning_cache.save(kernel(1), SMALL, winner := tuning_cache.TuningResult("one", [("UPCAST", 0, 2)], 2.0))
+    tuning_cache.save(kernel(2), SMALL, tuning_cache.TuningResult("two", None, 1.0))
     restart()
     assert tuning_cache.find(kernel(1), msgspec.structs.replace(SMALL, memory_total=1)) == winner
     assert tuning_cache.find(kernel(3), SMALL) is None
@@ -132,8 +132,8 @@ def test_winners_belong_to_a_kernel_a_model_and_a_driver():
 
 def test_a_damaged_winner_is_forgotten_alone(home):
     one, two = (UOp(Op.PARAM, tgd.dtypes.int32, (), Param(0, size)).load(0).store(1).sink() for size in (1, 2))
-    tuning_cache.keep(one, SMALL, tuning_cache.TuningResult("one", [("UPCAST", 0, 2)], 2.0))
-    tuning_cache.keep(two, SMALL, sound := tuning_cache.TuningResult("two", [("UPCAST", 0, 4)], 2))
+    tuning_cache.save(one, SMALL, tuning_cache.TuningResult("one", [("UPCAST", 0, 2)], 2.0))
+    tuning_cache.save(two, SMALL, sound := tuning_cache.TuningResult("two", [("UPCAST", 0, 4)], 2))
     [path] = home.glob("cache/tuning/*")
     path.write_text(path.read_text().replace("0,2]", "0,8]"))
     restart()

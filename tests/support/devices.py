@@ -3,7 +3,8 @@ import re
 
 import msgspec
 
-from tgd.client.kernels.choices import CHOICES, allowed
+from tgd import Cluster
+from tgd.client.kernels.choices import allowed
 from tgd.client.lazy.plans import Planner
 from tgd.compiler.kernel.pipeline import compile_kernel
 from tgd.runtime.devices import OPENCL_C, DeviceInfo
@@ -37,12 +38,12 @@ def compiling_with(device, policy):
     """Has a function of the IR and the device's description compile all of that cluster's kernels."""
     kernel_cache = Planner.of(device)._kernel_cache
     before, kernel_cache._policy = kernel_cache._policy, lambda ast, info: policy(ast, allowed(ast, info))
-    CHOICES.version += 1
+    Cluster.of(device)._kernel_version += 1
     try:
         yield
     finally:
         kernel_cache._policy = before
-        CHOICES.version += 1
+        Cluster.of(device)._kernel_version += 1
 
 
 def gpu_shaped(ast, info):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from tgd.client import files
-from tgd.client.lazy.seeds import STATE
+from tgd.client.lazy.seeds import random_state, set_seed
 from tgd.client.lazy.values import devices_of
 from tgd.nn.optim import Optimizer
 from tgd.nn.state import get_parameters, get_state_dict, load_state_dict
@@ -19,7 +19,12 @@ def save_checkpoint(
 ) -> None:
     """Saves the model's tensors, the optimizer's, the random state, and a count of your own."""
     names = {id(tensor): (name, tensor) for name, tensor in get_state_dict(_everything(model, optimizer)).items()}
-    metadata = {"tgd_checkpoint": _VERSION, "seed": STATE.seed, "draws": STATE.draws, "step": int(step)}
+    metadata = {
+        "tgd_checkpoint": _VERSION,
+        "seed": random_state().seed,
+        "draws": random_state().draws,
+        "step": int(step),
+    }
     files.save(dict(names.values()), path, {key: str(value) for key, value in metadata.items()})
 
 
@@ -36,7 +41,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: object, optimizer: Opti
     except (KeyError, ValueError) as error:
         raise FormatError(f"{path} is damaged: {error!r}") from None
     load_state_dict(target, tensors)
-    STATE.reset(seed, draws)
+    set_seed(seed, draws)
     return step
 
 

@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Any, Unpack
 
-from tgd.client.lazy.seeds import STATE
+from tgd.client.lazy.seeds import random_state, set_seed
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.tensor.arguments import Options, as_shape, read_options
 from tgd.client.tensor.mixin import Self
@@ -27,12 +27,12 @@ class Random:
     def manual_seed(seed: int = 0) -> None:
         """The same seed and the same calls give the same numbers, on any devices."""
         forbid_in_capture("sets the random seed")
-        STATE.reset(operator.index(seed))
+        set_seed(operator.index(seed))
 
     @classmethod
     def _random_bits(cls: type[Self], shape: Shape, device: Home) -> Self:
         recorder = RECORDER.get()
-        key = recorder.random_key() if recorder else UOp(Op.SCALAR, dtypes.uint64, (), STATE.next_key())
+        key = recorder.random_key() if recorder else UOp(Op.SCALAR, dtypes.uint64, (), random_state().next_key())
         counter = UOp(Op.IOTA, dtypes.uint64, (), Place((product(shape),), device))
         return cls._wrap(UOp(Op.THREEFRY, dtypes.uint64, (key, counter))).reshape(shape)
 
