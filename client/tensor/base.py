@@ -141,10 +141,12 @@ class TensorBase(metaclass=WithTraining):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis, as a tuple. A size that is set by a `Variable` is a `UOp`."""
         return self._own()._uop.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, one of `tgd.dtypes`."""
         return self._own()._uop.dtype
 
     @property
@@ -154,21 +156,27 @@ class TensorBase(metaclass=WithTraining):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def numel(self) -> Size:
+        """The number of elements."""
         return product(self.shape)
 
     def element_size(self) -> int:
+        """The size of one element, in bytes."""
         return self.dtype.itemsize
 
     def nbytes(self) -> Size:
+        """The size of all the elements together, in bytes."""
         return product((*self.shape, self.dtype.itemsize))
 
     def size(self, dim: int | None = None) -> Any:
+        """The shape, or the size of the axis `dim`."""
         return self.shape if dim is None else self.shape[self._axis(dim)]
 
     def is_floating_point(self) -> bool:
+        """Whether the elements are floats."""
         return self.dtype.is_float
 
     def __len__(self) -> int:
@@ -199,11 +207,13 @@ class TensorBase(metaclass=WithTraining):
             own._become(own._uop if wanted else own.detach()._uop)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets `requires_grad`, and returns this tensor."""
         self.requires_grad = requires_grad
         return self
 
     @property
     def grad(self) -> Self | None:
+        """The gradient that `backward()` has added up for this tensor, or None."""
         own = self._own()
         if own._grad is UNREAD and (recorder := RECORDER.get()):
             own._grad = recorder.outer_grad(own)

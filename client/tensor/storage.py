@@ -199,7 +199,7 @@ class Storage:
         return cls._wrap(stored((buffer if size == buffer.size else buffer.view(0, size),), shape, kind, buffer.device))
 
     def numpy(self: Self) -> npt.NDArray[Any]:
-        """The value, in a new array."""
+        """The value, copied into a new NumPy array. It waits for the value to be computed."""
         forbid_in_capture("reads a tensor's value")
         try:
             node = self._realize((), is_read=True)
@@ -210,9 +210,11 @@ class Storage:
         return download(node)
 
     def tolist(self: Self) -> Any:
+        """The value as nested Python lists, or as a number if the tensor has no axes. It waits for the value."""
         return self.numpy().tolist()
 
     def item(self: Self) -> Any:
+        """The value of a tensor of one element, as a Python number. It waits for the value."""
         forbid_in_capture("reads a tensor's value")
         if builtins.int(self.numel()) != 1:
             raise ValueError(f"only a tensor of one element has a single value, and this one has shape {self.shape}")

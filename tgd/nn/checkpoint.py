@@ -17,7 +17,7 @@ _VERSION = "1"
 def save_checkpoint(
     path: str | os.PathLike[str], model: object, optimizer: Optimizer | None = None, step: int = 0
 ) -> None:
-    """Saves the model's tensors, the optimizer's, the random state, and a count of your own."""
+    """Saves the model's tensors, the optimizer's state, the random state and the number `step` in one file."""
     names = {id(tensor): (name, tensor) for name, tensor in get_state_dict(_everything(model, optimizer)).items()}
     metadata = {
         "tgd_checkpoint": _VERSION,
@@ -29,7 +29,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(path: str | os.PathLike[str], model: object, optimizer: Optimizer | None = None) -> int:
-    """Restores all of that, into tensors that stay laid out as they are, and returns the count."""
+    """Restores what `save_checkpoint` wrote, and returns its `step`. Each tensor stays on the devices that it is on."""
     target = _everything(model, optimizer)
     device = next((devices_of(tensor.uop)[0] for tensor in get_parameters(target)), None)
     tensors, metadata = files.load(path, device), files.read_metadata(path)

@@ -17,6 +17,8 @@ def _weights(shape: Sequence[int], outputs: int, has_bias: bool) -> tuple[Tensor
 
 
 class Linear:
+    """`x @ weight.T + bias`, over the last axis of `x`."""
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.weight, self.bias = _weights((out_features, in_features), out_features, bias)
 
@@ -25,7 +27,10 @@ class Linear:
 
 
 class Conv2d:
-    """`padding` may also be "same" or "valid". A tuple for `kernel_size` sets the number of axes."""
+    """A convolution of (batch, channels, height, width), as PyTorch's layer of this name is.
+
+    `padding` may also be "same" or "valid". A tuple for `kernel_size` sets the number of axes.
+    """
 
     rank: ClassVar[int] = 2
 
@@ -67,14 +72,20 @@ class Conv2d:
 
 
 class Conv1d(Conv2d):
+    """`Conv2d` with one spatial axis: (batch, channels, length)."""
+
     rank = 1
 
 
 class Conv3d(Conv2d):
+    """`Conv2d` with three spatial axes: (batch, channels, depth, height, width)."""
+
     rank = 3
 
 
 class ConvTranspose2d(Conv2d):
+    """A transposed convolution of (batch, channels, height, width), as PyTorch's layer of this name is."""
+
     def __init__(
         self,
         in_channels: int,
@@ -100,10 +111,14 @@ class ConvTranspose2d(Conv2d):
 
 
 class ConvTranspose1d(ConvTranspose2d):
+    """`ConvTranspose2d` with one spatial axis: (batch, channels, length)."""
+
     rank = 1
 
 
 class Embedding:
+    """A table of `vocab_size` vectors of `embed_size`. Called with integers, it gives their vectors."""
+
     def __init__(self, vocab_size: int, embed_size: int) -> None:
         self.weight = Tensor.glorot_uniform(vocab_size, embed_size)
 
@@ -114,6 +129,8 @@ class Embedding:
 
 
 class Dropout:
+    """Under `Tensor.train()`, zeroes each element with probability `p`, and scales the rest to keep the mean."""
+
     def __init__(self, p: float = 0.5) -> None:
         self.p = p
 

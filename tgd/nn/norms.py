@@ -24,7 +24,11 @@ def _check_channels(x: Tensor, channels: int) -> None:
 
 
 class BatchNorm:
-    """Uses the batch's statistics under `Tensor.train()`, and their running averages otherwise."""
+    """Gives each channel of (batch, channels, ...) mean 0 and variance 1, then applies a weight and a bias.
+
+    Under `Tensor.train()` it takes the mean and the variance from the batch, and keeps running averages of them.
+    Otherwise it uses those averages. `sz` is the number of channels. `BatchNorm2d` and `BatchNorm3d` are this class.
+    """
 
     def __init__(
         self, sz: int, eps: float = 1e-5, affine: bool = True, track_running_stats: bool = True, momentum: float = 0.1
@@ -38,24 +42,32 @@ class BatchNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         _check_channels(x, self.channels)
-        if self.track_running_stats and not Tensor.training:
-            return x.batchnorm(self.weight, self.bias, self.running_mean, (self.running_var + self.eps).rsqrt())
-        axes, count = (0, *range(2, x.ndim)), x.numel() // self.channels
-        if count == 1:
+        is_measured = Tensor.training or not self.track_running_stats
+        mean, variance = self._measure(x) if is_measured else (self.running_mean, self.running_var)
+        column = (self.channels, *[1] * (x.ndim - 2))
+        standardised = (x - mean.reshape(column)) * (variance + self.eps).rsqrt().reshape(column)
+        return _scaled(standardised, self.weight, self.bias, x.ndim - 2)
+
+    def _measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of each channel in this batch. The running averages move toward them."""
+        if (count := x.numel() // self.channels) == 1:
             raise ValueError(f"batch statistics need more than one value for each channel, and the shape is {x.shape}")
-        precise = x.cast(dtypes.promote(x.dtype, dtypes.float32))
-        variance, mean = (part.contiguous() for part in precise.var_mean(axes, correction=0))
+        values, axes = x.cast(dtypes.promote(x.dtype, dtypes.float32)), (0, *range(2, x.ndim))
+        mean, variance = values.mean(axes).contiguous(), values.var(axes, correction=0).contiguous()
         if self.track_running_stats:
-            self.running_mean += self.momentum * (mean.detach() - self.running_mean)
-            self.running_var += self.momentum * (variance.detach() * count / (count - 1) - self.running_var)
+            unbiased = variance.detach() * count / (count - 1)  # an estimate for all the data, not for this batch
+            for average, measured in ((self.running_mean, mean.detach()), (self.running_var, unbiased)):
+                average += self.momentum * (measured - average)
             self.num_batches_tracked += 1
-        return x.batchnorm(self.weight, self.bias, mean, (variance + self.eps).rsqrt())
+        return mean, variance
 
 
 BatchNorm2d = BatchNorm3d = BatchNorm
 
 
 class LayerNorm:
+    """Gives the last axes, of `normalized_shape`, mean 0 and variance 1, then applies a weight and a bias."""
+
     def __init__(
         self, normalized_shape: int | Sequence[int], eps: float = 1e-5, elementwise_affine: bool = True
     ) -> None:
@@ -73,6 +85,8 @@ class LayerNorm:
 
 
 class RMSNorm:
+    """Divides the last axis, of size `dim`, by the root of its mean square, and then applies a weight."""
+
     def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
         self.eps = eps
         self.weight, _ = _affine([dim], elementwise_affine)
@@ -82,6 +96,8 @@ class RMSNorm:
 
 
 class GroupNorm:
+    """Normalises each group of channels in each sample of (batch, channels, ...), then applies a weight and a bias."""
+
     def __init__(self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True) -> None:
         if num_groups < 1 or num_channels % num_groups:
             raise ValueError(f"{num_channels} channels do not make {num_groups} groups")
@@ -95,5 +111,7 @@ class GroupNorm:
 
 
 class InstanceNorm(GroupNorm):
+    """Normalises each channel of each sample by itself. Unlike PyTorch's, it has a weight and a bias by default."""
+
     def __init__(self, num_features: int, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__(num_features, num_features, eps, affine)

@@ -44,7 +44,7 @@ class Optimizer(ABC):
 
     @property
     def lr(self) -> Tensor:
-        """Set it to a number, or `assign` to it, at any time: a jitted step needs no new capture."""
+        """The learning rate. Set it to a number, or `assign` to it, at any time: a jitted step needs no new capture."""
         return self._lr
 
     @lr.setter
@@ -53,6 +53,7 @@ class Optimizer(ABC):
             self._lr.assign(rate.reshape(self._lr.shape) if isinstance(rate, Tensor) else rate)
 
     def zero_grad(self) -> None:
+        """Sets each parameter's gradient to None."""
         for param in self.params:
             param.grad = None
 
@@ -93,6 +94,7 @@ class Optimizer(ABC):
         return {name: tensor.clone() for name, tensor in get_state_dict(self._state()).items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores the learning rate and the running state from what `state_dict` gave."""
         load_state_dict(self._state(), state_dict)
 
     def _state(self) -> dict[str, object]:
@@ -118,6 +120,8 @@ class Optimizer(ABC):
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum and weight decay, as in PyTorch."""
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -144,7 +148,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """`weight_decay` is added to the gradient here, and applied to the weights in AdamW."""
+    """Adam, as in PyTorch, whose `betas` are `b1` and `b2` here. `weight_decay` is added to the gradient."""
 
     def __init__(
         self,
@@ -187,6 +191,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """Adam whose `weight_decay` shrinks the weights themselves, and stays out of the running averages."""
+
     def __init__(
         self,
         params: Iterable[Tensor],

@@ -75,7 +75,7 @@ def _attributes(obj: object) -> dict[str, object]:
 
 
 def get_parameters(obj: object) -> list[Tensor]:
-    """Each of the tensors once, also where it has several names."""
+    """The tensors that `get_state_dict` finds, as a list for an optimizer. One with several names is in it once."""
     return list({id(tensor): tensor for tensor in get_state_dict(obj).values()}.values())
 
 

@@ -33,11 +33,12 @@ class _Prepared(BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    """ONNX has two names. "CPU" stands for the default device, whatever that is, and "CUDA" for one that is a GPU."""
+    """Whether this name can be used. "CPU" stands for the default device, and "CUDA" for one that is a GPU."""
     return device == "CPU" or (device == "CUDA" and default_device().kind == "gpu")
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+    """Whether tgd supports the device, and all the operators and types of the model."""
     try:
         read(model)
     except FormatError:
@@ -46,13 +47,14 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) ->
 
 
 def prepare(model: onnx.ModelProto, device: str | Device = "CPU", **kwargs: Any) -> BackendRep:
-    """`device` may also be one of a cluster's."""
+    """Loads the model, and returns an object whose `run(inputs)` runs it. `device` may also be a `tgd.Device`."""
     if isinstance(device, str) and not supports_device(device):
         raise ValueError(f'the device is "CPU", "CUDA" if the default one is a GPU, or a Device; not {device!r}')
     return _Prepared(load(model, None if isinstance(device, str) else device))
 
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str | Device = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+    """Loads the model and runs it once. To run it again, `prepare` it instead."""
     return prepare(model, device).run(inputs)
 
 

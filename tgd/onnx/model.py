@@ -85,7 +85,11 @@ def read(model: str | os.PathLike[str] | onnx.ModelProto) -> Parsed:
 
 
 class Model:
-    """Made by `tgd.onnx.load`. `inputs` and `outputs` give each one's type and shape, and `split` its layout."""
+    """An ONNX model, as `tgd.onnx.load` returns it. Call it with a dict of inputs to get a dict of tensors.
+
+    `inputs` and `outputs` map each name to its `Port`. `devices` are those that it runs on, and `split` is "batch",
+    "pipeline", or None on one device.
+    """
 
     def __init__(self, parsed: Parsed, device: Device | Sequence[Device] | None, split: str | None) -> None:
         self.inputs, self.outputs, self._defaulted = parsed.inputs, parsed.outputs, parsed.defaulted

@@ -19,7 +19,10 @@ from tgd.runtime.dtypes import DType
 
 @dataclass(frozen=True)
 class Port:
-    """A size in the shape is a number, or a name for one that may vary. With no shape, any will do."""
+    """The type and shape that a model declares for one of its inputs or outputs.
+
+    A size in the shape is a number, or a name for one that may vary. A shape of None allows any.
+    """
 
     dtype: DType
     shape: tuple[int | str, ...] | None

@@ -118,20 +118,25 @@ class Arithmetic:
         return self._binary(Op.MIN, other)
 
     def neg(self: Self) -> Self:
+        """`-self`."""
         if self.dtype is dtypes.bool:
             raise TypeError("bools cannot be negated: use ~ or logical_not()")
         return self._apply(Op.NEG)
 
     def bitwise_not(self: Self) -> Self:
+        """`~self`: each bit of an integer flipped, or each bool negated."""
         return self ^ (True if self.dtype is dtypes.bool else -1)
 
     def logical_not(self: Self) -> Self:
+        """True where an element is zero or false."""
         return ~self.bool()
 
     def lshift(self: Self, x: Operand, reverse: bool = False) -> Self:
+        """`self << x`, or with `reverse`, `x << self`. A count beyond the type's width shifts every bit out."""
         return self._shift(Op.SHL, x, reverse)
 
     def rshift(self: Self, x: Operand, reverse: bool = False) -> Self:
+        """`self >> x`, or with `reverse`, `x >> self`. A signed integer keeps its sign."""
         return self._shift(Op.SHR, x, reverse)
 
     def _shift(self: Self, op: Op, other: Operand, reverse: bool) -> Self:
@@ -151,7 +156,7 @@ class Arithmetic:
         return (theirs, mine) if reverse else (mine, theirs)
 
     def where(self: Self, x: Operand, y: Operand) -> Self:
-        """`x` where this tensor is true, and `y` elsewhere."""
+        """`x` where this tensor is true, and `y` elsewhere. Unlike in PyTorch, this tensor is the condition."""
         first, second = self._operand(x), self._operand(y)
         dtype = result_type(first, second)
         check_fits(first, dtype)
@@ -159,4 +164,5 @@ class Arithmetic:
         return self._wrap(self.uop.cast(dtypes.bool).where(as_node(first, dtype), as_node(second, dtype)))
 
     def masked_fill(self: Self, mask: Operand, value: Operand) -> Self:
+        """A tensor with `value` where `mask` is true, and this tensor's elements elsewhere."""
         return self._as_tensor(mask, dtypes.bool).where(self._as_stored(value), self)

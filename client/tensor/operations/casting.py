@@ -18,6 +18,7 @@ class Casting:
     __slots__ = ()
 
     def cast(self: Self, dtype: DTypeLike) -> Self:
+        """The elements converted to `dtype`, like PyTorch's `to(dtype)`. A float becomes an integer by truncation."""
         return self._wrap(self.uop.cast(as_dtype(dtype)))
 
     def astype(self: Self, dtype: DTypeLike, *, copy: builtins.bool = True) -> Self:
@@ -52,25 +53,33 @@ class Casting:
         return compute(x.cast(dtypes.float32)).cast(x.dtype) if x.dtype.is_half else compute(x)
 
     def half(self: Self) -> Self:
+        """The elements converted to float16."""
         return self.cast(dtypes.float16)
 
     def bfloat16(self: Self) -> Self:
+        """The elements converted to bfloat16."""
         return self.cast(dtypes.bfloat16)
 
     def double(self: Self) -> Self:
+        """The elements converted to float64."""
         return self.cast(dtypes.float64)
 
     def long(self: Self) -> Self:
+        """The elements converted to int64."""
         return self.cast(dtypes.int64)
 
     def short(self: Self) -> Self:
+        """The elements converted to int16."""
         return self.cast(dtypes.int16)
 
     def float(self: Self) -> Self:
+        """The elements converted to float32."""
         return self.cast(dtypes.float32)
 
     def int(self: Self) -> Self:
+        """The elements converted to int32."""
         return self.cast(dtypes.int32)
 
     def bool(self: Self) -> Self:
+        """True where an element is not zero."""
         return self.cast(dtypes.bool)

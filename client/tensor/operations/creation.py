@@ -40,11 +40,16 @@ class Creation:
 
     @classmethod
     def empty(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
+        """A tensor whose elements are not set.
+
+        Like each function that creates a tensor, it takes `dtype`, `device` and `requires_grad` as keywords.
+        """
         dtype, device = read_options(options, dtypes.float32)
         return cls._wrap(UOp(Op.EMPTY, dtype, (), Place(as_shape(shape), device, object())))._as_leaf(dtype, options)
 
     @classmethod
     def full(cls: type[Self], shape: Any, fill_value: Number | UOp, **options: Unpack[Options]) -> Self:
+        """A tensor with `fill_value` in each element. Its type follows the value, unless `dtype` is given."""
         value = fill_value.item() if hasattr(fill_value, "item") else fill_value
         dtype, device = read_options(options, result_type(value, value))
         check_fits(value, dtype)
@@ -53,22 +58,28 @@ class Creation:
 
     @classmethod
     def zeros(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
+        """A tensor of zeros, of float32 unless `dtype` is given."""
         return cls.full(as_shape(shape), 0.0, **options)
 
     @classmethod
     def ones(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
+        """A tensor of ones, of float32 unless `dtype` is given."""
         return cls.full(as_shape(shape), 1.0, **options)
 
     def empty_like(self: Self, **options: Unpack[Options]) -> Self:
+        """A tensor with this one's shape, type and device, whose elements are not set."""
         return self.empty(self.shape, **self._options_like(options))
 
     def full_like(self: Self, fill_value: Number, **options: Unpack[Options]) -> Self:
+        """A tensor with this one's shape, type and device, filled with `fill_value`."""
         return self.full(self.shape, fill_value, **self._options_like(options))
 
     def zeros_like(self: Self, **options: Unpack[Options]) -> Self:
+        """Zeros with this tensor's shape, type and device."""
         return self.full_like(0, **options)
 
     def ones_like(self: Self, **options: Unpack[Options]) -> Self:
+        """Ones with this tensor's shape, type and device."""
         return self.full_like(1, **options)
 
     @classmethod
@@ -83,7 +94,11 @@ class Creation:
 
     @classmethod
     def arange(cls: type[Self], start: Any, stop: Any = None, step: float = 1, **options: Unpack[Options]) -> Self:
-        """The ends may be bound Variables, if the step is 1."""
+        """The numbers from `start` up to but not including `stop`, `step` apart. `arange(n)` counts from 0.
+
+        Integers give int32 where that holds them, and floats give float32. The ends may be bound Variables, if the step
+        is 1.
+        """
         start, stop = (0, start) if stop is None else (start, stop)
         if step == 0:
             raise ValueError("arange needs a step other than 0")
@@ -105,6 +120,7 @@ class Creation:
 
     @classmethod
     def linspace(cls: type[Self], start: float, stop: float, steps: int, **options: Unpack[Options]) -> Self:
+        """`steps` evenly spaced numbers from `start` to `stop`, with both ends."""
         dtype, device = _numeric_options(options, dtypes.float32, "linspace")
         [count] = as_shape((steps,))
         at = cls._iota(count, device).cast(dtypes.float64 if dtype is dtypes.float64 else dtypes.float32)
@@ -116,6 +132,7 @@ class Creation:
 
     @classmethod
     def eye(cls: type[Self], n: int, m: int | None = None, **options: Unpack[Options]) -> Self:
+        """A matrix of `n` rows and `m` columns (`n` by default), with ones on its diagonal and zeros elsewhere."""
         dtype, device = read_options(options, dtypes.float32)
         rows, columns = as_shape((n, n if m is None else m))
         return cls._iota(rows, device).unsqueeze(1).eq(cls._iota(columns, device))._as_leaf(dtype, options)
@@ -126,12 +143,15 @@ class Creation:
         return self._positions(-1) - self._positions(-2)
 
     def triu(self: Self, diagonal: Size = 0) -> Self:
+        """The upper triangle of the last two axes, with zeros below it. A positive `diagonal` moves its edge up."""
         return self.masked_fill(self._distance_from_diagonal() < diagonal, 0)
 
     def tril(self: Self, diagonal: Size = 0) -> Self:
+        """The lower triangle of the last two axes, with zeros above it. A positive `diagonal` moves its edge up."""
         return self.masked_fill(self._distance_from_diagonal() > diagonal, 0)
 
     def one_hot(self: Self, num_classes: int) -> Self:
+        """Adds a last axis of `num_classes`, which is 1 at the position that each element names, and 0 elsewhere."""
         if not self.dtype.is_integer:
             raise TypeError(f"one_hot needs integers, not {self.dtype}")
         return self.unsqueeze(-1).eq(self._iota(as_shape((num_classes,))[0], self.device)).int()

@@ -123,26 +123,33 @@ class Functions:
         return x._as_float()._apply(Op.MATH, name, y._as_float().uop)
 
     def atan2(self: Self, x: Operand) -> Self:
+        """The angle of the point (`x`, `self`), in radians from -pi to pi."""
         return self._function_of_two("atan2", x)
 
     def copysign(self: Self, x: Operand) -> Self:
+        """The magnitude of each element, with the sign of `x`."""
         return self._function_of_two("copysign", x)
 
     def reciprocal(self: Self) -> Self:
+        """`1 / self`."""
         return 1 / self
 
     def rsqrt(self: Self) -> Self:
+        """`1 / sqrt(self)`."""
         return self._upcasting(lambda x: 1 / x.sqrt())
 
     def square(self: Self) -> Self:
+        """`self * self`."""
         return self * self
 
     def abs(self: Self) -> Self:
+        """The absolute value."""
         if self.dtype.is_float:
             return self._apply(Op.MATH, "fabs")
         return (self < 0).where(-self, self) if self.dtype.kind == "int" else self.clone()
 
     def sign(self: Self) -> Self:
+        """-1, 0 or 1, as an element is negative, zero or positive."""
         if self.dtype.is_float:
             return self._apply(Op.MATH, "sign")
         return self.clip(-1, 1) if self.dtype.kind == "int" else self.ne(0).cast(self.dtype)
@@ -188,6 +195,7 @@ class Functions:
         return a - a.idiv(b) * b if self._is_integral(x) else self._function_of_two("fmod", x)
 
     def pow(self: Self, x: Operand, reverse: bool = False) -> Self:
+        """`self ** x`, or with `reverse`, `x ** self`."""
         exponent = None if reverse else self._operand(x)
         is_integral = self._is_integral(x)
         if exponent is not None and not isinstance(exponent, UOp):
@@ -215,6 +223,10 @@ class Functions:
         return squared * self if exponent % 2 else squared
 
     def clamp(self: Self, min_: Operand = None, max_: Operand = None) -> Self:
+        """Each element, raised to at least `min_` and then lowered to at most `max_`. One of them may be None.
+
+        They can also be given as `min=` and `max=`. `clip` is another name for this method.
+        """
         if min_ is None and max_ is None:
             raise ValueError("clamp needs a lower bound, an upper bound, or both")
         raised = self if min_ is None else self._bounded(min_, is_upper=False)
@@ -234,27 +246,33 @@ class Functions:
     clip = clamp
 
     def lerp(self: Self, end: Operand, weight: Operand) -> Self:
+        """Linear interpolation: `self + weight * (end - self)`."""
         start, stop = self._as_float()._promoted_with(end)
         share = self._as_tensor(weight, start.dtype)
         return (share < 0.5).where(start + (stop - start) * share, stop - (stop - start) * (1 - share))
 
     def logaddexp(self: Self, x: Operand) -> Self:
+        """`log(exp(self) + exp(x))`, without overflow."""
         a, b = self._as_float()._promoted_with(x)
         is_unbounded = a.isinf() & a.eq(b)  # where their difference would be NaN
         gap = is_unbounded.where(0, a) - is_unbounded.where(0, b)
         return a.maximum(b) + (-gap.abs()).exp().log1p()
 
     def isnan(self: Self) -> Self:
+        """True where an element is NaN."""
         return self.ne(self)
 
     def isinf(self: Self, detect_positive: bool = True, detect_negative: bool = True) -> Self:
+        """True where an element is infinite. Either sign can be left out."""
         x = self._as_float()
         return (x.eq(math.inf) & detect_positive) | (x.eq(-math.inf) & detect_negative)
 
     def isfinite(self: Self) -> Self:
+        """True where an element is neither infinite nor NaN."""
         return self._as_float().abs() < math.inf
 
     def isclose(self: Self, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Self:
+        """True where `abs(self - other) <= atol + rtol * abs(other)`."""
         a, b = self._as_float()._promoted_with(other)
         is_near = ((a - b).abs() <= atol + rtol * b.abs()) & b.isfinite()
         return is_near | a.eq(b) | (a.isnan() & b.isnan() & equal_nan)

@@ -207,12 +207,19 @@ class Indexing:
         )
 
     def scatter(self: Self, dim: int, index: Self, src: Operand, reduce: str | None = None) -> Self:
-        """The inverse of `gather`. Where indices repeat the last wins, unless `reduce` is "add" or "multiply"."""
+        """A tensor like this one, with the elements of `src` written at the positions `index` along `dim`.
+
+        It is the inverse of `gather`. Where indices repeat the last wins, unless `reduce` is "add" or "multiply".
+        """
         if reduce not in (None, "add", "multiply"):
             raise ValueError(f'reduce is None, "add" or "multiply", not {reduce!r}')
         return self._scatter_part(dim, index, src, {"add": Op.ADD, "multiply": Op.MUL, None: None}[reduce])
 
     def scatter_reduce(self: Self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True) -> Self:
+        """Like `scatter`, but combines all that lands on one element, by "sum", "prod", "mean", "amax" or "amin".
+
+        With `include_self`, this tensor's own element is one of them.
+        """
         if reduce not in _COMBINE:
             raise ValueError(f"reduce is one of {', '.join(_COMBINE)}, not {reduce!r}")
         neutral = {"prod": 1, "amax": self.dtype.min, "amin": self.dtype.max}.get(reduce, 0)

@@ -1,4 +1,4 @@
-"""Padding, and putting tensors side by side."""
+"""Padding, rolling, and putting tensors side by side."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tgd.client.lazy.strips import as_strip, note_join
-from tgd.client.tensor.base import TensorBase
+from tgd.client.tensor.arguments import unpack_args
+from tgd.client.tensor.base import Axes, TensorBase
 from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Lattice
 from tgd.compiler.ir.ops import Op
@@ -70,6 +71,7 @@ class Joining:
         return self._apply(Op.GATHER, axis, positions.reshape(shape).uop)
 
     def cat(self: Self, *others: Self, dim: int = 0) -> Self:
+        """The tensors joined along the existing axis `dim`: `a.cat(b, c)` or `Tensor.cat([a, b, c])`."""
         parts: list[Self] = _parts(self, others)
         first = parts[0]
         axis, dtype = first._axis(dim), first.dtype
@@ -93,11 +95,28 @@ class Joining:
         return result
 
     def stack(self: Self, *others: Self, dim: int = 0) -> Self:
+        """Tensors of one shape, joined along a new axis `dim`: `a.stack(b, c)` or `Tensor.stack([a, b, c])`."""
         parts: list[Self] = _parts(self, others)
         first, *rest = (part.unsqueeze(dim) for part in parts)
         if odd := [part for part in rest if part.shape != first.shape]:
             raise ValueError(f"cannot stack shapes {first.squeeze(dim).shape} and {odd[0].squeeze(dim).shape}")
         return first.cat(*rest, dim=dim)
+
+    def roll(self: Self, shifts: int | Sequence[int], dims: Axes = None) -> Self:
+        """Moves the elements `shifts` places along each of `dims`. Those that pass the end come back at the start.
+
+        With no `dims`, they move through the flattened tensor, which then takes its shape again.
+        """
+        distances, axes = unpack_args((shifts,)), unpack_args((0 if dims is None else dims,))
+        if len(distances) != len(axes):
+            raise ValueError(f"roll needs as many shifts as axes, not {shifts} and {dims}")
+        x = self.flatten() if dims is None else self
+        for distance, axis in zip(distances, map(x._axis, axes)):
+            size = x._static_size(axis, "roll")
+            # Element i goes to (i + distance) mod size, so the last `wrapped` of them come first.
+            if (wrapped := tidy(distance % max(size, 1))) != 0:
+                x = x.narrow(axis, size - wrapped, wrapped).cat(x.narrow(axis, 0, size - wrapped), dim=axis)
+        return x.reshape(self.shape)
 
 
 def _parts(first: Any, others: Sequence[Any]) -> list[Any]:

@@ -23,7 +23,10 @@ class Movement:
     __slots__ = ()
 
     def reshape(self: Self, *shape: Any) -> Self:
-        """One size may be -1, and None keeps an axis as it is."""
+        """The same elements in another shape. One size may be -1, and None keeps an axis as it is.
+
+        `view` is another name for this method.
+        """
         node = self.uop
         sizes = [node.shape[at] if size is None else tidy(size) for at, size in enumerate(unpack_args(shape))]
         count = product(node.shape)
@@ -48,6 +51,7 @@ class Movement:
         return self.clone() if sizes == self.shape else self._apply(Op.EXPAND, sizes)
 
     def permute(self: Self, *order: Any, dims: Sequence[int] | None = None) -> Self:
+        """The axes in another order: axis `i` of the result is axis `order[i]` of this tensor."""
         order = order if dims is None else (*order, dims)
         axes = tuple(map(self._axis, unpack_args(order)))
         if sorted(axes) != list(range(self.ndim)):
@@ -58,6 +62,7 @@ class Movement:
         return self._apply(Op.PERMUTE, axes)
 
     def transpose(self: Self, dim0: int = 1, dim1: int = 0) -> Self:
+        """The axes `dim0` and `dim1` swapped."""
         order = list(range(max(self.ndim, 1)))
         first, second = self._axis(dim0), self._axis(dim1)
         order[first], order[second] = second, first
@@ -69,25 +74,30 @@ class Movement:
         return self.transpose() if self.ndim > 1 else self.clone()
 
     def movedim(self: Self, source: int, destination: int) -> Self:
+        """The axis `source` moved to the position `destination`."""
         order = [axis for axis in range(self.ndim) if axis != self._axis(source)]
         order.insert(self._axis(destination), self._axis(source))
         return self.permute(order[: self.ndim])
 
     def squeeze(self: Self, dim: Axes = None) -> Self:
+        """Drops the axes of size 1: all of them, or those among `dim`."""
         axes = self._axes(dim)
         return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
     def unsqueeze(self: Self, dim: int) -> Self:
+        """Inserts an axis of size 1 at the position `dim`."""
         at, shape = self._axis(dim, extra=1), self.shape
         return self._wrap(reshaped(self.uop, (*shape[:at], 1, *shape[at:])))
 
     def flatten(self: Self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        """Merges the axes from `start_dim` to `end_dim` into one."""
         first, last, shape = self._axis(start_dim), self._axis(end_dim), self.shape
         if first > last:
             raise ValueError(f"cannot flatten from axis {start_dim} back to axis {end_dim}")
         return self.reshape(*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :])
 
     def unflatten(self: Self, dim: int, sizes: Sequence[Size]) -> Self:
+        """Splits the axis `dim` into axes of these sizes, of which one may be -1."""
         at = self._axis(dim)
         return self.reshape(*self.shape[:at], *sizes, *self.shape[at + 1 :])
 
@@ -122,13 +132,14 @@ class Movement:
         return Lattice(placed(tidy(start), (0,) * rank), placed(step, (1,) * rank), placed(tidy(size), self.shape))
 
     def narrow(self: Self, dim: int, start: Size, length: Size) -> Self:
+        """The `length` elements from `start` along the axis `dim`."""
         axis = self._axis(dim)
         for size in (start, length, self.shape[axis] - start - length):
             require_natural(size, f"{length} elements from {start} are out of range for axis {axis} of {self.shape}")
         return self._slice(self._range_along(axis, start, length))
 
     def shrink(self: Self, arg: Sequence[tuple[Size, Size] | None]) -> Self:
-        """Takes a (start, stop) pair, or None, for each axis."""
+        """A slice of the tensor, given by a (start, stop) pair for each axis, or None for all of it."""
         if len(arg) != self.ndim:
             raise ValueError(f"shrink needs a pair for each axis of {self.shape}, not {arg}")
         result = self.clone()
@@ -137,12 +148,14 @@ class Movement:
         return result
 
     def flip(self: Self, axis: int | Sequence[int], *more: int) -> Self:
+        """The elements in reverse order along each of the given axes."""
         result = self.clone()
         for at in self._axes([*unpack_args((axis,)), *more]):
             result = result._slice(result._range_along(at, self.shape[at] - 1, self.shape[at], -1))
         return result
 
     def split(self: Self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        """Cuts the axis `dim` into parts of the listed sizes, or of one size, where the last may be smaller."""
         total = self._static_size(self._axis(dim), "split")
         if not isinstance(sizes, Sequence):
             if sizes < 1 and total:
@@ -153,6 +166,7 @@ class Movement:
         return tuple(self.narrow(dim, sum(sizes[:part]), size) for part, size in enumerate(sizes))
 
     def chunk(self: Self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        """Cuts the axis `dim` into at most `chunks` parts of one size. The last may be smaller."""
         if chunks < 1:
             raise ValueError(f"cannot cut a tensor into {chunks} chunks")
         return self.split(-(-self._static_size(self._axis(dim), "chunk") // chunks), dim)
@@ -168,24 +182,12 @@ class Movement:
         return tiled.reshape([product(pair) for pair in zip(counts, shape)])
 
     def repeat_interleave(self: Self, repeats: int, dim: int | None = None) -> Self:
+        """Repeats each element `repeats` times in a row along `dim`, or along the flattened tensor."""
         if repeats == -1:  # which `expand` would take for "as it is"
             raise ValueError("an element cannot be repeated -1 times")
         x, at = self.flatten() if dim is None or not self.ndim else self, self._axis(dim or 0)
         before, size, after = x.shape[:at], x.shape[at], x.shape[at + 1 :]
         return x.unsqueeze(at + 1).expand(*before, size, repeats, *after).reshape(*before, size * repeats, *after)
-
-    def roll(self: Self, shifts: int | Sequence[int], dims: Axes = None) -> Self:
-        if dims is None:
-            return self.flatten().roll(shifts, 0).reshape(self.shape)
-        amounts, axes = unpack_args((shifts,)), unpack_args((dims,))
-        if len(amounts) != len(axes):
-            raise ValueError(f"roll needs as many shifts as axes, not {shifts} and {dims}")
-        result = self.clone()
-        for amount, axis in zip(amounts, map(self._axis, axes)):
-            size = self._static_size(axis, "roll")
-            twice = result.repeat([2 if at == axis else 1 for at in range(self.ndim)])
-            result = twice.narrow(axis, -amount % max(size, 1), size)
-        return result
 
     def _windows(self: Self, sizes: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Self:
         """Slides a window over the last axes: (..., *spatial) becomes (..., *positions, *sizes)."""
@@ -202,7 +204,7 @@ class Movement:
         return self._apply(Op.WINDOW, Windows(tuple(strides), tuple(dilations), shape))
 
     def unfold(self: Self, dim: int, size: int, step: int) -> Self:
-        """Windows along one axis, as a new last axis."""
+        """Each run of `size` elements along `dim`, `step` apart. The elements of a run make a new last axis."""
         axis, size = self._axis(dim), operator.index(size)
         if not self.ndim:
             return self.reshape(1).unfold(0, size, step).narrow(0, 0, 1).squeeze(0)
@@ -230,6 +232,10 @@ class Movement:
         return self._apply(Op.PAD, Lattice((0,), (size + 1,), (size * size,))).reshape(size, size)
 
     def meshgrid(self: Self, *others: Self, indexing: str = "ij") -> tuple[Self, ...]:
+        """A grid for each of the vectors, which holds its value at each combination of their positions.
+
+        `indexing="xy"` swaps the first two axes of each grid.
+        """
         if indexing not in ("ij", "xy"):
             raise ValueError(f'indexing is "ij" or "xy", not {indexing!r}')
         lines = [line.flatten() for line in (self, *others)]

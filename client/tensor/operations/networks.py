@@ -17,15 +17,19 @@ class Networks:
     __slots__ = ()
 
     def sequential(self: Self, layers: Iterable[Callable[[Self], Self]]) -> Self:
+        """Passes this tensor through each of the layers in turn."""
         return functools.reduce(lambda x, layer: layer(x), layers, self)
 
     def layernorm(self: Self, axis: Axes = -1, eps: float = 1e-5) -> Self:
+        """Shifts and scales to a mean of 0 and a variance of 1 over `axis`. It has no weights."""
         return self._upcasting(lambda x: (x - x.mean(axis, keepdim=True)).rmsnorm(axis, eps))
 
     def rmsnorm(self: Self, axis: Axes = -1, eps: float = 1e-6) -> Self:
+        """Divides by the root of the mean square over `axis`. It has no weights."""
         return self._upcasting(lambda x: x * (x.square().mean(axis, keepdim=True) + eps).rsqrt())
 
     def batchnorm(self: Self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: Axes = 1) -> Self:
+        """`(self - mean) * invstd * weight + bias`, where those four have a value for each position along `axis`."""
         axes = self._axes(axis)
         shape = [size if at in axes else 1 for at, size in enumerate(self.shape)]
         result = (self - mean.reshape(shape)) * invstd.reshape(shape)
@@ -33,6 +37,7 @@ class Networks:
         return result if bias is None else result + bias.reshape(shape)
 
     def normalize(self: Self, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Self:
+        """Divides each vector along `dim` by its `p`-norm, or by `eps` if that is greater."""
         return self._upcasting(lambda x: x / x.norm(p, dim, keepdim=True).clamp(eps))
 
     def scaled_dot_product_attention(
@@ -45,7 +50,12 @@ class Networks:
         enable_gqa: bool = False,
         scale: float | None = None,
     ) -> Self:
-        """A mask of bools says where to attend, and one of floats is added. A row with nothing to attend to is zero."""
+        """`softmax(self @ key.transpose(-1, -2) * scale) @ value`, where this tensor holds the queries.
+
+        `scale` defaults to one over the root of the last axis' size. A mask of bools says where to attend, and one of
+        floats is added to the scores. A row with nothing to attend to is zero. With `enable_gqa`, several query heads
+        share each key head.
+        """
         if enable_gqa:
             heads, shared = self._static_size(self._axis(-3), "attention"), key._static_size(key._axis(-3), "attention")
             if heads % shared:
@@ -79,18 +89,24 @@ class Networks:
         return target
 
     def mse_loss(self: Self, Y: Self, reduction: str = "mean") -> Self:
+        """The squared difference from the target `Y`. As in each loss, `reduction` is "mean", "sum" or "none"."""
         return (self - self._checked_target(Y)).square()._reduce_loss(reduction)
 
     def l1_loss(self: Self, Y: Self, reduction: str = "mean") -> Self:
+        """The absolute difference from the target `Y`."""
         return (self - self._checked_target(Y)).abs()._reduce_loss(reduction)
 
     def huber_loss(self: Self, Y: Self, reduction: str = "mean", delta: float = 1.0) -> Self:
+        """Half the squared difference from the target `Y` up to a difference of `delta`, and linear beyond it."""
         size = (self - self._checked_target(Y)).abs()
         near = size.clamp(max_=delta)  # or an infinite error would make the square's gradient NaN
         return (size < delta).where(0.5 * near * near, delta * (size - 0.5 * delta))._reduce_loss(reduction)
 
     def binary_crossentropy(self: Self, Y: Self, reduction: str = "mean") -> Self:
-        """As in PyTorch, a logarithm stops at -100, and the slope's denominator p(1 - p) at 1e-12."""
+        """The binary cross-entropy of these probabilities and the targets `Y`.
+
+        As in PyTorch, a logarithm stops at -100, and the gradient's denominator p(1 - p) at 1e-12.
+        """
         predictions, target = self._promoted_with(self._checked_target(Y))
 
         def losses(p: Self) -> Self:
@@ -109,6 +125,7 @@ class Networks:
     def binary_crossentropy_logits(
         self: Self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
     ) -> Self:
+        """The binary cross-entropy of `sigmoid(self)` and the targets `Y`. `pos_weight` scales the positive term."""
         positive = self._checked_target(Y) * (1 if pos_weight is None else pos_weight)
         return (positive * (-self).softplus() + (1 - Y) * self.softplus())._reduce_loss(reduction)
 
@@ -139,6 +156,7 @@ class Networks:
     def nll_loss(
         self: Self, Y: Self, weight: Self | None = None, ignore_index: int | None = None, reduction: str = "mean"
     ) -> Self:
+        """Minus the log-probability of each label in `Y`. The classes are along axis 1, and `weight` weighs them."""
         return self._label_loss(Y, min(self.ndim - 1, 1), weight, ignore_index, 0.0, reduction)
 
     def cross_entropy(
@@ -149,7 +167,10 @@ class Networks:
         weight: Self | None = None,
         ignore_index: int = -100,
     ) -> Self:
-        """The classes are along axis 1. `Y` holds labels, or probabilities of this tensor's shape."""
+        """The cross-entropy of these logits, whose classes are along axis 1.
+
+        `Y` holds integer labels, or probabilities of this tensor's shape. `weight` has a factor for each class.
+        """
         axis = min(self.ndim - 1, 1)
         logs = self.log_softmax(axis)
         if Y.shape != self.shape:
@@ -162,5 +183,5 @@ class Networks:
     def sparse_categorical_crossentropy(
         self: Self, Y: Self, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
     ) -> Self:
-        """The classes are along the last axis."""
+        """The cross-entropy of these logits, whose classes are along the last axis, and the integer labels `Y`."""
         return self.log_softmax(-1)._label_loss(Y, -1, None, ignore_index, label_smoothing, reduction)

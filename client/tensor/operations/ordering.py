@@ -37,9 +37,11 @@ class Ordering:
         return runs._binary(op, carried.unsqueeze(-1)).flatten(-2)[..., :size].movedim(-1, axis)
 
     def cumsum(self: Self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        """The running sum along `axis`. Integers add up as int64, unless `dtype` is given."""
         return self._accumulate(dtype, lambda x: x._scan(Op.ADD, axis))
 
     def cumprod(self: Self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        """The running product along `axis`. Integers are multiplied as int64, unless `dtype` is given."""
         return self._accumulate(dtype, lambda x: x._scan(Op.MUL, axis))
 
     def _running_extreme(self: Self, op: Op, axis: int) -> tuple[Self, Self]:
@@ -52,13 +54,16 @@ class Ordering:
         return x.gather(axis, indices), indices
 
     def cummax(self: Self, axis: int = 0) -> tuple[Self, Self]:
-        """The greatest element so far, and its last position."""
+        """The greatest element so far along `axis`, and its last position."""
         return self._running_extreme(Op.MAX, axis)
 
     def cummin(self: Self, axis: int = 0) -> tuple[Self, Self]:
+        """The least element so far along `axis`, and its last position."""
         return self._running_extreme(Op.MIN, axis)
 
     def logcumsumexp(self: Self, axis: int = 0) -> Self:
+        """`log(cumsum(exp(self)))` along `axis`, without overflow."""
+
         def compute(x: Self) -> Self:
             # No one shift keeps every prefix in range, so neighbours are combined at doubling distances.
             x, distance = x.movedim(axis, -1), 1
@@ -138,7 +143,7 @@ class Ordering:
         return pairs[..., :size].int().contiguous()
 
     def argsort(self: Self, dim: int = -1, descending: bool = False) -> Self:
-        """Equal elements keep their order, and NaN is greater than all else."""
+        """The positions that sort the elements along `dim`. Equal ones keep their order, and NaN is greatest."""
         dim = self._axis(dim)
         if not self.ndim:
             return self.zeros_like(dtype=dtypes.int32)
@@ -150,12 +155,12 @@ class Ordering:
         return order.movedim(-1, dim)
 
     def sort(self: Self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
-        """The values and their former positions."""
+        """The elements in order along `dim`, and the positions that they came from. The sort is stable."""
         order = self.argsort(dim, descending)
         return self.gather(dim, order), order
 
     def topk(self: Self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True) -> tuple[Self, Self]:
-        """The `k` greatest values and their positions, always in order."""
+        """The `k` greatest elements along `dim` (or least, if not `largest`) and their positions, always in order."""
         if not self.ndim or not 0 <= k <= self._static_size(self._axis(dim), "topk"):
             raise ValueError(f"cannot take {k} elements along axis {dim} of shape {self.shape}")
         order = self.argsort(dim, largest).narrow(dim, 0, k)

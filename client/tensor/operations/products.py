@@ -6,6 +6,7 @@ import re
 import string
 from typing import Any, cast
 
+from tgd.client.lazy.values import reshaped
 from tgd.client.tensor.arguments import unpack_args
 from tgd.client.tensor.base import Axes, TensorBase
 from tgd.client.tensor.mixin import Self
@@ -27,7 +28,7 @@ class Products:
         return cast(Self, value) if isinstance(value, TensorBase) else self._from_data(value, self.device)
 
     def dot(self: Self, w: Any, dtype: DTypeLike | None = None) -> Self:
-        """The matrix product, over batches that broadcast. 16-bit floats add up as float32."""
+        """The matrix product `self @ w`, over batches that broadcast. 16-bit floats add up as float32."""
         other = self._as_factor(w)
         try:
             derive.broadcast(self.shape[:-2], other.shape[:-2])
@@ -46,16 +47,17 @@ class Products:
         )
 
     def matmul(self: Self, x: Any, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
+        """The matrix product `self @ x`, or with `reverse`, `x @ self`. `dtype` is the type of the result."""
         return self._as_factor(x).dot(self, dtype) if reverse else self.dot(x, dtype)
 
     def linear(self: Self, weight: Self, bias: Self | None = None) -> Self:
-        """`self @ weight + bias`, or `self * weight + bias` for a vector of weights."""
+        """`self @ weight + bias`, or `self * weight + bias` for a vector. Unlike PyTorch, it does not transpose."""
         result = self * weight if weight.ndim == 1 else self.dot(weight)
         return result if bias is None else result + bias
 
     @classmethod
     def einsum(cls: type[Self], formula: str, *operands: Any) -> Self:
-        """Contracts the operands two at a time, from the left."""
+        """A sum of products in Einstein's notation, such as "ij,jk->ik". Operands are taken in turn, from the left."""
         tensors: tuple[Self, ...] = unpack_args(operands)
         terms, wanted = _parse(formula, [tensor.ndim for tensor in tensors])
         labelled = [tensor._on_diagonals(term) for tensor, term in zip(tensors, terms)]
@@ -63,19 +65,27 @@ class Products:
         for at, (tensor, theirs) in enumerate(labelled[1:], 2):
             both = "".join(dict.fromkeys(labels + theirs))
             needed = wanted + "".join(terms[at:])
+            summed = "".join(label for label in both if label not in needed)
             try:
-                summed = [axis for axis, label in enumerate(both) if label not in needed]
-                result = result._align_labels(labels, both)._contract(tensor._align_labels(theirs, both), summed)
+                result = result._sum_of_products(labels, tensor, theirs, both, summed)
             except ValueError:
                 raise ValueError(f"shapes {[tensor.shape for tensor in tensors]} do not fit {formula!r}") from None
             labels = "".join(label for label in both if label in needed)
         result = result.sum([axis for axis, label in enumerate(labels) if label not in wanted], dtype=result.dtype)
         return result._align_labels("".join(label for label in labels if label in wanted), wanted)
 
+    def _sum_of_products(
+        self: Self, labels: str, other: Self, theirs: str, order: str, summed: str, dtype: DTypeLike | None = None
+    ) -> Self:
+        """Each axis has a letter. The products have all of them, in `order`, and the result those not `summed`."""
+        axes = list(map(order.index, summed))
+        return self._align_labels(labels, order)._contract(other._align_labels(theirs, order), axes, dtype)
+
     def _align_labels(self: Self, labels: str, order: str) -> Self:
         """The axes in that order, with size 1 for the labels that this tensor lacks."""
-        shape = [self.shape[labels.index(label)] if label in labels else 1 for label in order]
-        return self.permute([labels.index(label) for label in order if label in labels]).reshape(shape)
+        sizes, axes = dict(zip(labels, self.shape)), [labels.index(label) for label in order if label in labels]
+        ordered = self if axes == sorted(axes) else self.permute(axes)
+        return self._wrap(reshaped(ordered.uop, tuple(sizes.get(label, 1) for label in order)))
 
     def _on_diagonals(self: Self, labels: str) -> tuple[Self, str]:
         """Takes the diagonal wherever a label repeats."""

@@ -25,7 +25,7 @@ class Random:
 
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
-        """The same seed and the same calls give the same numbers, on any devices."""
+        """Seeds the random numbers. The same seed and the same calls give the same numbers, on any devices."""
         forbid_in_capture("sets the random seed")
         set_seed(operator.index(seed))
 
@@ -45,12 +45,13 @@ class Random:
 
     @classmethod
     def rand(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
-        """Uniform in [0, 1)."""
+        """Random numbers, uniform from 0 up to but not including 1."""
         dtype, device = read_options(options, dtypes.float32)
         return cls._random_bits(as_shape(shape), device)._to_unit_interval(dtype)._as_leaf(dtype, options)
 
     @classmethod
     def uniform(cls: type[Self], *shape: Any, low: float = 0.0, high: float = 1.0, **options: Unpack[Options]) -> Self:
+        """Random numbers, uniform from `low` to `high`."""
         dtype, device = read_options(options, dtypes.float32)
         return (cls._random_bits(as_shape(shape), device)._to_unit_interval(dtype) * (high - low) + low)._as_leaf(
             dtype, options
@@ -58,6 +59,7 @@ class Random:
 
     @classmethod
     def normal(cls: type[Self], *shape: Any, mean: float = 0.0, std: float = 1.0, **options: Unpack[Options]) -> Self:
+        """Random numbers from the normal distribution with this mean and standard deviation."""
         dtype, device = read_options(options, dtypes.float32)
         bits, exact = cls._random_bits(as_shape(shape), device), dtypes.float32 if dtype.is_half else dtype
         # The Box-Muller transform, on the two halves of each draw.
@@ -68,10 +70,12 @@ class Random:
 
     @classmethod
     def randn(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
+        """Random numbers from the normal distribution with a mean of 0 and a variance of 1."""
         return cls.normal(*shape, **options)
 
     @classmethod
     def randint(cls: type[Self], *shape: Any, low: int = 0, high: int = 10, **options: Unpack[Options]) -> Self:
+        """Random integers from `low` up to but not including `high`. Unlike in PyTorch, those two are keywords."""
         dtype, device = read_options(options, dtypes.int32)
         if not dtype.is_integer or not dtype.min <= low < high <= dtype.max + 1:
             raise ValueError(f"cannot draw {dtype} from {low} up to {high}")
@@ -80,15 +84,18 @@ class Random:
 
     @classmethod
     def randperm(cls: type[Self], n: int, **options: Unpack[Options]) -> Self:
+        """The integers from 0 to `n - 1`, in a random order."""
         dtype, device = read_options(options, dtypes.int32)
         if n - 1 > (2 ** _PRECISION[dtype] if dtype.is_float else dtype.max):
             raise ValueError(f"{dtype} cannot hold each number up to {n - 1}")
         return cls._random_bits(as_shape((n,)), device).argsort()._as_leaf(dtype, options)
 
     def rand_like(self: Self, **options: Unpack[Options]) -> Self:
+        """`rand`, with this tensor's shape, type and device."""
         return self.rand(self.shape, **self._options_like(options))
 
     def randn_like(self: Self, **options: Unpack[Options]) -> Self:
+        """`randn`, with this tensor's shape, type and device."""
         return self.randn(self.shape, **self._options_like(options))
 
     @classmethod
@@ -97,20 +104,24 @@ class Random:
 
     @classmethod
     def scaled_uniform(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
+        """Random weights, uniform within ±1 / sqrt(the number of elements)."""
         return cls._uniform_within(sizes := as_shape(shape), int(product(sizes)) ** -0.5, options)
 
     @classmethod
     def glorot_uniform(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
+        """Random weights, uniform within ±sqrt(6 / (the first size + the product of the others))."""
         return cls._uniform_within(sizes := as_shape(shape), math.sqrt(6 / int(sizes[0] + product(sizes[1:]))), options)
 
     @classmethod
     def kaiming_uniform(cls: type[Self], *shape: Any, a: float = 0.01, **options: Unpack[Options]) -> Self:
+        """Uniform random weights with He's variance, for a leaky ReLU of slope `a`. The first axis is the outputs."""
         return cls._uniform_within(
             sizes := as_shape(shape), math.sqrt(6 / (1 + a * a) / int(product(sizes[1:]))), options
         )
 
     @classmethod
     def kaiming_normal(cls: type[Self], *shape: Any, a: float = 0.01, **options: Unpack[Options]) -> Self:
+        """Normal random weights with He's variance, for a leaky ReLU of slope `a`. The first axis is the outputs."""
         return cls.normal(*shape, std=math.sqrt(2 / (1 + a * a) / int(product(as_shape(shape)[1:]))), **options)
 
     def _with_gumbel_noise(self: Self) -> Self:
@@ -118,7 +129,7 @@ class Random:
         return self - (-self.rand(self.shape, device=self.device).maximum(2.0**-25).log()).log()
 
     def multinomial(self: Self, num_samples: int = 1, replacement: bool = False) -> Self:
-        """Draws positions along the last axis, with these weights."""
+        """Draws `num_samples` positions along the last axis, each with a probability in proportion to its element."""
         if self.ndim not in (1, 2):
             raise ValueError(f"multinomial needs a vector or a matrix of weights, not shape {self.shape}")
         scores = self.detach().float().log()

@@ -6,12 +6,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from string import ascii_uppercase
 from typing import Any, TypeAlias
 
 from tgd.client.tensor.arguments import Sizes, per_axis
 from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Lattice
 from tgd.compiler.ir.ops import Lineage, Op
+from tgd.compiler.ir.uop import Shape
 from tgd.compiler.sizes import product
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DTypeLike
@@ -36,28 +38,22 @@ class Spatial:
         padding: Sizes = 0,
         dtype: DTypeLike | None = None,
     ) -> Self:
-        """(batch, channels, *space) with weights of (outputs, channels / groups, *kernel).
+        """Convolves (batch, channels, *space) with weights of (outputs, channels / groups, *kernel).
 
-        `padding` is one number, one for each axis, or PyTorch's flat list of two for each, last axis first.
+        The weights set the number of spatial axes, so this serves as `conv1d` and `conv3d` too. `padding` is one
+        number, one for each axis, or a flat list of two for each, last axis first.
         """
-        rank = weight.ndim - 2
-        if (
-            rank < 1
-            or self.ndim != weight.ndim
-            or groups < 1
-            or self.shape[1] != weight.shape[1] * groups
-            or weight._static_size(0, "conv") % groups
-        ):
+        if not _can_convolve(self.shape, weight.shape, groups):
             raise ValueError(f"cannot convolve shape {self.shape} with weights of {weight.shape} in {groups} groups")
         outputs, channels, *kernel = (weight._static_size(axis, "conv") for axis in range(weight.ndim))
-        windows = self._pad_spatial(_pairs(padding, rank))._windows(
-            kernel, per_axis(stride, rank), per_axis(dilation, rank)
-        )
-        batch, space = self.shape[0], windows.shape[2 : 2 + rank]
-        windows = windows.reshape(batch, groups, 1, channels, *space, *kernel)
-        filters = weight.reshape(groups, outputs // groups, channels, *[1] * rank, *kernel)
-        result = windows._contract(filters, [3, *range(-rank, 0)], dtype).reshape(batch, outputs, *space)
-        return result if bias is None else result + bias.reshape(outputs, *[1] * rank)
+        rank = len(kernel)
+        # With n the sample, g the group, o and c an output and a channel in it, p a place and k an offset from there:
+        # y[n, g, o, p] is the sum, over c and k, of x[n, g, c, p * stride + k * dilation] * w[g, o, c, k].
+        p, k = ascii_uppercase[:rank], ascii_uppercase[-rank:]
+        x = self._pad_spatial(_pairs(padding, rank))._windows(kernel, per_axis(stride, rank), per_axis(dilation, rank))
+        x, w = x.unflatten(1, (groups, channels)), weight.unflatten(0, (groups, outputs // groups))
+        y = x._sum_of_products(f"ngc{p}{k}", w, f"goc{k}", f"ngoc{p}{k}", f"c{k}", dtype).flatten(1, 2)
+        return y if bias is None else y + bias.reshape(outputs, *[1] * rank)
 
     def conv_transpose2d(
         self: Self,
@@ -69,7 +65,7 @@ class Spatial:
         padding: Sizes = 0,
         output_padding: Sizes = 0,
     ) -> Self:
-        """With weights of (channels, outputs / groups, *kernel)."""
+        """The transpose of `conv2d`, with weights of (channels, outputs / groups, *kernel)."""
         rank = weight.ndim - 2
         if (
             rank < 1
@@ -115,7 +111,11 @@ class Spatial:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        """With `return_indices`, also where each maximum is in the pooled axes, flattened."""
+        """The greatest element of each window over the last axes: two, or as many as `kernel_size` has sizes.
+
+        `stride` defaults to the kernel's size. With `return_indices`, it also gives each maximum's position in those
+        axes, flattened.
+        """
         window, pairs, extras = self._pooling(kernel_size, stride, dilation, padding, ceil_mode)
         pairs = [(before, after + extra) for (before, after), (_, extra) in zip(pairs, extras)]
         if self.uop.lineage is Lineage.LIVE:
@@ -168,6 +168,7 @@ class Spatial:
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> Self:
+        """The average of each window over the last axes: two, or as many as `kernel_size` has sizes."""
         window, pairs, extras = self._pooling(kernel_size, stride, dilation, padding, ceil_mode)
 
         def total(x: Self, fill: int) -> Self:
@@ -208,6 +209,11 @@ class Spatial:
             return x
 
         return self._upcasting(resize) if is_linear else resize(self)
+
+
+def _can_convolve(data: Shape, weights: Shape, groups: int) -> bool:
+    """Whether both have the same spatial axes, and each group gets an equal share of the channels and the outputs."""
+    return 2 < len(data) == len(weights) and groups > 0 and data[1] == weights[1] * groups and weights[0] % groups == 0
 
 
 def _pairs(padding: Sizes, rank: int) -> Pairs:

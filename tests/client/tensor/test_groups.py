@@ -7,13 +7,26 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import tgd
 from tgd import Tensor
+
+
+def public_members(kind):
+    members = (member for name, member in inspect.getmembers(kind) if not name.startswith("_"))
+    return [member for member in members if inspect.isroutine(member) or isinstance(member, property)]
 
 
 def test_the_order_of_the_groups_means_nothing():
     assert {group.__bases__ for group in Tensor.__bases__} == {(object,)}
     names = Counter(name for group in Tensor.__bases__ for name in vars(group).keys() - vars(abc.ABC).keys())
     assert [name for name, count in names.items() if count > 1 and name != "__annotations__"] == []
+
+
+def test_each_public_name_has_a_docstring():
+    modules = (tgd.nn, tgd.nn.optim, tgd.nn.state, tgd.onnx, tgd.onnx.backend)
+    things = [Tensor, *(getattr(module, name) for module in modules for name in module.__all__)]
+    members = [member for kind in things if inspect.isclass(kind) for member in public_members(kind)]
+    assert len(members) > 200 and [thing for thing in things + members if not thing.__doc__] == []
 
 
 def test_a_method_that_takes_synonyms_shows_its_own_signature():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from support.reference import Case, agrees_with_torch, assert_same, floats, integers
 
-from tgd import Tensor
+from tgd import Tensor, Variable
 
 X, M = floats(2, 3, 4, 5), floats(4, 6)
 
@@ -19,6 +19,9 @@ test_movement = agrees_with_torch(
         ),
         "flip": Case([X], lambda x: x.flip((1, 3))),
         "roll": Case([X], lambda x: (x.roll((2, -7), (1, 3)), x.roll(5))),
+        "roll by whole turns, or twice along an axis": Case([M], lambda x: (x.roll((1, 2), (1, 1)), x.roll(0, 0))),
+        "roll of one element or none": Case([M], lambda x: (x[0, 0].roll(3), x[:0].roll(1, 0), x[:0].roll(1, 1))),
+        "roll by a variable": Case([M], lambda x: x.roll(Variable("by", 0, 9).bind(8), 1), lambda x: x.roll(8, 1)),
         "repeat": Case([M], lambda x: x.repeat(2, 1, 3)),
         "repeat_interleave": Case([M], lambda x: x.repeat_interleave(3, 0)),
         "split": Case([M], lambda x: (*x.split(4, 1), *x.split([1, 3]), *x.chunk(3))),
