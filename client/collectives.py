@@ -51,7 +51,7 @@ def _joined(tensors: Sequence[Tensor], name: str) -> Tensor:
     if not isinstance(devices, tuple) or not tensors[0].ndim:
         raise ValueError(f"{name} needs tensors with at least one axis")
     split = Split(0, tuple(tensor._static_size(0, name) for tensor in tensors))
-    return Tensor(UOp(Op.JOIN, tensors[0].dtype, tuple(tensor.uop for tensor in tensors), Sharding(devices, split)))
+    return Tensor(UOp(Op.JOIN, tensors[0].dtype, tuple(tensor._node for tensor in tensors), Sharding(devices, split)))
 
 
 def _stacked(tensors: Sequence[Tensor], name: str) -> Tensor:

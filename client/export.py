@@ -40,7 +40,7 @@ def export_cuda(*tensors: Tensor, compute_capability: int = 0) -> str:
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise TypeError("export_cuda takes tensors")
     info = msgspec.structs.replace(_NVIDIA, compute_capability=compute_capability)
-    found = schedules([tensor.uop for tensor in tensors])
+    found = schedules([tensor._node for tensor in tensors])
     kernels = dict.fromkeys(ast for schedule in found for ast in schedule.kernels.values())
     return program_source(_with_launch(compile_kernel(ast, info)) for ast in kernels)
 

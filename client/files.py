@@ -170,14 +170,14 @@ def save(
             if tensors:
                 Tensor.realize(*tensors.values())
         except Error:
-            if not any(survivor_of(tensor.uop) for tensor in tensors.values()):
+            if not any(survivor_of(tensor._node) for tensor in tensors.values()):
                 raise
         for _, tensor in ordered:
             file.writelines(_pieces(tensor))
 
 
 def _pieces(tensor: Tensor) -> Iterator[bytes | bytearray]:
-    node = storage_of(tensor.uop)
+    node = storage_of(tensor._node)
     if not (is_computed(node) and is_static(tensor.shape)) or is_unsent(node) or split_of(node):
         yield tensor.numpy().tobytes()
         return
@@ -191,7 +191,7 @@ def _as_of_now(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Their values at one moment, which the steps of another thread leave alone."""
     if not tensors:
         return {}
-    with lock_of(next(iter(tensors.values())).uop):
+    with lock_of(next(iter(tensors.values()))._node):
         return {name: tensor.clone() for name, tensor in tensors.items()}
 
 

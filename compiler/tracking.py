@@ -1,7 +1,7 @@
 """Records what the compiler does, for `tgd viz`: rewrites, the forms of kernels, and schedules.
 
 A recording is plain data, with numbers for nodes. Holding the nodes themselves would keep tensors' memory alive and
-change which updates run in place, and a tensor's node is overwritten once it has been computed.
+change which updates run in place.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class RecordingBuilder:
         self._counts: Counter[str] = Counter()
         self._numbers: dict[Node, int] = {}
         self._rules: dict[RuleInfo, int] = {}
-        self._known: weakref.WeakKeyDictionary[UOp, int] = weakref.WeakKeyDictionary()  # but tensors, which change
+        self._known: weakref.WeakKeyDictionary[UOp, int] = weakref.WeakKeyDictionary()
 
     def call(self, name: str, outer: Tracker | None) -> Tracker:
         with self._lock:
@@ -60,8 +60,7 @@ class RecordingBuilder:
                     sources = tuple([found[source] for source in node.src])
                     copy = Node(node.op.name, kind, _describe(node.arg)[:_MAX_TEXT], sources)
                     number = _number(copy, self._numbers, self.recording.nodes)
-                    if node.device is None:
-                        self._known[node] = number
+                    self._known[node] = number
                 found[node] = number
             return found[root]
 

@@ -14,6 +14,7 @@ from tgd.client.jit.precomputed import Precomputed
 from tgd.client.jit.recorder import Argument, CallTracer, Draw, GradientOf, Source, Variables
 from tgd.client.jit.splitting import split
 from tgd.client.jit.trees import Leaf, describe, rebuild
+from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import Plan, Planner, to_read, value_of
 from tgd.client.lazy.tracing import RECORDER
 from tgd.client.lazy.values import devices_of
@@ -72,7 +73,7 @@ class _Outcome:
 
     def _note(self, tensor: Tensor) -> _Final:
         self._numbers[id(tensor)] = len(self.finals)
-        self.finals.append(_Final(tensor._uop, tensor._requires_grad))
+        self.finals.append(_Final(tensor._own_node, tensor._requires_grad))
         return self.finals[-1]
 
     def _note_grad(self, tensor: Tensor, final: _Final) -> None:
@@ -189,7 +190,11 @@ def _compile(recording: CallTracer, finals: list[_Final], template: Any, precomp
     return Captured(
         Plan(planner, schedule, state) if planner else None,
         inputs=[_input(source, slots.get(source.placeholder), written) for source in sources],
-        constants={slot: node for node, slot in slots.items() if node.op is Op.BUFFER and node not in placeholders},
+        constants={
+            slot: as_lazy(node).make_read_only()
+            for node, slot in slots.items()
+            if node.op is Op.BUFFER and node not in placeholders
+        },
         precomputed={slots[node]: value for node, value in ahead.items() if node in slots},
         fresh=list(written.union(schedule.temporaries) - given),
         arguments=arguments,

@@ -13,6 +13,7 @@ from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.jit.snapshot import Snapshot
 from tgd.client.jit.trees import Leaf, rebuild
+from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import Plan, bound_to, value_of
 from tgd.client.lazy.seeds import random_state
 from tgd.client.lazy.values import Detached, buffers_of, is_computed, mark, reshaped, send_unsent, stored
@@ -151,7 +152,7 @@ class Captured:
     def _stand(self, tensors: Tensors) -> UnchangingBindings:
         """Makes all inputs ready, and returns the buffers of the steady ones."""
         doubtful = self._others if self._snapshot and self._snapshot.unchanging else self._others + self._steady
-        if lazy := [tensors[at] for at, source in doubtful if source.slot and not is_computed(tensors[at]._uop)]:
+        if lazy := [tensors[at] for at, source in doubtful if source.slot and not is_computed(tensors[at]._own_node)]:
             Tensor.realize(*lazy)
         for at in self._overwritten:
             tensors[at]._make_private()
@@ -202,9 +203,11 @@ class Captured:
             tensor = tensors[number]
             if number >= known:
                 assert value
-                tensor._start(node_for(value))
+                if number in survivors:
+                    tensor._own_node.release(tensor)
+                tensor._start(as_lazy(node_for(value)))
                 tensor._requires_grad = requires_grad
-                tensor._become(tensor._uop)
+                tensor._become(tensor._own_node)
             elif value:
                 tensor._requires_grad, tensor._assigned_at = requires_grad, None
                 tensor._become(node_for(value))
@@ -218,7 +221,7 @@ class Captured:
 
 
 def _nodes(inputs: list[tuple[int, Input]], tensors: Tensors) -> dict[Slot, UOp]:
-    return {source.slot: storage_of(tensors[at]._uop) for at, source in inputs if source.slot}
+    return {source.slot: storage_of(tensors[at]._own_node) for at, source in inputs if source.slot}
 
 
 def _bindings(nodes: dict[Slot, UOp]) -> dict[Buffer, Buffer]:

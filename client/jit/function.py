@@ -93,7 +93,7 @@ class _Jitted:
         sizes = Variables()
         if any(hasattr(other, "__dlpack__") or isinstance(other, bytearray | memoryview) for other in others):
             raise CaptureError(f"{self._name} is passed an array, whose values a replay would not see: pass a Tensor")
-        if lazy := [leaf for leaf in leaves if isinstance(leaf, Tensor) and not is_computed(leaf._uop)]:
+        if lazy := [leaf for leaf in leaves if isinstance(leaf, Tensor) and not is_computed(leaf._own_node)]:
             Tensor.realize(*lazy)
         kinds = tuple([self._kind(leaf, sizes) for leaf in leaves])
         key = form, kinds, Tensor.training, _default_cluster()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tgd.client.cluster.connections.locks import unlocked
 from tgd.client.jit.trees import Identity
+from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import Planner
 from tgd.client.lazy.values import Detached, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
@@ -50,7 +51,7 @@ class Precomputed:
 
     def versions(self) -> list[object]:
         """A tensor changes by getting another node, or by a write to its memory."""
-        nodes = [*(tensor._uop for tensor in self.tensors()), *self._constants]
+        nodes = [*(tensor._own_node for tensor in self.tensors()), *self._constants]
         held = (leaf for leaf in map(storage_of, nodes) if leaf.op is Op.BUFFER and not is_unsent(leaf))
         return [*map(weakref.ref, nodes), *((b.base or b)._version for leaf in held for b in buffers_of(leaf))]
 
@@ -66,13 +67,13 @@ def bring_up_to_date(values: Iterable[Precomputed]) -> None:
 
 
 def _compute(stale: list[Precomputed]) -> None:
-    if lazy := [tensor for value in stale for tensor in value.tensors() if not is_computed(tensor._uop)]:
+    if lazy := [tensor for value in stale for tensor in value.tensors() if not is_computed(tensor._own_node)]:
         Tensor.realize(*lazy)
     for batch in _batches(sorted(stale, key=lambda value: -size_in_bytes(value.recipe))):
         results = _applied(batch)
         Tensor.realize(*results)
         for value, result in zip(batch, results):
-            value.node, value.made_from = storage_of(result._uop), value.versions()
+            value.node, value.made_from = as_lazy(storage_of(result._own_node)).make_read_only(), value.versions()
 
 
 def _batches(values: list[Precomputed]) -> Iterator[list[Precomputed]]:
@@ -92,7 +93,7 @@ def _applied(values: list[Precomputed]) -> list[Tensor]:
     done: dict[UOp, UOp] = {}
     for node in toposort(value.recipe for value in values):
         if node.op is Op.BUFFER:
-            leaf = _on_loan(storage_of(sources[node]._uop) if node in sources else node)
+            leaf = _on_loan(storage_of(sources[node]._own_node) if node in sources else node)
             # The mark keeps the result apart from its recipe, which computing it would otherwise overwrite.
             done[node] = reshaped(mark(leaf, Detached(Lineage.NONE)), node.shape)
         else:

@@ -53,11 +53,11 @@ class Source:
 
 def kind_of(tensor: Tensor, sizes: Variables | None = None) -> tuple[Any, ...]:
     """What a graph assumes about a tensor: its shape, its split, and more. `sizes` takes the values out of those."""
-    node, layout = tensor._real()._uop, None
+    node, layout = tensor._real()._own_node, None
     if isinstance(node.device, tuple):
         if not is_computed(node):
             tensor._realize((), is_read=False)  # its split is not known until then
-        layout = split_of(tensor._uop)
+        layout = split_of(tensor._own_node)
     shape = node.shape
     if sizes and not is_static(shape):
         shape, layout = map_sizes((shape, layout), sizes.unbind)
@@ -120,17 +120,17 @@ class CallTracer:
         if (number := self._numbers.get(id(tensor))) is not None and not self.is_over:
             self.sources[number].routes.append(route)
             return self.stand_ins[number]
-        kind, node = kind_of(tensor, self._sizes if isinstance(route, Argument) else None), tensor._uop
+        kind, node = kind_of(tensor, self._sizes if isinstance(route, Argument) else None), tensor._own_node
         split, stored_shape = kind[1] or (None, kind[0])
         placeholder = stored((object(),), stored_shape, node.dtype, node.device, split)
         stand_in = Tensor._wrap(value := reshaped(placeholder, kind[0]))
         stand_in._requires_grad, stand_in._grad = tensor._requires_grad, UNREAD
         if tensor._requires_grad:
-            stand_in._uop = mark(value, GradientLeaf(weakref.ref(stand_in)))
+            stand_in._set_node(mark(value, GradientLeaf(weakref.ref(stand_in))))
         elif node.lineage >= Lineage.CAPTURED:
-            stand_in._uop = mark(value, Detached(Lineage.CAPTURED))
+            stand_in._set_node(mark(value, Detached(Lineage.CAPTURED)))
         self._numbers[id(tensor)] = self._numbers[id(stand_in)] = len(self.sources)
-        self.sources.append(Source([route], kind, placeholder, stand_in._uop))
+        self.sources.append(Source([route], kind, placeholder, stand_in._own_node))
         self.originals.append(tensor)
         self.stand_ins.append(stand_in)
         return stand_in
@@ -161,11 +161,11 @@ class CallTracer:
         """Tensors that the function made and kept stay usable, unless they depend on what only a replay has."""
         tensors = [tensor for ref in self.born if (tensor := ref()) is not None]
         unknown = {source.placeholder for source in self.sources}
-        for node in toposort(tensor._uop for tensor in tensors):
+        for node in toposort(tensor._own_node for tensor in tensors):
             if isinstance(node.arg, Draw) or not unknown.isdisjoint(node.src):
                 unknown.add(node)
         for tensor in tensors:
-            if tensor._uop not in unknown:
+            if tensor._own_node not in unknown:
                 tensor._leave_capture()
 
 

@@ -23,7 +23,9 @@ class Snapshot:
         expire = weakref.WeakMethod(self._expire)
         self._tensors = [weakref.ref(tensor, lambda _: (method := expire()) and method()) for tensor in tensors]
         # A backward pass changes this under a tensor, which is not told.
-        self._lineages = [(weakref.ref(t._uop), t._uop.lineage) for t in tensors if t._uop.lineage > Lineage.NONE]
+        self._lineages = [
+            (weakref.ref(t._own_node), t._own_node.lineage) for t in tensors if t._own_node.lineage > Lineage.NONE
+        ]
         for tensor in tensors:
             tensor._tell_of_change(self._expire)
 

@@ -122,7 +122,9 @@ def _packed(weight: UOp, other: UOp, summed: tuple[int, ...]) -> UOp:
     panels = Tensor(weight).reshape(shape).unflatten(axis, (-1, width))
     inner = [*(at + (at > axis) for at in summed), axis + 1]
     layout = [at for at in range(rank + 1) if at not in inner] + inner
-    return panels.permute(layout).contiguous().permute([*map(layout.index, range(rank + 1))]).reshape(weight.shape).uop
+    return (
+        panels.permute(layout).contiguous().permute([*map(layout.index, range(rank + 1))]).reshape(weight.shape)._node
+    )
 
 
 def _panel_width(info: DeviceInfo, outputs: Size, is_window: bool, pixels: int) -> int | None:

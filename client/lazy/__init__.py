@@ -1,1 +1,1 @@
-"""Lazy values: graphs of UOps over buffers, and how they come to be computed. Tensors are built on this."""
+"""Lazy values: graphs of nodes over buffers, and how they come to be computed. Tensors are built on this."""

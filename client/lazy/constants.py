@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tgd.client.cluster import Device
+from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.values import settle
 from tgd.compiler.algebra import evaluate
 from tgd.compiler.ir.ops import ARITHMETIC, IDENTITIES, Lineage, Op
@@ -30,7 +31,7 @@ def settle_constants(roots: list[UOp], flat: FlatGraph) -> bool:
     nodes = [node for node in dict.fromkeys(map(storage_of, roots)) if values[node] is not None and _is_sendable(node)]
     for node in nodes:
         assert isinstance(node.device, Device)
-        buffer = node.device.alloc(size_in_bytes(node), node.origin)
+        buffer = node.device.alloc(size_in_bytes(node), as_lazy(node).origin)
         buffer.write(np.full(capacity(node.shape), values[node], node.dtype.dtype))
         settle(node, (buffer,), None, keeps_past=False)
     return bool(nodes)

@@ -1,59 +1,43 @@
-"""Who else holds a value, as told by CPython's reference counts.
-
-A stray reference can only cost a copy. And nobody can reach a node's memory without being counted: they hold the node,
-or the tuple of sources that it is in, or the argument that names its buffers.
-"""
+"""Questions about who else holds a value, answered from each node's `holders`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from sys import getrefcount
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from tgd.compiler.ir.ops import Op
+from tgd.client.lazy.nodes import LazyNode
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.schedule.structure import FlatGraph
 
 
-def held_nodes(flat: FlatGraph) -> list[UOp]:
-    """Those with references from outside the graph: what is left of a node's count after the graph's own."""
-    inner = dict.fromkeys(range(-1, len(flat.entries)), 0)
-    for _, _, _, sources in flat.entries:
-        for position in sources:
-            inner[position] += 1
-    table: dict[Any, int] = flat.positions
-    table[object()] = -1  # shows how many references the counting itself makes
-    counts = list(map(getrefcount, table))
-    table.popitem()
-    lent = _held_through_parts(table)
-    return [node for (node, at), count in zip(table.items(), counts) if count - inner[at] > counts[-1] or node in lent]
+def held_from_outside(graph: Collection[UOp]) -> list[UOp]:
+    """The nodes that have a holder which is no node of the graph."""
+    inside = set(map(id, graph))
+    return [node for node in graph if type(node) is LazyNode and not node.holders.keys() <= inside]
 
 
-def is_sole_owner(holder: Any) -> bool:
-    """Whether nothing but `holder._uop` can see its buffer, which can then be overwritten unnoticed."""
-    # The new object is held as an unshared node is: by one container, and by this list.
-    lone = (object(),)
-    chain: list[Any] = [lone[0], holder._uop]
-    while chain[-1].src:
-        chain.append(chain[-1].src[0])
-    return len(set(map(getrefcount, chain))) == 1 and not _held_through_parts(chain[1:])
+def has_one_holder(node: LazyNode) -> bool:
+    """Whether only one holder can see a computed value's buffer, which it can then overwrite unnoticed."""
+    while len(node.holders) == 1 and node.src:
+        node = node.src[0]
+    return len(node.holders) == 1
 
 
-def _held_through_parts(nodes: Iterable[UOp]) -> set[UOp]:
-    """Another node can be built on a node's `src`, or on a BUFFER's `arg`, and that adds to no node's count."""
-    held: set[UOp] = set()
-    for node in nodes:
-        if node.src:
-            if getrefcount(node.src) > _UNSHARED:
-                held.update(node.src)
-        elif node.op is Op.BUFFER and getrefcount(node.arg) > _UNSHARED:
-            held.add(node)
-    return held
+def count_tensors(node: LazyNode) -> int:
+    """How many tensors outside a capture have this value."""
+    return sum(getattr(holder, "_own_node", None) is node and not holder._recorder for holder in _holders(node))
 
 
-def _count_of_unshared_part() -> int:
-    node = UOp(Op.GROUP, src=(UOp(Op.GROUP, arg=object()),))
-    return getrefcount(node.src)
+def tensors_built_on(nodes: Iterable[UOp], passes: Callable[[UOp], bool]) -> list[UOp]:
+    """The values of tensors that are these nodes, or are built on them through nodes that each pass the test."""
+    found = [node for node in nodes if isinstance(node, LazyNode)]
+    seen = set(found)
+    for node in found:  # which grows
+        for holder in _holders(node):
+            if isinstance(holder, LazyNode) and holder not in seen and passes(holder):
+                seen.add(holder)
+                found.append(holder)
+    return [node for node in found if count_tensors(node)]
 
 
-_UNSHARED = _count_of_unshared_part()
+def _holders(node: LazyNode) -> list[Any]:
+    return [reference() for reference in node.holders.copy().values()]

@@ -49,6 +49,11 @@ class Plan:
         self._schedule = schedule
         self._version = planner.version()
         self._graph: Graph | None = None
+        owners = {buffer: at for at, slot in schedule.inputs.items() for buffer in slot.buffers}
+        # The positions of each input whose buffer a result takes, and of that result.
+        self.in_place = {
+            (owners[buffer], at) for at, slot in schedule.results.items() for buffer in slot.buffers if buffer in owners
+        }
 
     @property
     def schedule(self) -> Schedule:

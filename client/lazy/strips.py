@@ -7,10 +7,9 @@ more parts. A long one is a slice of a larger tensor, whose margins save laying 
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from tgd.client.lazy.nodes import LazyNode, as_lazy
 from tgd.client.lazy.tracing import RECORDER
 from tgd.client.lazy.values import is_computed
 from tgd.compiler.ir.arguments import Lattice, Place
@@ -23,16 +22,8 @@ _FUSED_PARTS = 4  # more parts than this are copied into place one by one, so th
 _LONG = 16  # parts
 
 
-class _Join(NamedTuple):
-    axis: int
-    parts: int  # how many, where a part that is a join counts for its own
-
-
-_joins: weakref.WeakKeyDictionary[UOp, _Join] = weakref.WeakKeyDictionary()
-
-
-def note_join(result: UOp, parts: Sequence[UOp], axis: int) -> None:
-    _joins[result] = _Join(axis, sum(_count(part, axis) for part in parts))
+def note_join(result: LazyNode, parts: Sequence[UOp], axis: int) -> None:
+    result.joined = axis, sum(_count(part, axis) for part in parts)
 
 
 def as_strip(parts: Sequence[UOp], axis: int, shape: Shape) -> UOp | None:
@@ -48,15 +39,16 @@ def as_strip(parts: Sequence[UOp], axis: int, shape: Shape) -> UOp | None:
         strip, start = placed.pop(longest)
         return _extended(strip, int(start), placed, axis, shape, sum(counts) > _LONG)
     if is_plain and _is_appended_to_result(parts, axis, shape):
-        placed = [(p if is_computed(p) else UOp(Op.CONTIGUOUS, p.dtype, (p,)), start) for p, start in placed]
+        placed = [(p if is_computed(p) else LazyNode(Op.CONTIGUOUS, p.dtype, (p,)), start) for p, start in placed]
     elif (sum(counts) if is_plain else len(parts)) <= _FUSED_PARTS:
         return None
     return _filled(_empty(parts[0], shape, home), placed, axis)
 
 
 def _count(node: UOp, axis: int) -> int:
-    join = _joins.get(node)
-    return join.parts if join and join.axis == axis and not is_computed(node) else 1
+    """How many parts it stands for."""
+    joined_axis, parts = as_lazy(node).joined or (axis, 1)
+    return parts if joined_axis == axis and not is_computed(node) else 1
 
 
 def _is_appended_to_result(parts: Sequence[UOp], axis: int, shape: Shape) -> bool:
@@ -77,7 +69,7 @@ def _extended(strip: UOp, start: int, others: list[tuple[UOp, Size]], axis: int,
         shift = size // 4 if is_long else 0
         whole = _empty(strip, _with(shape, axis, size + 2 * shift), strip.device)
     whole = _filled(whole, [(part, at + shift) for part, at in others], axis)
-    return whole if whole.shape == shape else UOp(Op.SLICE, whole.dtype, (whole,), _lattice(shape, axis, shift))
+    return whole if whole.shape == shape else LazyNode(Op.SLICE, whole.dtype, (whole,), _lattice(shape, axis, shift))
 
 
 def _contents(whole: UOp, axis: int) -> list[tuple[UOp, Size]] | None:
@@ -90,12 +82,12 @@ def _contents(whole: UOp, axis: int) -> list[tuple[UOp, Size]] | None:
 
 
 def _empty(part: UOp, shape: Shape, home: Home) -> UOp:
-    return UOp(Op.EMPTY, part.dtype, (), Place(shape, home, object()))
+    return LazyNode(Op.EMPTY, part.dtype, (), Place(shape, home, object()))
 
 
 def _filled(whole: UOp, placed: Sequence[tuple[UOp, Size]], axis: int) -> UOp:
     for part, start in placed:
-        whole = UOp(Op.UPDATE, whole.dtype, (whole, part), _lattice(part.shape, axis, start))
+        whole = LazyNode(Op.UPDATE, whole.dtype, (whole, part), _lattice(part.shape, axis, start))
     return whole
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from tgd.client.cluster import Cluster, Device
 from tgd.client.cluster.connections.locks import Lock, unlocked
+from tgd.client.lazy.nodes import Hold, LazyNode, as_lazy
 from tgd.compiler.ir.arguments import Custom, Split, Stored
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import Shape, UOp
@@ -41,14 +42,14 @@ class GradientLeaf(Struct, frozen=True, eq=False):
 class History(Struct, frozen=True, eq=False):
     """How a value that now has a buffer was computed."""
 
-    node: UOp
+    past: Hold
     lineage: Lineage = Lineage.LIVE
 
 
 class DifferentiableForm(Struct, frozen=True, eq=False):
     """Makes, on demand, the same value in operations that have gradients. It gives None once it is too late."""
 
-    make: Callable[[], UOp | None]
+    make: Callable[[], Hold | None]
     lineage: Lineage = Lineage.NONE
 
 
@@ -60,10 +61,11 @@ class Copy(Struct, frozen=True, eq=False):
 
 
 DETACHED = Detached(Lineage.NONE)
+OVERWRITTEN = Detached(Lineage.NONE)
 
 
-def mark(node: UOp, note: Detached | GradientLeaf | DifferentiableForm | Copy) -> UOp:
-    return UOp(Op.MARK, node.dtype, (node,), note)
+def mark(node: UOp, note: Detached | GradientLeaf | DifferentiableForm | Copy) -> LazyNode:
+    return LazyNode(Op.MARK, node.dtype, (node,), note)
 
 
 def copied(node: UOp) -> UOp:
@@ -84,17 +86,21 @@ def detached(node: UOp) -> UOp:
 
 def stored(
     storage: object, shape: Shape, dtype: DType, device: Any, split: Split | None = None, is_result: bool = False
-) -> UOp:
+) -> LazyNode:
     """`storage` is a tuple with a Buffer for each device, or is Unsent."""
+    return LazyNode(Op.BUFFER, dtype, (), _stored(storage, shape, device, split, is_result))
+
+
+def _stored(storage: object, shape: Shape, device: Any, split: Split | None, is_result: bool) -> Stored:
     # A result may be in an old buffer. So it takes the number that a new one would have had.
     computed_at = next((device[0] if isinstance(device, tuple) else device)._pool.handles) if is_result else 0
-    return UOp(Op.BUFFER, dtype, (), Stored(shape, device, storage, split, computed_at))
+    return Stored(shape, device, storage, split, computed_at)
 
 
 def reshaped(node: UOp, shape: Shape) -> UOp:
     if node.op is Op.RESHAPE:
         node = node.src[0]
-    return node if node.shape == shape else UOp(Op.RESHAPE, node.dtype, (node,), shape)
+    return node if node.shape == shape else LazyNode(Op.RESHAPE, node.dtype, (node,), shape)
 
 
 def scalar(value: Number, dtype: DType) -> UOp:
@@ -108,8 +114,7 @@ def output(tensors: tuple[UOp, ...], custom: Custom, position: int) -> UOp:
     """One of the tensors, as a custom kernel leaves it."""
     if position not in custom.outputs:
         return tensors[position]
-    # Each gets a tuple of its own, since the sources in a shared one count as held.
-    return UOp(Op.CUSTOM, tensors[position].dtype, (*tensors,), custom._replace(position=position))
+    return LazyNode(Op.CUSTOM, tensors[position].dtype, tensors, custom._replace(position=position))
 
 
 def devices_of(node: UOp) -> tuple[Device, ...]:
@@ -138,7 +143,7 @@ def is_unsent(node: UOp) -> bool:
 def buffers_of(node: UOp) -> tuple[Buffer, ...]:
     """Those of a BUFFER node, by device."""
     if not isinstance(node.arg.storage, tuple):
-        send_unsent([node])
+        send_unsent([node := storage_of(as_lazy(node))])
     buffers: tuple[Buffer, ...] = node.arg.storage
     return buffers
 
@@ -154,7 +159,7 @@ def _send(node: UOp) -> None:
         sent = contents.send(devices_of(node), node.shape, node.arg.split)
         with cluster_lock(Cluster.of(devices_of(node)[0])):
             if is_unsent(node):  # or another thread has been faster, and may have updated its buffers in place
-                node.settle(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
+                as_lazy(node).settle(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
 
 
 def split_of(node: UOp) -> tuple[Split, Shape] | None:
@@ -164,12 +169,23 @@ def split_of(node: UOp) -> tuple[Split, Shape] | None:
 
 
 def settle(node: UOp, buffers: tuple[Buffer, ...], split: Split | None, keeps_past: bool) -> None:
-    value = stored(buffers, node.shape, node.dtype, node.device, split, is_result=True)
+    """Gives a node its result. With `keeps_past`, a gradient can still be taken through it."""
+    node = as_lazy(node)
+    result = _stored(buffers, node.shape, node.device, split, is_result=True)
     if keeps_past:
-        # Once the node has left the table of interned ones, building it again gives a twin.
+        # A node that is settled has left the table of equal expressions, so building it again gives a twin.
         op, src, arg = node.op, node.src, node.arg
-        node.settle(Op.MARK, (value,), DETACHED, Lineage.LIVE)
-        node.settle(Op.MARK, (value,), History(UOp(op, node.dtype, src, arg)), Lineage.LIVE)
+        node.settle(op, src, arg, node.lineage)
+        past = Hold(LazyNode(op, node.dtype, src, arg))
+        node.settle(Op.MARK, (LazyNode(Op.BUFFER, node.dtype, (), result),), History(past), Lineage.LIVE)
     else:
         lineage = Lineage.NONE if node.lineage is Lineage.LIVE else node.lineage  # only seen through a detach()
-        node.settle(Op.BUFFER, (), value.arg, lineage)
+        node.settle(Op.BUFFER, (), result, lineage)
+
+
+def hand_over(old: UOp, new: UOp) -> None:
+    """Notes that an update has taken a buffer that nothing held.
+
+    Another thread may have read the tensor just before it was assigned to. It then goes on with the new value.
+    """
+    as_lazy(old).settle(Op.MARK, (reshaped(storage_of(new), old.shape),), OVERWRITTEN, Lineage.NONE)

@@ -15,14 +15,14 @@ class Assignment:
         """Gives this tensor a new value. Whatever was made from the old one, slices included, keeps that."""
         if isinstance(value, TensorBase) and value.dtype is not self.dtype:
             raise TypeError(f"cannot assign {value!r} to {self!r}: cast it first")
-        self._assign(self._as_stored(value).expand(self.shape).uop)
+        self._assign(self._as_stored(value).expand(self.shape)._node)
         return self
 
     def replace(self: Self, value: Self) -> Self:
         """As `assign`, but the value may have another type or device."""
         if value.shape != self.shape:
             raise ValueError(f"cannot replace a tensor of shape {self.shape} with one of shape {value.shape}")
-        self._replace(value.clone().uop)
+        self._replace(value.clone()._node)
         return self
 
     def _in_place(self: Self, op: Op, other: Operand) -> Self:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, cast
 
+from tgd.client.lazy.holders import count_tensors, tensors_built_on
+from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import lock_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.lazy.values import (
@@ -19,7 +21,7 @@ from tgd.client.lazy.values import (
     is_unsent,
     output,
 )
-from tgd.client.tensor.base import TensorBase, live_values
+from tgd.client.tensor.base import TensorBase
 from tgd.client.tensor.derivatives import derivative
 from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Place
@@ -39,8 +41,8 @@ class Autograd:
 
         A target has `requires_grad`, or was made directly, from data or by a function such as `Tensor.ones`.
         """
-        with lock_of(self.uop):
-            order, nodes = _ancestry(self.uop), [target.uop for target in targets]
+        with lock_of(self._node):
+            order, nodes = _ancestry(self._node), [target._node for target in targets]
             for target in targets:
                 target._check_can_be_target(order)
             if len(set(nodes)) < len(set(map(id, targets))):
@@ -56,10 +58,10 @@ class Autograd:
 
     def _check_can_be_target(self: Self, order: list[UOp]) -> None:
         """Equal expressions are one node, and a computed one forgets its past, so only a leaf's uses are all known."""
-        node = self.uop
+        node = self._node
         if self._own()._requires_grad:
             return
-        is_shared = _is_result(node) and sum(value is node for value in live_values()) > 1
+        is_shared = _is_result(node) and count_tensors(node) > 1
         if is_shared or (_parents(node) and not isinstance(node.arg, Copy)) or node.lineage is not Lineage.NONE:
             raise ValueError(f"{self!r} is computed from others: go on from its .detach().requires_grad_() instead")
         forbid_in_capture("asks for the gradient of a tensor without requires_grad")
@@ -72,16 +74,16 @@ class Autograd:
 
         Unless `retain_graph`, values on the way then forget their past as soon as they are computed.
         """
-        with lock_of(self.uop):  # a node that was computed meanwhile would lose its place in the order
-            order = _ancestry(self.uop)
-            if not any(map(_is_watched, order)) and self.uop.lineage is Lineage.NONE:
+        with lock_of(self._node):  # a node that was computed meanwhile would lose its place in the order
+            order = _ancestry(self._node)
+            if not any(map(_is_watched, order)) and self._node.lineage is Lineage.NONE:
                 raise ValueError("backward() found no tensor with requires_grad=True behind this one")
             found = self._differentiate(order, _is_watched, gradient)
             if not retain_graph:
-                ours = toposort([*order, *(grad.uop for grad in found.values())], is_differentiable)
+                ours = toposort([*order, *(grad._node for grad in found.values())], is_differentiable)
                 # Another forward pass shares the nodes that it has in common with this one.
                 theirs = toposort(
-                    (node for node in live_values() if is_differentiable(node) and node not in ours), is_differentiable
+                    (node for node in tensors_built_on(ours, is_differentiable) if node not in ours), is_differentiable
                 )
                 for node in ours.keys() - theirs.keys():
                     _spend(node)
@@ -93,7 +95,7 @@ class Autograd:
         # Gradients that pile up unread would keep all of their batches alive.
         if not RECORDER.get() and (earlier := [leaf.grad for leaf, _ in leaves if leaf.grad is not None]):
             earlier[0].realize(*earlier[1:])
-        with lock_of(self.uop):  # other threads may be adding to the same gradients
+        with lock_of(self._node):  # other threads may be adding to the same gradients
             for leaf, grad in leaves:
                 leaf.grad = grad.detach() if leaf.grad is None else leaf.grad + grad.detach()
         return self
@@ -115,7 +117,9 @@ class Autograd:
                 wanted.add(node)
             elif not _parents(node):
                 _check_has_no_past(node)
-        pending = {self.uop: self.ones_like() if seed is None else seed.cast(self.dtype).to(self.device)}
+        pending: dict[UOp, Self] = {
+            self._node: self.ones_like() if seed is None else seed.cast(self.dtype).to(self.device)
+        }
         found = {}
         kernels = _kernel_outputs(order)
         for node in reversed(order):
@@ -173,13 +177,13 @@ def _parents(node: UOp) -> tuple[UOp, ...]:
         return (next(original for ref in node.arg.originals if (original := ref()) is not None),)
     if node.op is Op.MARK:
         past = (
-            node.arg.node
+            node.arg.past
             if isinstance(node.arg, History)
             else node.arg.make()
             if isinstance(node.arg, DifferentiableForm)
             else None
         )
-        return () if past is None else (past,)
+        return () if past is None else (past.node,)
     sources = node.src[1:] if node.op is Op.ASSIGN else () if node.op is Op.BITCAST else node.src
     return tuple(source for source in sources if source.dtype.is_float and source.device)
 
@@ -222,7 +226,9 @@ def _is_watched(node: UOp) -> bool:
 
 def _spend(node: UOp) -> None:
     if node.lineage is Lineage.LIVE and not _is_watched(node):
-        node.settle(node.op, node.src, Detached(Lineage.SPENT) if node.op is Op.MARK else node.arg, Lineage.SPENT)
+        as_lazy(node).settle(
+            node.op, node.src, Detached(Lineage.SPENT) if node.op is Op.MARK else node.arg, Lineage.SPENT
+        )
 
 
 def _check_has_no_past(node: UOp) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeAlias, cast
 
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
+from tgd.client.lazy.nodes import LazyNode, as_ir, as_lazy
 from tgd.client.lazy.replicas import rescued
 from tgd.client.lazy.tracing import RECORDER, Tracer, size_as
 from tgd.client.lazy.values import DETACHED, GradientLeaf, detached, devices_of, is_unsent, mark, stored
@@ -28,21 +29,15 @@ Axes: TypeAlias = int | Sequence[int] | None
 UNREAD: Any = object()  # a stand-in's gradient, until the captured function reads or sets it
 
 _UNNAMED = frozenset({Op.BUFFER, Op.RESHAPE, Op.MARK})  # they take no memory and no kernel of their own
-_live: set[weakref.ref[TensorBase]] = set()
-
-
-def live_values() -> Iterator[UOp]:
-    """The value of each tensor that exists outside a capture."""
-    return (tensor._uop for ref in list(_live) if (tensor := ref()) is not None)
 
 
 class TensorBase(metaclass=WithTraining):
-    __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_recorder", "_requires_grad", "_uop")
+    __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_own_node", "_recorder", "_requires_grad")
 
     training: ClassVar[bool] = cast(bool, property(lambda _: is_training()))
     train = staticmethod(train)
 
-    _uop: UOp
+    _own_node: LazyNode  # which the tensor holds. Operations read `_node`, so that a capture sees them
     _grad: Self | None
     _requires_grad: bool | None
     _recorder: Tracer | None  # of the capture that it was made in
@@ -59,36 +54,35 @@ class TensorBase(metaclass=WithTraining):
         """`data` is a number, nested lists, an array, anything with DLPack, a bound Variable, a UOp or a Tensor."""
         kind = None if dtype is None else as_dtype(dtype)
         if isinstance(data, TensorBase):
-            data = data.detach().uop
+            data = data.detach()._node
         if not isinstance(data, UOp):
             home = pick_device(device)
-            node = placed(upload(as_array(data, kind), kind, home[0] if isinstance(home, tuple) else home), home)
+            node: UOp = placed(upload(as_array(data, kind), kind, home[0] if isinstance(home, tuple) else home), home)
         elif data.dtype is INDEX:
             size = size_as(tidy(data), kind or dtypes.int32)
             node = UOp(Op.FILL, size.dtype, (size,), Place((), pick_device(device)))
         elif data.device is None:
             raise TypeError(f"{data!r} is a part of a kernel, not a tensor's value")
         else:
-            node = data.cast(kind or data.dtype)
+            node = as_lazy(data).cast(kind or data.dtype)
             node = node if device is None else placed(node, pick_device(device))
-        if not node.origin and node.op not in _UNNAMED:
+        if not (node := as_lazy(node)).origin and node.op not in _UNNAMED:
             node.origin = user_line()
         self._start(node)
         if requires_grad is not None:
             self.requires_grad = requires_grad
 
-    def _start(self, node: UOp) -> None:
-        self._uop, self._listeners = node, ()
+    def _start(self, node: LazyNode) -> None:
+        node.hold(self)
+        self._own_node, self._listeners = node, ()
         self._grad = self._requires_grad = self._assigned_at = None
         self._recorder = recorder = RECORDER.get()
         if recorder:
             recorder.adopt(self)
-        else:
-            _live.add(weakref.ref(self, _live.discard))
 
     @classmethod
     def _wrap(cls, node: UOp) -> Self:
-        if not node.origin and node.op not in _UNNAMED:
+        if not (node := as_lazy(node)).origin and node.op not in _UNNAMED:
             node.origin = user_line(1)
         tensor = object.__new__(cls)
         tensor._start(node)
@@ -102,8 +96,8 @@ class TensorBase(metaclass=WithTraining):
         return tensor
 
     def _apply(self, op: Op, arg: Any = None, *others: UOp) -> Self:
-        node = self.uop
-        return self._wrap(UOp(op, node.dtype, (node, *others), arg))
+        node = self._node
+        return self._wrap(LazyNode(op, node.dtype, (node, *others), arg))
 
     def _own(self) -> Self:
         """Where this tensor's state is. A capture works on stand-ins, and leaves the real tensors untouched."""
@@ -119,15 +113,20 @@ class TensorBase(metaclass=WithTraining):
 
     def _leave_capture(self) -> None:
         self._recorder = None
-        _live.add(weakref.ref(self, _live.discard))
 
     def _become(self, node: UOp) -> None:
         own = self._own()
-        own._uop = mark(node, GradientLeaf(weakref.ref(own))) if own._requires_grad else node
+        own._set_node(mark(node, GradientLeaf(weakref.ref(own))) if own._requires_grad else as_lazy(node))
         if own._listeners:
             listeners, own._listeners = own._listeners, ()
             for listener in filter(None, [listener() for listener in listeners]):
                 listener()
+
+    def _set_node(self, node: LazyNode) -> None:
+        node.hold(self)
+        old, self._own_node = self._own_node, node
+        if old is not node:
+            old.release(self)
 
     def _tell_of_change(self, method: Callable[[], None]) -> None:
         """Has it called once, at the next change of this tensor, if its object is still there."""
@@ -135,24 +134,28 @@ class TensorBase(metaclass=WithTraining):
         self._listeners = (*others, weakref.WeakMethod(method))
 
     @property
+    def _node(self) -> LazyNode:
+        return self._own()._own_node
+
+    @property
     def uop(self) -> UOp:
-        """The value, as a node of the IR. Reading it computes nothing."""
-        return self._own()._uop
+        """The value as it is now, as an immutable graph of the IR. Reading it copies the graph and computes nothing."""
+        return as_ir([self._node])[0]
 
     @property
     def shape(self) -> Shape:
         """The size of each axis, as a tuple. A size that is set by a `Variable` is a `UOp`."""
-        return self._own()._uop.shape
+        return self._own()._own_node.shape
 
     @property
     def dtype(self) -> DType:
         """The type of the elements, one of `tgd.dtypes`."""
-        return self._own()._uop.dtype
+        return self._own()._own_node.dtype
 
     @property
     def device(self) -> Any:
         """A Device, or a tuple of them for a tensor that is sharded."""
-        return self._own()._uop.device
+        return self._own()._own_node.device
 
     @property
     def ndim(self) -> int:
@@ -185,7 +188,7 @@ class TensorBase(metaclass=WithTraining):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        node, layout = self._uop, ""
+        node, layout = self._own_node, ""
         if isinstance(node.device, tuple):
             split = split_of_value(node)
             layout = f", split along axis {split.axis}" if split else ", replicated"
@@ -195,16 +198,16 @@ class TensorBase(metaclass=WithTraining):
     def requires_grad(self) -> bool | None:
         """True if gradients reach it, False if it is frozen, and None if that is left to an optimizer."""
         own = self._own()
-        return True if own._uop.lineage is Lineage.LIVE else own._requires_grad
+        return True if own._own_node.lineage is Lineage.LIVE else own._requires_grad
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool | None) -> None:
         own = self._own()
         if wanted and not own.dtype.is_float:
             raise TypeError(f"only floats have gradients, and this tensor is {own.dtype}")
-        if not (wanted and own._uop.lineage is Lineage.LIVE):
+        if not (wanted and own._own_node.lineage is Lineage.LIVE):
             own._requires_grad = wanted
-            own._become(own._uop if wanted else own.detach()._uop)
+            own._become(own._own_node if wanted else own.detach()._own_node)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets `requires_grad`, and returns this tensor."""
@@ -227,7 +230,7 @@ class TensorBase(metaclass=WithTraining):
 
     def detach(self) -> Self:
         """The same value, which no gradient passes through."""
-        node = self.uop
+        node = self._node
         if node.dtype.is_float and not RECORDER.get():
             return self._wrap(detached(node))
         # In a capture, only a tensor with `requires_grad` has a gradient. So equal work can stay one node.
@@ -282,4 +285,5 @@ def placed(node: UOp, device: Device | tuple[Device, ...], split: Split | None =
 
 def split_of_value(node: UOp) -> Split | None:
     """How it is split over its devices, or will be once it is computed."""
+    [node] = as_ir([node])
     return distribute(list(toposort([node])), [node])[node].split

@@ -45,7 +45,7 @@ _FLAT = ("floor", "ceil", "trunc", "rint", "sign")
 
 
 def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
-    op, arg = y.uop.op, y.uop.arg
+    op, arg = y._node.op, y._node.arg
     x = sources[which]
     match op:
         case Op.ADD | Op.CONTIGUOUS | Op.EXPAND | Op.ASSIGN | Op.COPY | Op.SHARD:
@@ -91,7 +91,7 @@ def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
         case Op.GATHER:
             return x.zeros_like()._scatter(arg, sources[1], g, Op.ADD)
         case Op.UPDATE:
-            return g._apply(Op.SLICE, arg) if which else g._apply(Op.UPDATE, arg, sources[1].zeros_like().uop)
+            return g._apply(Op.SLICE, arg) if which else g._apply(Op.UPDATE, arg, sources[1].zeros_like()._node)
         case Op.SCATTER:
             return _of_scatter(g, y, sources, which)
         case Op.FOLD:
@@ -110,8 +110,8 @@ def _partial(name: str, y: Value, a: Value, b: Value, which: int) -> Value:
 
 
 def _adjoint_of_lattice(g: Value, y: Value, x: Value) -> Value:
-    lattice = y.uop.arg._replace(sizes=x.shape)
-    if y.uop.op is Op.SLICE:
+    lattice = y._node.arg._replace(sizes=x.shape)
+    if y._node.op is Op.SLICE:
         return g._apply(Op.PAD, lattice)
     # Negative padding has cropped some elements. They need a place to be sliced from.
     margins = []
@@ -133,7 +133,7 @@ def _share_of_product(x: Value, zeros: Value, rest: Value) -> Value:
 
 
 def _of_fold(g: Value, y: Value, x: Value) -> Value:
-    op, axes, _ = y.uop.arg
+    op, axes, _ = y._node.arg
     if op is Op.ADD:
         return g.expand(x.shape)
     if op is Op.MUL:
@@ -143,10 +143,10 @@ def _of_fold(g: Value, y: Value, x: Value) -> Value:
 
 
 def _of_scatter(g: Value, y: Value, sources: list[Value], which: int) -> Value:
-    (axis, op), (old, index, new) = y.uop.arg, sources
+    (axis, op), (old, index, new) = y._node.arg, sources
 
     def at_source(x: Value) -> Value:
-        return x._apply(Op.GATHER, axis, index.uop) if which else x
+        return x._apply(Op.GATHER, axis, index._node) if which else x
 
     if op is None and not which:
         return g._scatter(axis, index, new.zeros_like(), None)
@@ -156,6 +156,6 @@ def _of_scatter(g: Value, y: Value, sources: list[Value], which: int) -> Value:
         zeros = old.eq(0).int()._scatter(axis, index, new.eq(0).int(), Op.ADD)
         rest = old.eq(0).where(1, old)._scatter(axis, index, new.eq(0).where(1, new), Op.MUL)
         return at_source(g) * _share_of_product(sources[which], at_source(zeros), at_source(rest))
-    is_chosen = new.eq(y._apply(Op.GATHER, axis, index.uop))
+    is_chosen = new.eq(y._apply(Op.GATHER, axis, index._node))
     ties = old.eq(y).cast(g.dtype)._scatter(axis, index, is_chosen.cast(g.dtype), Op.ADD)
     return (is_chosen if which else old.eq(y)).where(at_source(g / ties), 0)

@@ -93,7 +93,7 @@ class Exchange:
         return twin
 
     def __getstate__(self: Self) -> dict[str, Any]:
-        array, split = self.numpy(), split_of_value(self.uop)
+        array, split = self.numpy(), split_of_value(self._node)
         return {
             "version": _PICKLE_VERSION,
             "array": array,
@@ -113,7 +113,7 @@ class Exchange:
             tensor = tensor.shard(devices, axis, sizes if devices == home else None)
         else:
             tensor = self._from_data(state["array"], home)
-        self._start(tensor.uop)
+        self._start(tensor._node)
         self.requires_grad, self._grad = state["requires_grad"], state["grad"]
         for name, value in state["attributes"].items():
             setattr(self, name, value)

@@ -8,13 +8,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    from tgd.client.lazy.nodes import LazyNode
     from tgd.client.tensor import Tensor
-    from tgd.compiler.ir.uop import UOp
 
     # A type checker lets `self` be more than the mixin itself only if its type is a protocol.
     class AnyTensor(Tensor, Protocol):  # type: ignore[misc]
         @property
-        def uop(self) -> UOp: ...
+        def _node(self) -> LazyNode: ...
         def __len__(self) -> int: ...
 
 

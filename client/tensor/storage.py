@@ -12,12 +12,13 @@ import numpy.typing as npt
 from tgd.client.cluster import Cluster, Device
 from tgd.client.lazy import realize as lazy
 from tgd.client.lazy.arrays import download
-from tgd.client.lazy.holders import is_sole_owner
+from tgd.client.lazy.holders import has_one_holder
+from tgd.client.lazy.nodes import Hold, LazyNode, as_lazy
 from tgd.client.lazy.replicas import survivor_of
 from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
 from tgd.client.lazy.values import buffers_of, copied, devices_of, is_computed, reshaped, split_of, stored
 from tgd.client.tensor.arguments import as_shape
-from tgd.client.tensor.base import Devices, live_values, pick_device, placed
+from tgd.client.tensor.base import Devices, pick_device, placed
 from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Split
 from tgd.compiler.ir.ops import OVERWRITES, Op
@@ -47,35 +48,37 @@ class Storage:
             for tensor in tensors:
                 # It only has the value stored. A parameter has to stay the node that its gradient will reach.
                 if not (
-                    is_computed(tensor.uop) or tensor._own()._requires_grad or tensor._own()._assigned_at is not None
+                    is_computed(tensor._node) or tensor._own()._requires_grad or tensor._own()._assigned_at is not None
                 ):
-                    tensor._become(tensor.contiguous().uop)
+                    tensor._become(tensor.contiguous()._node)
         else:
             self._realize(others, is_read=False)
         return self
 
-    def _realize(self: Self, others: tuple[Tensor, ...], is_read: bool) -> UOp:
+    def _realize(self: Self, others: tuple[Tensor, ...], is_read: bool) -> Hold:
         """Returns this one's computed value, since another thread may give the tensor a new one at any time."""
         Storage._realizations += 1
         tensors: tuple[Tensor, ...] = self, *others
-        lazy.realize(nodes := [tensor._real()._uop for tensor in tensors], live_values, is_read)
+        nodes = [tensor._real()._own_node for tensor in tensors]
+        value = Hold(nodes[0])
+        lazy.realize(nodes, is_read)
         for tensor, node in zip(tensors, nodes):
             tensor._assigned_at = None
             buffers_of(storage_of(node))
-        return nodes[0]
+        return value
 
     def schedule(self: Self, *others: Tensor) -> list[ExecItem]:
         """The items that `realize` would run. If `Cluster.run` is given them, the tensors take their results."""
         forbid_in_capture("asks for a schedule")
-        return lazy.schedule([self.uop, *(tensor.uop for tensor in others)], live_values)
+        return lazy.schedule([self._node, *(tensor._node for tensor in others)])
 
     def contiguous(self: Self) -> Self:
         """The same value, stored in a buffer of its own rather than fused into what uses it."""
-        return self.clone() if is_computed(self.uop) else self._apply(Op.CONTIGUOUS)
+        return self.clone() if is_computed(self._node) else self._apply(Op.CONTIGUOUS)
 
     def clone(self: Self) -> Self:
         """The same value. Tensors are values, so nothing is copied until one of the two is changed."""
-        return self._wrap(self.uop if RECORDER.get() else copied(self.uop))
+        return self._wrap(self._node if RECORDER.get() else copied(self._node))
 
     def to(self: Self, device: Devices | None) -> Self:
         """The same value on another device. Between hosts it goes from daemon to daemon.
@@ -84,7 +87,7 @@ class Storage:
         A sharded tensor is gathered. Given several devices that it is not yet on, a tensor is replicated.
         """
         home = pick_device(device)
-        return self if home == self.device else self._wrap(placed(self.uop, home))
+        return self if home == self.device else self._wrap(placed(self._node, home))
 
     def to_(self: Self, device: Devices | None) -> Self:
         """Moves this tensor itself, and its gradient."""
@@ -103,14 +106,14 @@ class Storage:
         if axis is None:
             if sizes is not None:
                 raise ValueError("sizes need an axis to split along")
-            return self._wrap(placed(self.uop, group))
+            return self._wrap(placed(self._node, group))
         if not self.ndim:
             raise IndexError("a tensor with no axes cannot be split")
         total = self._static_size(axis := self._axis(axis), "shard")
         parts = even_sizes(total, len(group)) if sizes is None else tuple(map(operator.index, sizes))
         if len(parts) != len(group) or sum(parts) != total or min(parts) < 0:
             raise ValueError(f"sizes {parts} do not split an axis of {total} over {len(group)} devices")
-        return self._wrap(placed(self.uop, group, Split(axis, parts)))
+        return self._wrap(placed(self._node, group, Split(axis, parts)))
 
     def shard_(
         self: Self, devices: Sequence[Device], axis: int | None = None, sizes: Sequence[int] | None = None
@@ -122,27 +125,28 @@ class Storage:
         """This tensor, laid out as another of its shape is. That one is computed, to see how it comes out."""
         if not isinstance(other.device, tuple):
             return self.to(other.device)
-        if (layout := split_of(other.realize().uop)) is None:
+        if (layout := split_of(other.realize()._node)) is None:
             return self.shard(other.device)
-        return self._wrap(reshaped(placed(reshaped(self.uop, layout[1]), other.device, layout[0]), self.shape))
+        return self._wrap(reshaped(placed(reshaped(self._node, layout[1]), other.device, layout[0]), self.shape))
 
     def _move(self: Self, move: Callable[[Self], Self]) -> Self:
         if self.grad is not None:
             self.grad._move(move)
-        node = self.uop
-        self._become(move(self._wrap(node.src[0] if self._own()._requires_grad else node)).uop)
+        node = self._node
+        self._become(move(self._wrap(node.src[0] if self._own()._requires_grad else node))._node)
         return self
 
     def _replace(self: Self, node: UOp) -> None:
         """Gives the tensor a new version, which was made from `self._current()`."""
         own = self._own()
+        node = as_lazy(node)
         node.origin = node.origin or user_line()
         own._become(node)
         own._assigned_at = Storage._realizations
 
     def _update(self: Self, node: UOp) -> None:
         """As `_replace`, but the tensor stays where it is, also if a sharded value went into the new version."""
-        self._replace(self._wrap(node).to(self.device).uop)
+        self._replace(self._wrap(node).to(self.device)._node)
 
     def _current(self: Self) -> UOp:
         """The version that an assignment starts from."""
@@ -151,22 +155,22 @@ class Storage:
         if own._assigned_at not in (None, Storage._realizations) and not RECORDER.get():
             own._realize((), is_read=False)
             Storage._realizations -= 1
-        return own._uop
+        return own._own_node
 
     def _assign(self: Self, value: UOp) -> None:
         old = self._current()
         if self._own()._requires_grad is False:
-            value = self._wrap(value).detach().uop
+            value = self._wrap(value).detach()._node
         if isinstance(old.device, tuple):  # the old value lends its memory, and its layout
             self._replace(
                 UOp(
                     Op.ASSIGN,
                     old.dtype,
-                    (old, self._wrap(value).to(self.device).uop if isinstance(value.device, tuple) else value),
+                    (old, self._wrap(value).to(self.device)._node if isinstance(value.device, tuple) else value),
                 )
             )
             return
-        assigned = UOp(Op.ASSIGN, old.dtype, (old, value))
+        assigned = LazyNode(Op.ASSIGN, old.dtype, (old, value))
         self._update(assigned if storage_of(old).op in (Op.BUFFER, *OVERWRITES) else value)
 
     @property
@@ -180,12 +184,12 @@ class Storage:
             raise ValueError("a sharded tensor has no single buffer: gather it with .to(device)")
         self._realize((), is_read=False)
         self._make_private()
-        return buffers_of(storage_of(self._uop))[0]
+        return buffers_of(storage_of(self._own_node))[0]
 
     def _make_private(self: Self) -> None:
         """Sees to it that nothing else can see this computed tensor's memory."""
-        if not is_sole_owner(self):
-            node, devices = storage_of(self._uop), devices_of(self._uop)
+        if not has_one_holder(self._own_node):
+            node, devices = storage_of(self._own_node), devices_of(self._own_node)
             copies = tuple(device.alloc(source.size) for device, source in zip(devices, buffers_of(node)))
             Cluster.of(devices[0]).run(map(ExecItem.copy, copies, buffers_of(node)))
             self._become(reshaped(stored(copies, node.shape, node.dtype, node.device, node.arg.split), self.shape))
@@ -202,12 +206,12 @@ class Storage:
         """The value, copied into a new NumPy array. It waits for the value to be computed."""
         forbid_in_capture("reads a tensor's value")
         try:
-            node = self._realize((), is_read=True)
+            value = self._realize((), is_read=True)
         except Error:
-            if (survivor := survivor_of(self._uop)) is None:
+            if (survivor := survivor_of(self._own_node)) is None:
                 raise
             return self.to(survivor).numpy()
-        return download(node)
+        return download(value.node)
 
     def tolist(self: Self) -> Any:
         """The value as nested Python lists, or as a number if the tensor has no axes. It waits for the value."""

@@ -96,7 +96,8 @@ class UOp(Node):
                 left, right = left.cast(dtypes.int64), right.cast(dtypes.int64)  # an index has no bounds for these
         if op is Op.DIV and not left.dtype.is_float and (left.ranges or right.ranges or left.dtype is not INDEX):
             left, right = left.cast(dtypes.float32), right.cast(dtypes.float32)
-        return UOp(op, dtypes.bool if op in COMPARISONS else left.dtype, (left, right))
+        kind = type(right if left.device is None else left)  # a tensor's nodes are of a subclass
+        return kind(op, dtypes.bool if op in COMPARISONS else left.dtype, (left, right))
 
     __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, True)
     __sub__, __rsub__ = _binary(Op.SUB), _binary(Op.SUB, True)
@@ -144,7 +145,7 @@ class UOp(Node):
     def cast(self, dtype: DTypeLike) -> UOp:
         if dtype is self.dtype or (kind := as_dtype(dtype)) is self.dtype:
             return self
-        return UOp(Op.CAST, kind, (self,))
+        return type(self)(Op.CAST, kind, (self,))
 
     def bitcast(self, dtype: DTypeLike) -> UOp:
         return self if (kind := as_dtype(dtype)) is self.dtype else UOp(Op.BITCAST, kind, (self,))

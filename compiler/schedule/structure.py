@@ -98,7 +98,7 @@ def flatten(roots: Sequence[UOp]) -> FlatGraph:
         sources = tuple([position(source) for source in node.src])
         positions[node] = len(entries)
         entries.append((op, node.dtype, arg, sources))
-        origins.append(node.origin)
+        origins.append(getattr(node, "origin", ""))  # a tensor's node knows the user's line
     return FlatGraph(tuple(entries), positions, arguments, origins)
 
 

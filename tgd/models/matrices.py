@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from tgd.client.lazy.nodes import Hold
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Home
-from tgd.compiler.ir.uop import Shape, UOp
+from tgd.compiler.ir.uop import Shape
 from tgd.compiler.kernel.matmuls import FEW_ROWS, LEAST_TERMS, library_types
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.sizes import capacity
@@ -38,7 +39,7 @@ class Packed(Repacked):
         self.shape: Shape = *self.codes.shape[:-2], self.codes.shape[-2] * BLOCK
         self._code_type = self.codes.dtype
         self._panels: Panels | None = None
-        self._views: list[tuple[Tensor, UOp]] = []
+        self._views: list[tuple[Tensor, Hold]] = []
 
     @property
     def panels(self) -> Panels | None:
@@ -68,13 +69,13 @@ class Packed(Repacked):
         self._views, self._code_type = [], self.codes.dtype
         self._panels = Panels.of(self.scales, self.codes, target.lanes)
         views = zip((self.scales, self.codes), self._parts())
-        self._views = [(tensor.replace(view), view.uop) for tensor, view in views]
+        self._views = [(tensor.replace(view), Hold(view._node)) for tensor, view in views]
         self._check_views()
 
     def _check_views(self) -> None:
         """A function that was captured with the panels is captured again once they are gone."""
         for tensor, view in self._views:
-            if tensor.requires_grad or storage_of(tensor.uop) is not storage_of(view):
+            if tensor.requires_grad or storage_of(tensor._node) is not storage_of(view.node):
                 self._panels, self._views = None, []
                 return
             tensor._tell_of_change(self._check_views)

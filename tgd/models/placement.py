@@ -19,8 +19,8 @@ from tgd.runtime.memory_pool import block_size
 
 
 def bytes_by_device(tensor: Tensor) -> dict[Device, int]:
-    devices, total = devices_of(tensor.uop), int(tensor.nbytes())
-    sizes = layout[0].sizes if (layout := split_of(tensor.uop)) else None
+    devices, total = devices_of(tensor._node), int(tensor.nbytes())
+    sizes = layout[0].sizes if (layout := split_of(tensor._node)) else None
     return {device: total * sizes[at] // max(sum(sizes), 1) if sizes else total for at, device in enumerate(devices)}
 
 

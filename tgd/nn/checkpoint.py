@@ -31,7 +31,7 @@ def save_checkpoint(
 def load_checkpoint(path: str | os.PathLike[str], model: object, optimizer: Optimizer | None = None) -> int:
     """Restores what `save_checkpoint` wrote, and returns its `step`. Each tensor stays on the devices that it is on."""
     target = _everything(model, optimizer)
-    device = next((devices_of(tensor.uop)[0] for tensor in get_parameters(target)), None)
+    device = next((devices_of(tensor._node)[0] for tensor in get_parameters(target)), None)
     tensors, metadata = files.load(path, device), files.read_metadata(path)
     if (version := metadata.get("tgd_checkpoint")) != _VERSION:
         reason = "not a checkpoint: open it with tgd.load" if version is None else f"of version {version}: upgrade tgd"

@@ -62,7 +62,7 @@ class Optimizer(ABC):
         graded = [(number, param, grad) for number, param in enumerate(self.params) if (grad := param.grad) is not None]
         if not graded:
             raise ValueError("no parameter has a gradient: call backward() before step()")
-        with lock_of(self.params[0].uop):  # no checkpoint is to hold half of a step
+        with lock_of(self.params[0]._node):  # no checkpoint is to hold half of a step
             self._advance()
             rate = self._lr.detach().reshape().cast(_state_type(self._lr))
             for number, param, grad in graded:
@@ -107,7 +107,7 @@ class Optimizer(ABC):
         return self._per_param[-1]
 
     def _laid_out(self, state: Tensor, param: Tensor) -> Tensor:
-        if self.shard_state and isinstance(param.device, tuple) and param.ndim and not split_of(param.realize().uop):
+        if self.shard_state and isinstance(param.device, tuple) and param.ndim and not split_of(param.realize()._node):
             return state.shard(param.device, param.shape.index(max(map(int, param.shape))))
         return state.shard_like(param)
 

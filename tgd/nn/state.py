@@ -97,14 +97,14 @@ def load_state_dict(
     values = {}
     for name in found.values():
         target, value = targets[name], state_dict[name]
-        value = value.detach() if isinstance(value, Tensor) else Tensor(value, devices_of(target.uop)[0])
+        value = value.detach() if isinstance(value, Tensor) else Tensor(value, devices_of(target._node)[0])
         if value.shape != target.shape and not value.numel() == target.numel() == 1:
             raise ValueError(f"{name} has the shape {value.shape} in the state dict, and {target.shape} in the model")
         if target.requires_grad and not value.dtype.is_float:
             raise TypeError(f"{name} is {value.dtype} in the state dict, and the model wants its gradient")
         values[name] = value.reshape(target.shape).shard_like(target)
     added = {
-        (prefix, name): Tensor(value, devices_of(next(iter(targets.values())).uop)[0], requires_grad=False)
+        (prefix, name): Tensor(value, devices_of(next(iter(targets.values()))._node)[0], requires_grad=False)
         for prefix in extras
         for name, value in state_dict.items()
         if name.startswith(prefix) and name not in targets

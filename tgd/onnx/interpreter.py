@@ -59,7 +59,7 @@ def _apply(node: Node, values: Mapping[str, Value], home: Home) -> Sequence[Valu
 
 
 def _wants_gradient(value: Value) -> bool:
-    return isinstance(value, Tensor) and value.uop.lineage is Lineage.LIVE
+    return isinstance(value, Tensor) and value._node.lineage is Lineage.LIVE
 
 
 def _with_no_gradient(result: Value, node: Node, home: Home) -> Value:
@@ -71,7 +71,7 @@ def _with_no_gradient(result: Value, node: Node, home: Home) -> Value:
 
     if result is None or isinstance(result, list) or not dtype_of(result).is_float:
         return result
-    return Tensor(mark(on_device(result, home).uop, DifferentiableForm(refuse, Lineage.LIVE)))
+    return Tensor(mark(on_device(result, home)._node, DifferentiableForm(refuse, Lineage.LIVE)))
 
 
 def _subgraph(graph: Graph, around: Mapping[str, Value], home: Home, *inputs: Value) -> list[Value]:

@@ -14,11 +14,12 @@ import onnx.inliner
 
 from tgd.client.cluster import Device
 from tgd.client.jit import Sealed, jit
+from tgd.client.lazy.nodes import Hold
 from tgd.client.lazy.values import DifferentiableForm, mark
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
 from tgd.compiler.ir.ops import Lineage
-from tgd.compiler.ir.uop import UOp, toposort
+from tgd.compiler.ir.uop import toposort
 from tgd.onnx import placement
 from tgd.onnx.files import Source
 from tgd.onnx.graph import Graph, Node, Reader, read_opset
@@ -115,7 +116,7 @@ class Model:
             if clash := disagreement(values, self.inputs):
                 raise ValueError(f"the inputs disagree: {clash}. That fails at {error}") from error
             raise
-        lineage = max((x.uop.lineage for x in values.values() if isinstance(x, Tensor)), default=Lineage.NONE)
+        lineage = max((x._node.lineage for x in values.values() if isinstance(x, Tensor)), default=Lineage.NONE)
         return results if lineage is Lineage.NONE else self._with_gradients(results, values, lineage)
 
     def _with_gradients(
@@ -124,18 +125,20 @@ class Model:
         """A replay keeps nothing for a backward pass, so one that comes builds the graph again, as lazy operations."""
         forward = self._forward
         # As they are now: the caller may change its tensors and arrays before then.
-        inputs = {name: x.uop if isinstance(x, Tensor) else x.copy() for name, x in values.items()}
+        inputs = {name: Hold(x._node) if isinstance(x, Tensor) else x.copy() for name, x in values.items()}
 
         @functools.cache
-        def again() -> dict[str, UOp]:
-            known = {name: x for name, x in inputs.items() if not isinstance(x, UOp) and name in forward.read_inputs}
-            rest = {name: Tensor(x) if isinstance(x, UOp) else x for name, x in inputs.items() if name not in known}
+        def again() -> dict[str, Hold]:
+            known = {name: x for name, x in inputs.items() if not isinstance(x, Hold) and name in forward.read_inputs}
+            rest = {
+                name: Tensor(x.node) if isinstance(x, Hold) else x for name, x in inputs.items() if name not in known
+            }
             tensors = {name: forward.place(name, x) for name, x in rest.items()}
-            return {name: result.uop for name, result in forward.evaluate(tensors, known).items()}
+            return {name: Hold(result._node) for name, result in forward.evaluate(tensors, known).items()}
 
         def marked(name: str, result: Tensor) -> Tensor:
             return (
-                Tensor(mark(result.uop, DifferentiableForm(lambda: again()[name], lineage)))
+                Tensor(mark(result._node, DifferentiableForm(lambda: again()[name], lineage)))
                 if result.dtype.is_float
                 else result
             )
@@ -205,7 +208,7 @@ class _Forward(Sealed):
             return self.evaluate({name: tensor.detach() for name, tensor in tensors.items()}, arrays)
         except NotKnown as lack:
             below = toposort([lack.node])
-            sources = {name: tensor for name, tensor in tensors.items() if tensor.uop in below}
+            sources = {name: tensor for name, tensor in tensors.items() if tensor._node in below}
             if sources and all(tensor.ndim <= 1 and tensor.numel() <= _SHAPE_SIZED for tensor in sources.values()):
                 self.read_inputs |= sources.keys()
             else:

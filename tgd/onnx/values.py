@@ -43,7 +43,7 @@ class NotKnown(CaptureError):
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__("a shape or a branch of this ONNX model depends on its data, which a replay cannot follow")
-        self.node = tensor.uop
+        self.node = tensor._node
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class Weight:
 
     def on(self, home: Home) -> UOp:
         if home not in self._nodes:
-            self._nodes[home] = stored(_Unsent(self.read), self.shape, self.dtype, home)
+            self._nodes[home] = stored(_Unsent(self.read), self.shape, self.dtype, home).make_read_only()
         return self._nodes[home]
 
 
@@ -114,7 +114,7 @@ def on_client(value: Value) -> Array:
     if isinstance(value, Tensor):
         if not RECORDER.get():
             return value.numpy()
-        if not is_constant(node := value.uop):
+        if not is_constant(node := value._node):
             raise NotKnown(value)
         return contextvars.Context().run(lambda: Tensor(node).numpy())  # outside the capture
     return value.read() if isinstance(value, Weight) else np.asarray(value)

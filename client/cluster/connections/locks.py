@@ -51,7 +51,7 @@ class Lock:
                     jobs = list(request.args)
                 finally:
                     _attempt.is_open = False
-            jobs.pop()()  # no name keeps the job, whose values would count as held by someone
+            jobs.pop()()
 
 
 def unlocked(job: Callable[[], object]) -> None:

@@ -25,7 +25,7 @@ class Arithmetic:
     def _operand(self: Self, value: Operand, dtype: DType | None = None) -> UOp | Number:
         """A tensor's node, a size that varies, or a Python number."""
         if isinstance(value, TensorBase):
-            return value.uop
+            return value._node
         if isinstance(value, float | int | np.generic):
             number = value.item() if isinstance(value, np.generic) else value
             if isinstance(number, float | int):
@@ -33,7 +33,7 @@ class Arithmetic:
         if isinstance(value, UOp):
             return tidy(value) if value.dtype is INDEX else value
         if isinstance(value, list | tuple | np.ndarray):
-            return self._from_data(value, self.device, dtype).uop
+            return self._from_data(value, self.device, dtype)._node
         raise TypeError(f"a tensor cannot be combined with {type(value).__name__}")
 
     def _as_tensor(self: Self, value: Operand, dtype: DType) -> Self:
@@ -47,7 +47,8 @@ class Arithmetic:
         return self._as_tensor(value, self.dtype)
 
     def _binary(self: Self, op: Op, other: Operand, is_reflected: bool = False) -> Self:
-        mine, theirs = self.uop, self._operand(other)
+        mine: UOp = self._node
+        theirs = self._operand(other)
         result = dtype = result_type(mine, theirs)
         is_number = not isinstance(theirs, UOp)
         if op is Op.DIV and not dtype.is_float:
@@ -141,7 +142,7 @@ class Arithmetic:
 
     def _shift(self: Self, op: Op, other: Operand, reverse: bool) -> Self:
         """C takes the count modulo the width. Here a count past the width shifts everything out."""
-        dtype = result_type(self.uop, self._operand(other))
+        dtype = result_type(self._node, self._operand(other))
         bits = 8 * dtype.itemsize
         if not reverse and isinstance(other, int) and 0 <= other < bits:
             return self._binary(op, other)
@@ -151,7 +152,7 @@ class Arithmetic:
 
     def _promoted_with(self: Self, other: Operand, reverse: bool = False) -> tuple[Self, Self]:
         """Both operands as tensors of their common type."""
-        dtype = result_type(self.uop, self._operand(other))
+        dtype = result_type(self._node, self._operand(other))
         mine, theirs = self.cast(dtype), self._as_tensor(other, dtype)
         return (theirs, mine) if reverse else (mine, theirs)
 
@@ -161,7 +162,7 @@ class Arithmetic:
         dtype = result_type(first, second)
         check_fits(first, dtype)
         check_fits(second, dtype)
-        return self._wrap(self.uop.cast(dtypes.bool).where(as_node(first, dtype), as_node(second, dtype)))
+        return self._wrap(self._node.cast(dtypes.bool).where(as_node(first, dtype), as_node(second, dtype)))
 
     def masked_fill(self: Self, mask: Operand, value: Operand) -> Self:
         """A tensor with `value` where `mask` is true, and this tensor's elements elsewhere."""

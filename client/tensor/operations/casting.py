@@ -19,7 +19,7 @@ class Casting:
 
     def cast(self: Self, dtype: DTypeLike) -> Self:
         """The elements converted to `dtype`, like PyTorch's `to(dtype)`. A float becomes an integer by truncation."""
-        return self._wrap(self.uop.cast(as_dtype(dtype)))
+        return self._wrap(self._node.cast(as_dtype(dtype)))
 
     def astype(self: Self, dtype: DTypeLike, *, copy: builtins.bool = True) -> Self:
         """`cast`, by NumPy's name. With `copy=False`, a tensor that has the type already is itself the result."""
@@ -31,7 +31,7 @@ class Casting:
         if dtypes.bool in (old, new):
             return self.cast(dtypes.uint8).bitcast(new) if old is dtypes.bool else self.bitcast(dtypes.uint8).bool()
         if old.itemsize == new.itemsize:
-            return self._wrap(self.uop.bitcast(new))
+            return self._wrap(self._node.bitcast(new))
         if not self.ndim or self._static_size(self.ndim - 1, "bitcast") * old.itemsize % new.itemsize:
             raise ValueError(f"the last axis of {old}{list(self.shape)} is not a whole number of {new}")
         bits, unsigned = self.bitcast(dtypes.UNSIGNED[old.itemsize]), dtypes.UNSIGNED[new.itemsize]

@@ -30,7 +30,7 @@ class Creation:
     def _as_leaf(self: Self, dtype: DType, options: Options) -> Self:
         tensor = self.cast(dtype)
         if dtype.is_float:  # it is its own tensor to a gradient, whatever others have the same value
-            tensor = self._wrap(mark(tensor.uop, Detached(Lineage.NONE)))
+            tensor = self._wrap(mark(tensor._node, Detached(Lineage.NONE)))
         if (wanted := options.get("requires_grad")) is not None:
             tensor.requires_grad = wanted
         return tensor

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tgd.client.lazy.nodes import as_ir
 from tgd.client.lazy.values import output
 from tgd.client.tensor.base import TensorBase
 from tgd.client.tensor.mixin import Self
@@ -37,10 +38,10 @@ class CustomKernels:
         tensors = (self, *others)
         if strange := [tensor for tensor in tensors if not isinstance(tensor, TensorBase)]:
             raise TypeError(f"a custom kernel takes tensors, not {type(strange[0]).__name__}")
-        nodes = tuple(tensor.uop for tensor in tensors)
+        nodes = tuple(tensor._node for tensor in tensors)
         home = derive.device(Op.CUSTOM, nodes, None)
         count = len(home) if isinstance(home, tuple) else 1
-        splits = _splits(nodes) if isinstance(home, tuple) else (None,) * len(nodes)
+        splits = _splits(tuple(as_ir(nodes))) if isinstance(home, tuple) else (None,) * len(nodes)
         parts = list(zip(*(part_shapes(node.shape, split, count) for node, split in zip(nodes, splits))))
         kernels = {shapes: adopt(_trace_kernel(fxn, nodes, shapes)) for shapes in dict.fromkeys(parts)}
         outputs = tuple(sorted({at for kernel in kernels.values() for at in outputs_of(kernel)}))

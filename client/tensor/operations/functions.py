@@ -120,7 +120,7 @@ class Functions:
 
     def _function_of_two(self: Self, name: str, other: Operand, reverse: bool = False) -> Self:
         x, y = self._promoted_with(other, reverse)
-        return x._as_float()._apply(Op.MATH, name, y._as_float().uop)
+        return x._as_float()._apply(Op.MATH, name, y._as_float()._node)
 
     def atan2(self: Self, x: Operand) -> Self:
         """The angle of the point (`x`, `self`), in radians from -pi to pi."""
@@ -155,7 +155,7 @@ class Functions:
         return self.clip(-1, 1) if self.dtype.kind == "int" else self.ne(0).cast(self.dtype)
 
     def _is_integral(self: Self, other: Operand) -> bool:
-        dtype = result_type(self.uop, self._operand(other))
+        dtype = result_type(self._node, self._operand(other))
         if dtype is dtypes.bool:
             raise TypeError("bools cannot be divided or raised to a power: cast them first")
         return dtype.is_integer

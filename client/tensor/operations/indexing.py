@@ -68,7 +68,7 @@ class Indexing:
             if key.shape != self.shape[: key.ndim]:
                 raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
             mask = cast(Self, key).reshape(*key.shape, *[1] * (self.ndim - key.ndim))
-            self._assign(mask.where(new.reshape(), old).uop)
+            self._assign(mask.where(new.reshape(), old)._node)
             return
         selection = self._parse_key(key)
         lattice = selection.lattice
@@ -76,22 +76,24 @@ class Indexing:
         if not selection.arrays:
             part = new._broadcast_for(tuple(selection.shape)).reshape(lattice.sizes)
             if is_whole:
-                self._assign(part.uop)
+                self._assign(part._node)
             else:
-                self._update(old._apply(Op.UPDATE, lattice, part.uop).uop)
+                self._update(old._apply(Op.UPDATE, lattice, part._node)._node)
         elif is_whole and len(selection.arrays) == 1 and tuple(selection.shape) == self.shape:
             [(axis, array)] = selection.arrays.items()
             positions = self._flat_positions([array], [self.shape[axis]])
             before, after = self.shape[:axis], self.shape[axis + 1 :]
             rows = new._broadcast_for((*before, *positions.shape, *after)).reshape(*before, positions.numel(), *after)
             self._update(
-                old._scatter(axis, positions.reshape(*[1] * axis, positions.numel(), *[1] * len(after)), rows, None).uop
+                old._scatter(
+                    axis, positions.reshape(*[1] * axis, positions.numel(), *[1] * len(after)), rows, None
+                )._node
             )
         else:
             # Counted from 1, since an index that is out of range gives 0.
             places = (self._iota(self.numel(), self.device) + 1).reshape(self.shape)[key] - 1
             flat = old.flatten()._scatter(0, places.flatten(), new._broadcast_for(places.shape).flatten(), None)
-            self._update(flat.reshape(self.shape).uop)
+            self._update(flat.reshape(self.shape)._node)
 
     def _broadcast_for(self: Self, shape: Shape) -> Self:
         extra = max(self.ndim - len(shape), 0)
@@ -186,10 +188,10 @@ class Indexing:
         """The element at `index[i, j, ...]` along `dim`, and at `i, j, ...` along the others."""
         if not self.ndim:
             return self.reshape(1).gather(dim, index.reshape(1)).reshape(index.shape)
-        return self._cropped_to(index, self._axis(dim), "gather")._apply(Op.GATHER, self._axis(dim), index.uop)
+        return self._cropped_to(index, self._axis(dim), "gather")._apply(Op.GATHER, self._axis(dim), index._node)
 
     def _scatter(self: Self, axis: int, index: Self, new: Self, op: Op | None) -> Self:
-        return self._apply(Op.SCATTER, Scatter(axis, op), index.uop, new.uop)
+        return self._apply(Op.SCATTER, Scatter(axis, op), index._node, new._node)
 
     def _scatter_part(self: Self, dim: int, index: Self, src: Operand, op: Op | None) -> Self:
         """The index may cover only a corner of the other axes."""
@@ -203,7 +205,7 @@ class Indexing:
         return (
             done
             if corner.shape == self.shape
-            else self._apply(Op.UPDATE, corner._range_along(0, 0, corner.shape[0]), done.uop)
+            else self._apply(Op.UPDATE, corner._range_along(0, 0, corner.shape[0]), done._node)
         )
 
     def scatter(self: Self, dim: int, index: Self, src: Operand, reduce: str | None = None) -> Self:

@@ -68,7 +68,7 @@ class Joining:
     def _take(self: Self, axis: int, positions: Self) -> Self:
         """The slices at a vector of positions along an axis."""
         shape = [positions.shape[0] if at == axis else 1 for at in range(self.ndim)]
-        return self._apply(Op.GATHER, axis, positions.reshape(shape).uop)
+        return self._apply(Op.GATHER, axis, positions.reshape(shape)._node)
 
     def cat(self: Self, *others: Self, dim: int = 0) -> Self:
         """The tensors joined along the existing axis `dim`: `a.cat(b, c)` or `Tensor.cat([a, b, c])`."""
@@ -83,7 +83,7 @@ class Joining:
         parts = [part.cast(dtype) for part in parts]
         if len(parts) == 1:
             return parts[0].clone()
-        nodes, whole = [part.uop for part in parts], first._range_along(axis, 0, total).sizes
+        nodes, whole = [part._node for part in parts], first._range_along(axis, 0, total).sizes
         if (strip := as_strip(nodes, axis, whole)) is not None:
             result = first._wrap(strip)
         else:
@@ -91,7 +91,7 @@ class Joining:
             result, *rest = (part._pad_constant(place.starts, whole, 0) for part, place in zip(parts, places))
             for padded, start in zip(rest, starts[1:]):
                 result = (result._positions(axis) < start).where(result, padded)
-        note_join(result.uop, nodes, axis)
+        note_join(result._node, nodes, axis)
         return result
 
     def stack(self: Self, *others: Self, dim: int = 0) -> Self:

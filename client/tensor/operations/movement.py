@@ -8,8 +8,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tgd.client.lazy.nodes import Hold
 from tgd.client.lazy.tracing import require_natural
-from tgd.client.lazy.values import DifferentiableForm, is_computed, mark, reshaped
+from tgd.client.lazy.values import OVERWRITTEN, DifferentiableForm, is_computed, mark, reshaped
 from tgd.client.tensor.arguments import unpack_args
 from tgd.client.tensor.base import Axes
 from tgd.client.tensor.mixin import Self
@@ -27,7 +28,7 @@ class Movement:
 
         `view` is another name for this method.
         """
-        node = self.uop
+        node = self._node
         sizes = [node.shape[at] if size is None else tidy(size) for at, size in enumerate(unpack_args(shape))]
         count = product(node.shape)
         if sizes.count(-1) == 1:
@@ -58,7 +59,7 @@ class Movement:
             raise ValueError(f"{unpack_args(order)} is not an order of the axes of shape {self.shape}")
         moved = [axis for axis in axes if self.shape[axis] != 1]
         if moved == sorted(moved):
-            return self._wrap(reshaped(self.uop, tuple(self.shape[axis] for axis in axes)))
+            return self._wrap(reshaped(self._node, tuple(self.shape[axis] for axis in axes)))
         return self._apply(Op.PERMUTE, axes)
 
     def transpose(self: Self, dim0: int = 1, dim1: int = 0) -> Self:
@@ -87,7 +88,7 @@ class Movement:
     def unsqueeze(self: Self, dim: int) -> Self:
         """Inserts an axis of size 1 at the position `dim`."""
         at, shape = self._axis(dim, extra=1), self.shape
-        return self._wrap(reshaped(self.uop, (*shape[:at], 1, *shape[at:])))
+        return self._wrap(reshaped(self._node, (*shape[:at], 1, *shape[at:])))
 
     def flatten(self: Self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """Merges the axes from `start_dim` to `end_dim` into one."""
@@ -106,17 +107,17 @@ class Movement:
 
         They are not kept alive, since a tensor that something still holds cannot share or give up its memory.
         """
-        nodes = [weakref.ref(_without_reshapes(tensor.uop)) for tensor in (self, *inputs)]
+        nodes = [weakref.ref(_without_reshapes(tensor._node)) for tensor in (self, *inputs)]
         shapes, wrap = [tensor.shape for tensor in inputs], self._wrap
 
         @functools.cache
-        def twin() -> UOp | None:
-            found = [node for ref in nodes if (node := ref()) is not None]
+        def twin() -> Hold | None:
+            found = [node for ref in nodes if (node := ref()) is not None and node.arg is not OVERWRITTEN]
             if len(found) < len(nodes) or is_computed(found[0]):
                 return None
-            return function(*(wrap(reshaped(node, shape)) for node, shape in zip(found[1:], shapes))).uop
+            return Hold(function(*(wrap(reshaped(node, shape)) for node, shape in zip(found[1:], shapes)))._node)
 
-        return wrap(mark(self.uop, DifferentiableForm(twin, self.uop.lineage)))
+        return wrap(mark(self._node, DifferentiableForm(twin, self._node.lineage)))
 
     def _slice(self: Self, lattice: Lattice) -> Self:
         is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)

@@ -85,7 +85,7 @@ class Products:
         """The axes in that order, with size 1 for the labels that this tensor lacks."""
         sizes, axes = dict(zip(labels, self.shape)), [labels.index(label) for label in order if label in labels]
         ordered = self if axes == sorted(axes) else self.permute(axes)
-        return self._wrap(reshaped(ordered.uop, tuple(sizes.get(label, 1) for label in order)))
+        return self._wrap(reshaped(ordered._node, tuple(sizes.get(label, 1) for label in order)))
 
     def _on_diagonals(self: Self, labels: str) -> tuple[Self, str]:
         """Takes the diagonal wherever a label repeats."""

@@ -20,13 +20,13 @@ class Reductions:
     __slots__ = ()
 
     def _reduce(self: Self, op: Op, axis: Axes, keepdim: bool) -> Self:
-        node, axes = self.uop, self._axes(axis)
+        node, axes = self._node, self._axes(axis)
         if op in (Op.MAX, Op.MIN) and any(node.shape[at] == 0 for at in axes):
             raise ValueError(f"an empty axis has no {op.name.lower()}imum: the shape is {node.shape}")
         real = tuple(at for at in axes if node.shape[at] != 1)
         folded = self._apply(Op.FOLD, Fold(op, real)) if real else self.clone()
         kept = tuple(size for at, size in enumerate(node.shape) if at not in axes)
-        return folded if keepdim else self._wrap(reshaped(folded.uop, kept))
+        return folded if keepdim else self._wrap(reshaped(folded._node, kept))
 
     def _accumulate(self: Self, dtype: DTypeLike | None, combine: Callable[[Self], Self]) -> Self:
         """As in PyTorch, integers add up as 64 bits, and 16-bit floats as float32 before they are rounded."""

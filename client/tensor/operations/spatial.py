@@ -118,7 +118,7 @@ class Spatial:
         """
         window, pairs, extras = self._pooling(kernel_size, stride, dilation, padding, ceil_mode)
         pairs = [(before, after + extra) for (before, after), (_, extra) in zip(pairs, extras)]
-        if self.uop.lineage is Lineage.LIVE:
+        if self._node.lineage is Lineage.LIVE:
             values, indices = self._pooled_with_indices(window, pairs)
             return (values, indices) if return_indices else values
         values = self._pad_spatial(pairs, self.dtype.min)._windows(*window).max(range(-len(pairs), 0))

@@ -25,11 +25,11 @@ def test_a_loop_makes_nodes_in_proportion_to_its_parts(cluster):
     x = row
     for turn in range(600):
         x = x.cat(row) if turn % 2 else row.cat(x)
-        node = x.uop
+        node = x._node
         while node.src and node not in seen:
             seen.add(node)
             node = node.src[0]
-    assert len(seen) < 10 * 600 and len(toposort([x.uop])) < 2 * 600
+    assert len(seen) < 10 * 600 and len(toposort([x._node])) < 2 * 600
 
 
 def test_earlier_results_keep_their_values_and_can_grow_apart(cluster):

@@ -45,10 +45,10 @@ class Panels:
         scales, words = (part.permute(0, 3, 1, 2) for part in (self.scales, self.words))
         codes, factors = (part.reshape(*part.shape[:-2], 1, 1, *part.shape[-2:]) for part in x)
         if (count := words.shape[-1]) == BLOCK // 4:
-            sums = _dot(Bytes.SIGNED, words.uop, codes.uop) * factors[..., :1]
+            sums = _dot(Bytes.SIGNED, words._node, codes._node) * factors[..., :1]
         else:
-            low, high = words.uop & _LOW_NIBBLES, words.uop >> 4 & _LOW_NIBBLES
-            dots = _dot(Bytes.NIBBLES, low, codes[..., :count].uop, high, codes[..., count:].uop)
+            low, high = words._node & _LOW_NIBBLES, words._node >> 4 & _LOW_NIBBLES
+            dots = _dot(Bytes.NIBBLES, low, codes[..., :count]._node, high, codes[..., count:]._node)
             sums = dots * factors[..., :1] + factors[..., 1:]
         padded = (sums * scales.float()).sum((-2, -1)).flatten(-2)
         return padded if padded.shape[-1] == self.rows else padded.contiguous()[..., : self.rows]
