@@ -5,6 +5,7 @@ What it did not read, such as a list of losses beside a model's layers, can chan
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import threading
 import weakref
@@ -19,7 +20,6 @@ from typing import Any
 from tgd.client.jit import hooks
 from tgd.client.jit.objects import Reader, is_code, is_inert, is_plain, own_attributes, reader_of
 from tgd.client.jit.trees import describe, is_value
-from tgd.client.lazy.tracing import RECORDER, Tracer
 
 
 @dataclass
@@ -54,55 +54,63 @@ class Observer:
         self.hidden: str | None = None  # says which object cannot be seen into, if there is one
         self._roots = roots
         self._seen: dict[int, _Seen] = {}
-        self._hooked: set[type] = set()
-        self._recorder: Tracer | None = None  # of the capture, while the function runs
+        self._hooked: set[int] = set()  # the ids of classes, which a metaclass can make unhashable
+        self._hooks = contextlib.ExitStack()
+        self._is_over = False
         self._lock = threading.RLock()
 
     def watch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._recorder = RECORDER.get()
+        token = hooks.LISTENER.set(self._note)
         try:
             self._see(list(self._roots), "")
             return function(*args, **kwargs)
         finally:
+            hooks.LISTENER.reset(token)
             with self._lock:
-                self._recorder = None
-                for kind in self._hooked:
-                    hooks.stop_listening(kind, self._note)
+                self._is_over = True
+                self._hooks.close()
 
     def conditions(self) -> Conditions | None:
         return Conditions(self._roots, self._seen) if self._seen else None
 
     def _see(self, values: list[Any], place: str) -> None:
         while values:
-            value = values.pop()
-            if id(value) in self._seen or is_value(value):
-                continue
-            if "__wrapped__" in own_attributes(value) and (is_inert(value) or not is_plain(value)):
-                reader: Reader | None = partial(_attribute, name="__wrapped__")  # a jitted or a decorated function
-            elif is_inert(value):
-                continue
-            elif is_plain(value):
-                self._seen[id(value)] = _Seen(value)
-                if type(value) not in self._hooked:
-                    hooks.listen(type(value), self._note)
-                    self._hooked.add(type(value))
-                continue
-            elif (reader := reader_of(value)) is None:
+            try:
+                parts = self._open(value := values.pop())
+            except Exception:  # looking at an object runs code of its own, which the function itself may never run
+                parts = None
+            if parts is None:
                 self.hidden = self.hidden or f"a {type(value).__name__}{place}"
-                continue
-            assert reader
-            parts = reader(value)
-            self._seen[id(value)] = _Seen(value, reader, parts)
-            is_namespace = isinstance(value, type | ModuleType)
-            values += [part for part in parts if part is not type(value) and not (is_namespace and is_code(part))]
+            values += parts or ()
+
+    def _open(self, value: Any) -> list[Any] | None:
+        """Notes an object, and returns the parts that have to be looked at too. None if it cannot be seen into."""
+        if id(value) in self._seen or is_value(value):
+            return []
+        if "__wrapped__" in own_attributes(value) and (is_inert(value) or not is_plain(value)):
+            reader: Reader | None = partial(_attribute, name="__wrapped__")  # a jitted or a decorated function
+        elif is_inert(value):
+            return []
+        elif is_plain(value):
+            self._seen[id(value)] = _Seen(value)
+            if id(type(value)) not in self._hooked:
+                self._hooks.enter_context(hooks.hooked(type(value)))
+                self._hooked.add(id(type(value)))
+            return []
+        else:
+            reader = reader_of(value)
+        if reader is None:
+            return None
+        parts = reader(value)
+        self._seen[id(value)] = _Seen(value, reader, parts)
+        is_namespace = isinstance(value, type | ModuleType)
+        return [part for part in parts if part is not type(value) and not (is_namespace and is_code(part))]
 
     def _note(self, value: Any, name: str) -> None:
         if (seen := self._seen.get(id(value))) is None or name in seen.used:
             return
-        if RECORDER.get() is not self._recorder:  # such as a thread that loads the next batch meanwhile
-            return
         with self._lock:
-            if self._recorder is None or name in seen.used:
+            if self._is_over or name in seen.used:
                 return
             seen.used.add(name)
             is_own = name == "__dict__" or name in own_attributes(value)

@@ -110,7 +110,7 @@ class _Jitted:
         function = functools.partial(observer.watch, self._function)
         captured, inputs, survivors = capture(function, self._name, (args, kwargs), leaves, sizes, self._precompute)
         self._warn_if_restless(observer.hidden)
-        conditions = observer.conditions()
+        conditions = None if observer.hidden else observer.conditions()
         # A replay would not repeat a change that the function has made to an object.
         if not survivors and not observer.hidden and (conditions is None or conditions.hold(objects)):
             # The call may have been the one to start the default cluster.

@@ -5,51 +5,59 @@ The function gets the very objects that it was passed. A proxy would change what
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import MethodType
+from typing import Any
 
-Listener: TypeAlias = Callable[[Any, str], None]  # is given the object and the name, before each use
+# It is given the object and the name before each use. So a thread that loads the next batch meanwhile goes unheard.
+LISTENER: ContextVar[Callable[[Any, str], None] | None] = ContextVar("attribute_listener", default=None)
 
-_ACCESSORS = ("__getattribute__", "__setattr__", "__delattr__")
-
-
-class _Hooked(NamedTuple):
-    originals: dict[str, Any]  # None for one that the class inherits
-    listeners: list[Listener]
+_lock = threading.RLock()  # several threads may be capturing with objects of one class
 
 
-_hooked: dict[type, _Hooked] = {}
-_lock = threading.RLock()
-
-
-def listen(kind: type, listener: Listener) -> None:
+@contextlib.contextmanager
+def hooked(kind: type) -> Iterator[None]:
+    """Within the block, the listener hears of each use of an attribute of the class's instances."""
     with _lock:
-        if kind not in _hooked:
-            hooked = _hooked[kind] = _Hooked({name: vars(kind).get(name) for name in _ACCESSORS}, [])
-            for accessor in _ACCESSORS:
-                type.__setattr__(kind, accessor, _wrapped(kind, accessor, hooked))
-        _hooked[kind].listeners.append(listener)
+        hooks = [_install(kind, name) for name in ("__getattribute__", "__setattr__", "__delattr__")]
+    try:
+        yield
+    finally:
+        with _lock:
+            for hook in hooks:
+                hook.leave()
 
 
-def stop_listening(kind: type, listener: Listener) -> None:
-    with _lock:
-        _hooked[kind].listeners.remove(listener)
-        if not _hooked[kind].listeners:
-            for accessor, original in _hooked.pop(kind).originals.items():
-                if original is None:
-                    type.__delattr__(kind, accessor)
-                else:
-                    type.__setattr__(kind, accessor, original)
+class _Hook:
+    """Stands in a class for one of its accessors."""
+
+    def __init__(self, kind: type, name: str) -> None:
+        self.users = 0
+        self._kind, self._name, self._original = kind, name, vars(kind).get(name)  # None if it is inherited
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, instance: Any, attribute: str, *value: Any) -> Any:
+        if listener := LISTENER.get():
+            listener(instance, attribute)
+        if self._original is None:
+            return getattr(super(self._kind, instance), self._name)(attribute, *value)
+        return self._original.__get__(instance)(attribute, *value)
+
+    def leave(self) -> None:
+        self.users -= 1
+        if not self.users and self._original is None:
+            type.__delattr__(self._kind, self._name)
+        elif not self.users:
+            type.__setattr__(self._kind, self._name, self._original)
 
 
-def _wrapped(kind: type, accessor: str, hooked: _Hooked) -> Callable[..., Any]:
-    original = hooked.originals[accessor]
-
-    def access(self: Any, name: str, *value: Any) -> Any:
-        for listener in tuple(hooked.listeners):
-            listener(self, name)
-        inner = getattr(super(kind, self), accessor) if original is None else original.__get__(self)
-        return inner(name, *value)
-
-    return access
+def _install(kind: type, name: str) -> _Hook:
+    if not isinstance(hook := vars(kind).get(name), _Hook):
+        type.__setattr__(kind, name, hook := _Hook(kind, name))
+    hook.users += 1
+    return hook

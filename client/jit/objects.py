@@ -84,9 +84,18 @@ def is_code(part: object) -> bool:
 
 
 def _member_names(space: type | ModuleType) -> list[str]:
-    names = {name for each in getattr(space, "__mro__", [space]) for name in vars(each)} - {"_abc_impl"}
-    # A class method is a new object at each look.
-    return [n for n in names if not n.startswith("__") and getattr(space, n, None) is getattr(space, n, NotImplemented)]
+    """Those that can be read with no code being run, and give the same object each time."""
+    members = {
+        name: member
+        for each in (space.__mro__[::-1] if isinstance(space, type) else [space])
+        for name, member in vars(each).items()
+    }
+    names = (name for name in members if name.isidentifier() and not name.startswith("__") and name != "_abc_impl")
+    return [name for name in names if not isinstance(space, type) or _is_fixed_member(members[name])]
+
+
+def _is_fixed_member(member: object) -> bool:
+    return isinstance(member, FunctionType | staticmethod) or not hasattr(type(member), "__get__")
 
 
 def _items(value: Any) -> Sequence[Any]:

@@ -146,27 +146,31 @@ class CallTracer:
     def refuse(self, what: str) -> CaptureError:
         return CaptureError(f"{self.name} {what} ({_users_line()}), which a replay cannot repeat: do that outside it")
 
-    def refuse_outsider(self) -> CaptureError:
+    def check_outside_use(self, node: UOp) -> None:
         if self.is_over:
-            return CaptureError(
-                f"this tensor was left over from a capture of {self.name} that failed, and has no value"
+            raise CaptureError(f"this tensor was left over from a capture of {self.name} that failed, and has no value")
+        if node in self._without_value([node]):
+            self.outsider = CaptureError(
+                f"{self.name} hands a tensor to another thread ({_users_line()}), whose work the capture cannot see: "
+                "have that thread run it through contextvars.copy_context().run"
             )
-        self.outsider = CaptureError(
-            f"{self.name} hands a tensor to another thread ({_users_line()}), whose work the capture cannot see: "
-            "have that thread run it through contextvars.copy_context().run"
-        )
-        return self.outsider
+            raise self.outsider
 
     def abandon(self) -> None:
         """Tensors that the function made and kept stay usable, unless they depend on what only a replay has."""
         tensors = [tensor for ref in self.born if (tensor := ref()) is not None]
-        unknown = {source.placeholder for source in self.sources}
-        for node in toposort(tensor._own_node for tensor in tensors):
-            if isinstance(node.arg, Draw) or not unknown.isdisjoint(node.src):
-                unknown.add(node)
+        unknown = self._without_value([tensor._own_node for tensor in tensors])
         for tensor in tensors:
             if tensor._own_node not in unknown:
                 tensor._leave_capture()
+
+    def _without_value(self, roots: list[UOp]) -> set[UOp]:
+        """The nodes that depend on an input or on a random key, which only a replay has."""
+        unknown: set[UOp] = {source.placeholder for source in self.sources}
+        for node in toposort(roots):
+            if isinstance(node.arg, Draw) or not unknown.isdisjoint(node.src):
+                unknown.add(node)
+        return unknown
 
 
 def _users_line() -> str:

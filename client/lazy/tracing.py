@@ -33,8 +33,8 @@ class Tracer(Protocol):
     def refuse(self, what: str) -> CaptureError:
         """The error for something that cannot be replayed, with the user's line."""
 
-    def refuse_outsider(self) -> CaptureError:
-        """The error for a use of one of its tensors that is no part of the capture."""
+    def check_outside_use(self, node: UOp) -> None:
+        """Refuses a use of one of its tensors that is no part of the capture, unless that tensor is a constant."""
 
 
 RECORDER: ContextVar[Tracer | None] = ContextVar("recorder", default=None)

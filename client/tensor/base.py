@@ -105,10 +105,15 @@ class TensorBase(metaclass=WithTraining):
             return self
         return self._real() if recorder is None else recorder.stand_in(self)
 
+    def _described(self) -> Self:
+        """As `_own`, for what any thread can tell of a capture's tensor, such as its shape."""
+        recorder = RECORDER.get()
+        return self if recorder is None or self._recorder is recorder else recorder.stand_in(self)
+
     def _real(self) -> Self:
-        """This tensor, unless it belongs to a capture, and so has no value."""
+        """This tensor, unless it depends on a capture's inputs, and so has no value."""
         if self._recorder:
-            raise self._recorder.refuse_outsider()
+            self._recorder.check_outside_use(self._own_node)
         return self
 
     def _leave_capture(self) -> None:
@@ -145,17 +150,17 @@ class TensorBase(metaclass=WithTraining):
     @property
     def shape(self) -> Shape:
         """The size of each axis, as a tuple. A size that is set by a `Variable` is a `UOp`."""
-        return self._own()._own_node.shape
+        return self._described()._own_node.shape
 
     @property
     def dtype(self) -> DType:
         """The type of the elements, one of `tgd.dtypes`."""
-        return self._own()._own_node.dtype
+        return self._described()._own_node.dtype
 
     @property
     def device(self) -> Any:
         """A Device, or a tuple of them for a tensor that is sharded."""
-        return self._own()._own_node.device
+        return self._described()._own_node.device
 
     @property
     def ndim(self) -> int:
@@ -197,7 +202,7 @@ class TensorBase(metaclass=WithTraining):
     @property
     def requires_grad(self) -> bool | None:
         """True if gradients reach it, False if it is frozen, and None if that is left to an optimizer."""
-        own = self._own()
+        own = self._described()
         return True if own._own_node.lineage is Lineage.LIVE else own._requires_grad
 
     @requires_grad.setter

@@ -219,3 +219,63 @@ def test_a_graph_keeps_no_part_of_an_argument_alive():
 def test_results_can_be_keyed_by_objects():
     layer = Plain(v=3.0)
     assert tgd.jit(lambda x, layer: {layer: layer(x)})(Tensor([2.0]), layer)[layer].item() == 6
+
+
+class Unhashable(type):
+    __hash__ = None
+
+
+class Abstract:
+    def __get__(self, instance, owner):
+        raise NotImplementedError
+
+
+class Optional(types.ModuleType):
+    def __getattr__(self, name):
+        raise ImportError(name)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Unhashable("Settings", (), {}), lambda: type("Settings", (), {"w": Abstract(), "a.b": 1}), lambda: Optional("m")],
+    ids=["metaclass", "descriptor", "module"],
+)
+def test_an_object_with_odd_ways_is_replayed_until_it_changes(make):
+    holder, x, runs = Plain(inner=make()), Tensor([2.0]), []
+    function = tgd.jit(lambda x, holder: runs.append(None) or x * holder.inner.v)
+    for holder.inner.v in (3.0, 5.0):
+        assert [function(x, holder).item() for _ in range(2)] == [2 * holder.inner.v] * 2
+    assert len(runs) == 2
+
+
+def test_an_object_that_raises_when_it_is_looked_at_does_not_fail_the_call():
+    holder = Plain(v=3.0, parent=weakref.proxy(Plain()))
+    function = tgd.jit(lambda x, holder: holder(x) if holder.parent is not None else x)
+    assert [function(Tensor([2.0]), holder).item() for _ in range(2)] == [6, 6]
+
+
+def test_a_method_that_changes_self_is_run_at_each_call_and_says_so():
+    class Counter(Plain):
+        @tgd.jit
+        def step(self, x):
+            self.v += 1
+            return self(x)
+
+    counter, x = Counter(v=1), Tensor([2.0])
+    with pytest.warns(RuntimeWarning, match="change no object"):
+        assert [counter.step(x).item() for _ in range(8)] == list(range(4, 20, 2))
+
+
+def test_captures_in_two_threads_can_share_a_class():
+    ours, theirs, x = Plain(v=3.0), Plain(v=5.0), Tensor([2.0])
+
+    @tgd.jit
+    def step(x, holder):
+        (other := threading.Thread(target=theirs.scale, args=(outside,))).start()
+        other.join()
+        return holder(x)
+
+    outside = Tensor([1.0])
+    for ours.v in (3.0, 7.0):
+        assert step(x, ours).item() == 2 * ours.v
+    assert "__getattribute__" not in vars(Plain)

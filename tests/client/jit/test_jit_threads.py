@@ -51,3 +51,13 @@ def test_what_a_failed_capture_leaves_is_usable_unless_it_needs_the_arguments():
     assert kept[0].item() == 7
     with pytest.raises(CaptureError, match="left over"):
         kept[1].item()
+
+
+def test_another_thread_can_read_an_arguments_shape_and_a_constants_value(cluster):
+    @tgd.jit
+    def scale(x):
+        factor = Tensor([3.0])
+        return x * pool.submit(lambda: factor.item() * len(x) * x.dtype.itemsize).result()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert [scale(Tensor([value])).item() for value in (1.0, 2.0)] == [12, 24]
