@@ -21,7 +21,7 @@ from tgd.daemon.options import Options
 from tgd.daemon.supervisor.engine_pool import EnginePool
 from tgd.daemon.supervisor.engine_process import EngineProcess
 from tgd.daemon.supervisor.event_loop import EventLoop
-from tgd.daemon.supervisor.memory_accounts import Accounts
+from tgd.daemon.supervisor.memory_accounts import MemoryAccounts
 from tgd.daemon.supervisor.server import HostSetup, Supervisor
 from tgd.daemon.weight_cache import WeightCache
 from tgd.runtime import settings
@@ -45,7 +45,7 @@ def serve(options: Options) -> None:
     authenticator = (
         None if address.port is None or options.insecure else sockets.Authenticator(invitations.host_secret())
     )
-    signals = _Signals()
+    signals = _Signals(is_private=options.owner is not None)
     _raise_descriptor_limit()
     with contextlib.ExitStack() as stack:
         socket, address = stack.enter_context(_listening(address, authenticator, is_private=options.owner is not None))
@@ -65,7 +65,7 @@ def serve(options: Options) -> None:
         loop, devices = EventLoop(), [offer.info for offer in offers]
         engines = EnginePool(
             loop,
-            Accounts([info.memory_total for info in devices], options.client_memory),
+            MemoryAccounts([info.memory_total for info in devices], options.client_memory),
             first_engine.set_up(setup),
             lambda: EngineProcess().set_up(setup),
             keeps_spare=options.owner is None,
@@ -92,9 +92,14 @@ def serve(options: Options) -> None:
 
 
 class _Signals:
-    """SIGTERM and SIGHUP drain. Ctrl-C, or a second SIGTERM, stops at once. Those of the user are for clients."""
+    """SIGTERM and SIGHUP start a drain. Ctrl-C stops the daemon at once, and so does a second SIGTERM or SIGHUP.
 
-    def __init__(self) -> None:
+    A private daemon sits out any number of those two. They come from a job scheduler, which sends them to its owner
+    as well, and the owner may be saving a checkpoint.
+    """
+
+    def __init__(self, is_private: bool) -> None:
+        self._is_private = is_private
         self.is_urgent = False
         self.on_drain: Callable[[], None] | None = None
         for request in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -105,17 +110,19 @@ class _Signals:
 
     def wake(self, loop: EventLoop) -> None:
         """Has each signal end the loop's wait, so that it takes effect at once."""
-        heard, told = os.pipe()
-        os.set_blocking(told, False)
-        signal.set_wakeup_fd(told)
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
 
         def take() -> None:
-            os.read(heard, 256)
+            os.read(reader, 256)
 
-        loop.watch(heard, take)
+        loop.watch(reader, take)
 
     def _handle(self, request: int, frame: object) -> None:
-        drain, self.on_drain = self.on_drain, None
+        drain = self.on_drain
+        if not self._is_private:
+            self.on_drain = None
         if drain and request != signal.SIGINT:
             log.info("draining: clients may finish what they are doing")
             drain()
@@ -169,7 +176,7 @@ def _listening(
             socket, address = sockets.listen(address, authenticator)
         except OSError as error:
             raise OSError(f"cannot listen on {address}: {error.strerror}") from None
-        stack.callback(socket.close, 200)  # time for the last word to each client
+        stack.callback(socket.close, 200)  # time for a last message to each client
         yield socket, address
 
 

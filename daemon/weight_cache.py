@@ -23,16 +23,16 @@ log = logging.getLogger("tgd")
 
 class WeightCache:
     def __init__(self, root: Path, limit: int, client: str = "", pause: float = 5.0) -> None:
-        """A load ends with a `pause` of so many seconds."""
+        """A load is the upload of one model. It counts as over once the cache has been unused for `pause` seconds."""
         self._pause = pause
         self.limit = limit
         self._root = root / "weights-1"
         self._total = self._root / "total"  # never less than the size of all pieces
         self._folder = self._root / f"for-{client}"
         self._load_start = self._last_use = 0
-        self._is_full = self._has_complained = False
+        self._is_full = self._has_warned = False
 
-    def fetch(self, digest: bytes, size: int) -> bytes | None:
+    def get(self, digest: bytes, size: int) -> bytes | None:
         self._note_use()
         path = self._folder / digest.hex()
         with contextlib.suppress(OSError):
@@ -44,20 +44,20 @@ class WeightCache:
             path.unlink()  # so that even a full cache has room for it again
         return None
 
-    def keep(self, data: memoryview) -> None:
+    def put(self, data: memoryview) -> None:
         self._note_use()
         if self._is_full or len(data) > self.limit:
             return
         try:
-            self._keep(data)
+            self._put(data)
         except BlockingIOError:
             self._is_full = True
         except OSError as error:
-            if not self._has_complained:
-                self._has_complained = True
+            if not self._has_warned:
+                self._has_warned = True
                 log.warning("cannot write to %s: %s. Weights will be sent again", self._root, error.strerror)
 
-    def _keep(self, data: memoryview) -> None:
+    def _put(self, data: memoryview) -> None:
         path, draft = self._folder / blake3(data).hexdigest(), self._folder / "draft"
         with self._locked() as lock:
             if (total := self.used() + len(data)) > self.limit or not os.pread(lock, 1, 0):

@@ -1,1 +1,1 @@
-"""What client and daemon share (types, schedules, messages, errors), and what drives an OpenCL device."""
+"""What client and daemon share (types, schedules, messages, errors), and the back ends that drive devices."""

@@ -27,7 +27,10 @@ class Owner(Protocol):
 
 
 class Buffer:
-    """Bytes on a device, from `device.alloc`. They are freed by `free()`, or with the last reference.
+    """Raw memory on a device, from `device.alloc`. It is freed by `free()`, or with the last reference.
+
+    `device` is where it lies, and `size` its length in bytes. A view has the buffer that owns its memory as `base`,
+    and starts at `offset` there.
 
     A buffer without a handle is a placeholder: it holds no memory, and each replay binds another in its place.
     """
@@ -52,7 +55,7 @@ class Buffer:
         return handle
 
     def view(self, offset: int, size: int) -> Buffer:
-        """`size` bytes of the same memory, from `offset` on."""
+        """A buffer for `size` bytes of the same memory, from `offset` on. Nothing is copied."""
         offset, size = operator.index(offset), operator.index(size)
         if offset < 0 or size < 0 or offset + size > self.size:
             raise ValueError(f"a view of {size} bytes at offset {offset} does not fit in {self}")
@@ -110,7 +113,7 @@ class Buffer:
 
 
 class Program:
-    """Source with one or more kernels, for one device. It is built there once, before its first launch."""
+    """The source of one or more kernels, from `device.compile`. The device builds it once, before its first launch."""
 
     __slots__ = ("__weakref__", "device", "format", "handle", "source")
 

@@ -17,7 +17,10 @@ Number: TypeAlias = builtins.bool | int | float
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """An element type. It compares equal to the NumPy type, and to the name, that stand for it."""
+    """An element type. `tgd.dtypes` has one for each that tgd supports, such as `dtypes.float32`.
+
+    It compares equal to its NumPy type and to its name. `itemsize` is the bytes of one element.
+    """
 
     name: str
     kind: Literal["bool", "int", "uint", "float"]
@@ -49,10 +52,12 @@ class DType:
 
     @property
     def is_float(self) -> builtins.bool:
+        """Whether this is a floating-point type."""
         return self.kind == "float"
 
     @property
     def is_integer(self) -> builtins.bool:
+        """Whether this is a signed or an unsigned integer type. bool is neither."""
         return self.kind in ("int", "uint")
 
     @property
@@ -62,12 +67,14 @@ class DType:
 
     @property
     def min(self) -> Number:
+        """The smallest value, which for a float is minus infinity."""
         if self.kind == "float":
             return -math.inf
         return -(1 << (8 * self.itemsize - 1)) if self.kind == "int" else self.convert(0)
 
     @property
     def max(self) -> Number:
+        """The largest value, which for a float is infinity."""
         if self.kind == "float":
             return math.inf
         return True if self.kind == "bool" else (1 << (8 * self.itemsize - (self.kind == "int"))) - 1

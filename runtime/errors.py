@@ -6,23 +6,23 @@ class Error(Exception):
 
 
 class HostLost(Error):
-    """A daemon could not be reached, fell silent, or was restarted."""
+    """A host could not be reached, fell silent, or was restarted."""
 
 
 class AuthError(Error):
-    """A daemon did not admit this client."""
+    """A host did not admit this client: its invitation is missing, wrong or revoked, or the host is full."""
 
 
 class ProtocolError(Error):
-    """The other side sent something that this side cannot accept."""
+    """A client or a host sent a message that the other cannot accept, as when their versions are too far apart."""
 
 
 class OutOfMemory(Error):
-    """A device cannot hold a buffer."""
+    """A device has no room for a buffer. It is raised by the first read that depends on that buffer."""
 
 
 class CompileError(Error):
-    """A driver refused a program's source."""
+    """A device could not build a program's source. The message has the compiler's log."""
 
 
 class CacheError(CompileError):
@@ -30,11 +30,11 @@ class CacheError(CompileError):
 
 
 class KernelOptError(Error):
-    """An option does not apply to a kernel."""
+    """An optimisation (an `Opt`) does not apply to a kernel."""
 
 
 class CaptureError(Error):
-    """A function did something that a captured graph cannot repeat."""
+    """A function under `tgd.jit` did something that a replay cannot repeat, such as reading a tensor's value."""
 
 
 class DeviceError(Error):

@@ -21,7 +21,7 @@ class Kind(IntEnum):
 class Row(NamedTuple):
     kind: int
     device: int
-    graph: int  # with the replay's number and the step's position in this host's part; 0 where there is none
+    graph: int  # with the replay's number and the step's position among this host's steps; 0 where there is none
     replay: int
     step: int
     ready: int  # when it was asked for; for a STEP, enqueued

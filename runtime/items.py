@@ -1,4 +1,4 @@
-"""ExecItems: the steps of a schedule. Any compiler can make them, and a cluster runs or captures them."""
+"""Items, of which a schedule is a list. Any compiler can make them, and a cluster runs or captures them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ Argument: TypeAlias = Buffer | np.generic | Symbol
 
 @dataclass(frozen=True, slots=True)
 class Estimates:
-    """About how much arithmetic an item does, and how much memory it touches."""
+    """About how many arithmetic operations an item does, and how many bytes it moves. Profiles show rates by them."""
 
     operations: Expr = 0
     bytes: Expr = 0
@@ -51,7 +51,11 @@ class Estimates:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ExecItem:
-    """A kernel launch, a copy within a host, or a transfer between hosts. Make one with `kernel` or `copy`."""
+    """A kernel launch, a copy within a host, or a transfer between hosts. Make one with `kernel` or `copy`.
+
+    A list of items is a schedule, which `Cluster.run` runs and `Cluster.capture` stores. `reads` and `writes` are the
+    buffers that order an item against the others.
+    """
 
     kind: Literal["kernel", "copy", "transfer"]
     name: str
@@ -117,6 +121,7 @@ class ExecItem:
         return ExecItem(kind, kind, (src,), (dst,), Estimates(bytes=length), length, origin=user_line())
 
     def variables(self) -> Iterator[Var]:
+        """The variables in this item's sizes and arguments, which each replay gives a value."""
         for expr in (self.size, *self.global_size, *(arg.value for arg in self.args if isinstance(arg, Symbol))):
             yield from variables(expr)
 

@@ -53,19 +53,19 @@ class _Spares(Generic[B]):
 
 
 class MemoryPool(Generic[B]):
-    """A block can be given back while work still uses it. Whoever takes a busy one must wait for that work."""
+    """A block can be released while work still uses it. Whoever gets a busy one must wait for that work."""
 
     def __init__(self, info: DeviceInfo, allocate: Callable[[int], B], claim: Callable[[int], Allowance]) -> None:
         """`claim` asks the host's accounts for so many bytes in all. If that is too much, the claim stays as it was."""
         self.used = 0  # as asked for
         self._info = info
-        self._allocate = allocate
+        self._new_block = allocate
         self._claim = claim
         self._allowance = Allowance(0, info.memory_total)
         self._taken = self._kept = 0  # as rounded
         self._spare: defaultdict[int, _Spares[B]] = defaultdict(_Spares)
 
-    def take(self, size: int, origin: str = "") -> B:
+    def allocate(self, size: int, origin: str = "") -> B:
         if size > self._info.max_allocation:
             limit = format_bytes(self._info.max_allocation)
             raise OutOfMemory(f"cannot hold {_describe(size, origin)} in one buffer; its limit is {limit}")
@@ -87,7 +87,7 @@ class MemoryPool(Generic[B]):
         self._taken += capacity
         return block
 
-    def give(self, block: B, size: int) -> None:
+    def release(self, block: B, size: int) -> None:
         capacity = self._capacity(size)
         self.used -= size
         self._taken -= capacity
@@ -100,7 +100,7 @@ class MemoryPool(Generic[B]):
         self._kept = 0
         self._allowance = self._claim(self._taken)
 
-    def free(self) -> int:
+    def available(self) -> int:
         self._allowance = self._claim(self._allowance.claimed)
         return self._allowance.ceiling - self.used
 
@@ -114,11 +114,11 @@ class MemoryPool(Generic[B]):
 
     def _allocate_or_trim(self, capacity: int) -> B:
         try:
-            return self._allocate(capacity)
+            return self._new_block(capacity)
         except OutOfMemory:
             self._spare.clear()
             self._kept = 0
-            return self._allocate(capacity)
+            return self._new_block(capacity)
 
 
 def _describe(size: int, origin: str) -> str:

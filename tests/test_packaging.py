@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[1]
 def test_every_public_name_exists_and_importing_loads_no_more_than_it_must():
     assert all(getattr(tgd, name) is not None for name in tgd.__all__)
     script = (
-        "import sys, tgd.daemon.engine; print([m for m in sys.modules if m.startswith(('tgd.compiler', 'tgd.client'))])"
+        "import sys, tgd.daemon.engine.server; "
+        "print([m for m in sys.modules if m.startswith(('tgd.compiler', 'tgd.client'))])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
     script = "import sys, tgd.cli, tgd.daemon.serve; print({'numpy', 'pyopencl', 'ziglang'} & sys.modules.keys())"

@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import pkgutil
+import re
 import shutil
 import subprocess
 import sys
@@ -67,6 +69,39 @@ def test_either_client_drives_an_old_and_a_new_daemon_together(released, tmp_pat
             assert output.startswith(str(source))
             status = run_tgd("status", "--json", "--hosts", f"{old},{new}", PYTHONPATH=str(source))
             assert [len(host["devices"]) for host in json.loads(status.stdout)["hosts"]] == [1, 1]
+
+
+NAMES = """
+import importlib, inspect, sys, typer.main, tgd.cli
+for path in sys.argv[1:]:
+    module = importlib.import_module(path)
+    for name in module.__all__:
+        print(f"{path}:{name}")
+        if inspect.isclass(value := getattr(module, name)):
+            print(*(f"{path}:{name}.{member}" for member in dir(value) if member[0] != "_"))
+for name, command in typer.main.get_command(tgd.cli.app).commands.items():
+    print(*(f"{name}/{flag}" for parameter in command.params for flag in parameter.opts))
+"""
+
+
+def test_each_name_and_flag_that_the_release_offered_is_still_there(released):
+    """Those in each `__all__` with their members, those that its docs and examples spell out, and its commands."""
+    sources = [
+        path.relative_to(released) for path in released.glob("[ct]*/**/*.py") if "\n__all__ = " in path.read_text()
+    ]
+    modules = {".".join(("tgd", *path.with_suffix("").parts)).removesuffix(".__init__") for path in sources}
+    command = [sys.executable, "-P", "-c", NAMES, *(name.replace("tgd.tgd", "tgd") for name in modules)]
+    old, new = (
+        set(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(source)}, text=True).split())
+        for source in (released, ROOT)
+    )
+    assert {"tgd:Tensor.relu", "tgd.client.cluster:default_device", "serve/--listen"} <= old
+    assert old - new == set()
+    texts = [released / "README.md", *released.glob("docs/*.md"), *released.glob("examples/*.py")]
+    names = {name for path in texts for name in re.findall(r"(?<![\w./])tgd(?:\.\w+)+", path.read_text())}
+    assert {"tgd.onnx.operators", "tgd.models.Generator"} <= names
+    for name in names - {"tgd.service"}:
+        assert pkgutil.resolve_name(name) is not None
 
 
 def test_the_results_of_a_search_still_apply(tmp_path, monkeypatch):

@@ -76,9 +76,9 @@ def _not_recalled(
     """Has the host fill in the pieces that its cache holds, and returns the others."""
     requests = []
     for start, piece in pieces:
-        question = partial(Recall, handle=handle, offset=start, size=len(piece), digest=blake3(piece).digest())
+        make = partial(Recall, handle=handle, offset=start, size=len(piece), digest=blake3(piece).digest())
         with pool.lock_with_credit(connection):
-            requests.append(connection.ask(question))
+            requests.append(connection.ask(make))
             connection.flush()
     answers = [pool.answer(connection, request) for request in requests]
     return [piece for piece, answer in zip(pieces, answers) if not (isinstance(answer, Recalled) and answer.is_found)]

@@ -11,7 +11,7 @@ import msgspec
 
 from tgd.client.cluster.connections.pool import ConnectionPool
 from tgd.client.cluster.device import Device
-from tgd.client.cluster.events.debug import Printer
+from tgd.client.cluster.events.debug import DebugPrinter
 from tgd.client.cluster.events.recorder import EventRecorder
 from tgd.client.cluster.graph import Graph
 from tgd.client.cluster.hosts import Host
@@ -53,7 +53,7 @@ class Cluster:
                 pool.close()
                 raise ValueError(f"{connection.name} has no device {max(picked)}: it offers {count}, numbered from 0")
             self.devices += tuple(Device(self, connection, index) for index in picked or range(count))
-        self._printer = Printer(self._recorder, debug) if debug else None
+        self._printer = DebugPrinter(self._recorder, debug) if debug else None
         registry.add(self)
         atexit.register(self.close)
         for listener in list(registry.listeners):
@@ -68,11 +68,11 @@ class Cluster:
         return device._cluster
 
     def run(self, items: Iterable[ExecItem]) -> None:
-        """Sends items to their hosts, to run as if in order, and returns without waiting for them."""
+        """Sends items to their hosts, to run as if one after another, and returns without waiting for them."""
         self.capture(items).replay()
 
     def capture(self, items: Iterable[ExecItem]) -> Graph:
-        """Stores items on their hosts without running them."""
+        """Stores items on their hosts without running them. The graph's `replay` runs them, as often as needed."""
         return Graph(self._pool, items)
 
     def synchronize(self) -> None:
@@ -81,7 +81,12 @@ class Cluster:
         self._pool.raise_failures()
 
     def stats(self) -> dict[str, int]:
-        """Running totals, once all work sent so far is done. Keep-alives and this call's own messages don't count."""
+        """Waits for all work sent so far, and returns the totals since the cluster was opened.
+
+        `kernels` counts launches, and `compiles` the kernels that the client has generated. `messages_sent`,
+        `bytes_sent` and `bytes_received` are between the client and its hosts, without keep-alives and this call's own
+        messages. `peer_bytes` is what the hosts have sent each other, and `memory_used` what live buffers take now.
+        """
         answers = self._pool.sync(self._pool.connections, is_counted=False)
         return {
             "kernels": sum(answer.kernels for answer in answers),

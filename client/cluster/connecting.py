@@ -19,10 +19,14 @@ LEASE = 30.0
 
 
 def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Cluster:
-    """Connects to running daemons, each an alias or an address as tgd prints it, with `#0,2` to pick some devices.
+    """Connects to daemons that `tgd serve` has started, and returns them as the new default cluster.
 
-    `timeout` is how long a host may stay silent before it counts as lost; it does not bound a kernel's run time.
-    `lease` is how long a daemon keeps this client's tensors while the client is silent.
+    Each host is an address such as `"gpu1:7470"`, an invitation from `tgd invite`, or an alias from `tgd add`. A
+    suffix such as `#0,2` picks some of its devices. A host that does not answer raises `HostLost`, and one that does
+    not admit this client `AuthError`.
+
+    `timeout` is how many seconds a host may stay silent before it counts as lost. It does not bound a kernel's
+    run time. `lease` is how many seconds a daemon keeps this client's tensors while the client is silent.
     """
     if not hosts:
         raise ValueError("connect needs the address of at least one daemon")
@@ -35,8 +39,9 @@ def connect(*hosts: str, timeout: float = TIMEOUT, lease: float = LEASE) -> Clus
 
 
 def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT, backend: str | None = None) -> Cluster:
-    """Starts `hosts` daemons on this machine, with `devices` CPU devices each. They end with the cluster.
+    """Starts `hosts` daemons on this machine, with `devices` CPU devices each, as the new default cluster.
 
+    The daemons end when the cluster is closed, or this process ends. `timeout` is as for `connect`.
     `backend` is "auto", "cpu" or "opencl", or "cuda" for shares of the first card. By default it is $TGD_BACKEND.
     """
     if hosts < 1 or devices < 1:

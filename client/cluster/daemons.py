@@ -17,12 +17,12 @@ from tgd.runtime import backends, settings
 from tgd.runtime.address import Address
 from tgd.runtime.errors import DeviceError
 
-LEASE = 1e9  # they watch their owner's process instead, so a pause in a debugger costs nothing
+LEASE = 1e9  # they watch their owner's process instead, which may pause in a debugger, or save after SIGTERM
 READY = "listening on "
 
 
 class Daemon:
-    """It starts at once. `address` waits until it listens. Given a file to `log` to, it outlives this process."""
+    """A `tgd serve` process, which starts at once. Given a file to `log` to, it outlives this process."""
 
     def __init__(
         self, options: Sequence[str], environment: Mapping[str, str] | None = None, log: Path | None = None
@@ -42,6 +42,7 @@ class Daemon:
         )
 
     def address(self) -> Address:
+        """Waits until the daemon listens."""
         assert self._process.stdout
         if (line := self._process.stdout.readline()).startswith(READY):
             return Address.parse(line.removeprefix(READY))
@@ -53,7 +54,7 @@ class Daemon:
         raise DeviceError(f"the daemon did not start: {reason}")
 
     def refusals(self) -> list[str]:
-        """Why it has passed over a device, or a better back end for one."""
+        """Why the daemon has passed over a device, or a better back end for one."""
         log = os.pread(self._log.fileno(), 1 << 16, self._log_start).decode(errors="replace")
         return re.findall(r"WARNING (not offered: .*)", log)
 
@@ -77,7 +78,7 @@ class PrivateDaemons:
         self._folder = tempfile.mkdtemp(prefix="tgd-", dir=short)
         self._daemons: list[Daemon] = []
         # A weight cache would only copy files that this machine has.
-        options = ["--lease", str(LEASE), "--cache-size", "0", "--backend", backend]
+        options = ["--lease", str(LEASE), "--drain", str(LEASE), "--cache-size", "0", "--backend", backend]
         if backend == "auto" or "cpu" in backends.KINDS[backend]:
             options += ["--cpu-devices", str(cpu_devices)]
         elif cpu_devices:

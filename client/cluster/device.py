@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 
 
 class Device:
-    """`host`, `name`, `kind` and `backend` say what it is, and `info` holds its limits."""
+    """A CPU or a GPU of one host, from `Cluster.devices`. Pass it wherever a tensor takes a `device`.
+
+    `host` names its daemon, and `index` is its number there. `name` is the hardware's, `kind` is "cpu" or "gpu", and
+    `backend` is what drives it, such as "cuda". `memory_total` is how many bytes this client may use. `info` holds
+    the device's limits.
+    """
 
     def __init__(self, cluster: Cluster, connection: EngineConnection, index: int) -> None:
         self.host = connection.name
@@ -35,7 +40,7 @@ class Device:
 
     @property
     def memory_free(self) -> int:
-        """The total, less this client's live buffers and all that other clients hold."""
+        """The bytes left of `memory_total` after this client's buffers and other clients'. It asks the host."""
         [synced] = self._pool.sync([self._connection], wait=False, is_counted=False)
         return synced.memory_free[self.index]
 
@@ -44,7 +49,11 @@ class Device:
         return self._connection.failure is not None
 
     def alloc(self, size: int, origin: str = "") -> Buffer:
-        """A buffer of `size` bytes, with arbitrary contents. OutOfMemory names `origin`, or else the caller's line."""
+        """Allocates a buffer of `size` bytes, with arbitrary contents, and returns without waiting for the host.
+
+        If there is no room, a later read or `synchronize()` raises `OutOfMemory`. Its message names `origin`, or else
+        the caller's line.
+        """
         size = _checked_size(size)
         pool = self._pool
         with pool.lock:  # it needs no credit, since it leaves the engine no work
@@ -59,9 +68,9 @@ class Device:
         return Buffer(self, _checked_size(size))
 
     def compile(self, source: str, language: str = "opencl", *, format: str | None = None) -> Program:
-        """Starts to build a program. A CompileError shows at the next read of its results, or `synchronize()`.
+        """Starts to build kernel source. A CompileError shows at the next read of its results, or `synchronize()`.
 
-        The language may also be one of `info.formats`. `format` is another name for it.
+        `language` is "opencl", "cuda", or one of `info.formats`. `format` is another name for that argument.
         """
         language = language if format is None else format
         program = Program(self, source, LANGUAGES.get(language, language))

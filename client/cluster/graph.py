@@ -1,4 +1,4 @@
-"""A schedule that is stored on its hosts, each holding its own part, and replayed with one message to each."""
+"""Graphs: schedules that are stored on their hosts, and replayed with one message to each."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 from tgd.client.cluster.connections.engine import EngineConnection
 from tgd.client.cluster.connections.pool import ConnectionPool
 from tgd.client.cluster.device import Device
-from tgd.client.cluster.events.replays import Notes, StepInfo
+from tgd.client.cluster.events.replays import StepInfo, StepInfos
 from tgd.client.cluster.events.spans import spanned
-from tgd.client.cluster.parts import Part, Resolved, UnchangingBindings
+from tgd.client.cluster.host_graph import HostGraph, Resolved, UnchangingBindings
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.expr import Expr, Symbolic, Values, Var, as_expr, evaluate, length
 from tgd.runtime.items import ExecItem
@@ -26,11 +26,15 @@ _TASK_BYTES = 1024
 
 
 class Graph:
-    """Made by `Cluster.capture`. It keeps the buffers that it was captured with alive."""
+    """A schedule that `Cluster.capture` has stored on its hosts, so that `replay` runs it with one message to each.
+
+    `items` is the schedule, `buffers` the buffers that it uses, and `variables` the names of its variables. The graph
+    keeps those buffers alive.
+    """
 
     def __init__(self, pool: ConnectionPool, items: Iterable[ExecItem], guarded: Set[Buffer] = frozenset()) -> None:
-        """A replay that a host's loss cuts short leaves the `guarded` buffers as they were, and does not spoil them."""
-        self._parts: dict[EngineConnection, Part] = {}
+        """A replay that a host's loss cuts short leaves the `guarded` buffers valid, and as they were."""
+        self._hosts: dict[EngineConnection, HostGraph] = {}
         self._pool = pool
         self._handle = next(pool.handles)
         self._replays = 0
@@ -45,16 +49,16 @@ class Graph:
                 raise TypeError(f"item {index} of the schedule is a {type(item).__name__}, not an ExecItem")
         for index, item in enumerate(self.items):
             self._add(index, item)
-        captures = {connection: self._capture(part) for connection, part in self._parts.items()}
-        with pool.lock_with_credit(*self._parts):
+        captures = {connection: self._capture(host) for connection, host in self._hosts.items()}
+        with pool.lock_with_credit(*self._hosts):
             pool.monitor.introduce(self._pairs)
             for connection, (capture, size) in captures.items():
                 connection.add(capture, size)
                 self._stored_on.append(connection)
                 if guarded:
-                    self._parts[connection].guard(self._handle, guarded)
+                    self._hosts[connection].guard(self._handle, guarded)
             pool.monitor.has_guards |= bool(guarded)
-        used = [buffer for part in self._parts.values() for buffer in part.slots]
+        used = [buffer for host in self._hosts.values() for buffer in host.slots]
         self.buffers = frozenset(used) | {buffer.base for buffer in used if buffer.base}
         self.variables = frozenset(variable.name for variable in self._variables)
 
@@ -68,8 +72,8 @@ class Graph:
         """Runs the graph, and returns without waiting for it.
 
         `buffers` puts others in the place of captured ones, for this replay alone. `variables` gives the value of
-        each, by name or by `Variable`. Small buffers in `prefetch` come back unasked, which saves their `read()` a
-        message.
+        each, by name or by `Variable`. The contents of small buffers in `prefetch` are sent back at once, which
+        saves their `read()` a message.
         """
         bindings = buffers or {}
         self._check_bindings(bindings)
@@ -83,46 +87,46 @@ class Graph:
         unchanging: UnchangingBindings | None = None,
     ) -> None:
         """For bindings that are known to fit. Any that the graph does not use are passed over."""
-        values, pool, parts = self._check_values(variables), self._pool, self._parts
+        values, pool, hosts = self._check_values(variables), self._pool, self._hosts
         wanted = [(buffer, buffer.handle) for buffer in prefetch if buffer.size <= INLINE][:_MAX_PREFETCHES]
-        with pool.lock_with_credit(*parts):
+        with pool.lock_with_credit(*hosts):
             resolved = self._resolve(bindings, unchanging)
             pool.monitor.introduce(self._pairs)  # anew, if they were cut off from each other
             self._replays += 1
             if replays := pool.replays:
-                replays.add(self._handle, self._replays, self._notes, values)
-            for part, (_, changes) in zip(parts.values(), resolved):
-                part.replay(self._handle, self._replays, changes, values)
+                replays.add(self._handle, self._replays, self._step_infos, values)
+            for host, (_, changes) in zip(hosts.values(), resolved):
+                host.replay(self._handle, self._replays, changes, values)
             for written, _ in resolved:
                 for buffer in written:
                     buffer._version += 1
             if unchanging:
                 unchanging.latest = self._handle, self._replays
             for buffer, handle in wanted:
-                if (connection := self._device(buffer.device)._connection) in parts:
+                if (connection := self._device(buffer.device)._connection) in hosts:
                     buffer._prefetched = (
                         (buffer.base or buffer)._version,
                         connection.read(handle, buffer.offset, buffer.size),
                     )
-            for connection in parts:
+            for connection in hosts:
                 connection.flush()
 
     def _resolve(self, bindings: Mapping[Buffer, Buffer], unchanging: UnchangingBindings | None) -> list[Resolved]:
-        """For each part, and perhaps once more for buffers that are only written."""
-        parts = self._parts.values()
+        """For each host, and perhaps once more for buffers that are only written."""
+        hosts = self._hosts.values()
         if unchanging is None:
-            return [part.resolve(part.slots, bindings) for part in parts]
+            return [host.resolve(host.slots, bindings) for host in hosts]
         if unchanging.follows((self._handle, self._replays)):
-            resolved = [part.resolve(slots, bindings) for part, slots in zip(parts, unchanging.other_slots)]
+            resolved = [host.resolve(slots, bindings) for host, slots in zip(hosts, unchanging.other_slots)]
             return [*resolved, (unchanging.written, [])]
         shared = unchanging.buffers
         unchanging.latest = None
         unchanging.other_slots = [
-            {b: slot for b, slot in p.slots.items() if (b.base or b) not in shared} for p in parts
+            {b: slot for b, slot in host.slots.items() if (b.base or b) not in shared} for host in hosts
         ]
-        written = (b.base or b for part in parts for b, slot in part.slots.items() if slot in part.written)
+        written = (b.base or b for host in hosts for b, slot in host.slots.items() if slot in host.written)
         unchanging.written = [shared[buffer].base or shared[buffer] for buffer in written if buffer in shared]
-        return [part.resolve(part.slots, shared | dict(bindings)) for part in parts]
+        return [host.resolve(host.slots, shared | dict(bindings)) for host in hosts]
 
     def _check_bindings(self, bindings: Mapping[Buffer, Buffer]) -> None:
         for old, new in bindings.items():
@@ -132,21 +136,21 @@ class Graph:
                 raise ValueError(f"cannot put {new} in the place of {old}")
 
     @functools.cached_property
-    def _notes(self) -> Notes:
+    def _step_infos(self) -> StepInfos:
         return {
-            connection.number: [StepInfo.of(index, self.items[index], connection.name) for index in part.items]
-            for connection, part in self._parts.items()
+            connection.number: [StepInfo.of(index, self.items[index], connection.name) for index in host.items]
+            for connection, host in self._hosts.items()
         }
 
-    def _capture(self, part: Part) -> tuple[wire.Capture, int]:
-        """And its size, which is at least near enough to keep a batch within a frame."""
-        slots = [(self._device(buffer.device).index, buffer.size) for buffer in part.slots]
-        capture = wire.Capture(self._handle, slots, part.steps)
-        size = len(encode(capture)) if len(part.steps) > 256 else 0
-        if len(part.steps) > MAX_STEPS or size > _MAX_CAPTURE:
+    def _capture(self, host: HostGraph) -> tuple[wire.Capture, int]:
+        """The command and its size, which is exact enough to keep a batch within a frame."""
+        slots = [(self._device(buffer.device).index, buffer.size) for buffer in host.slots]
+        capture = wire.Capture(self._handle, slots, host.steps)
+        size = len(encode(capture)) if len(host.steps) > 256 else 0
+        if len(host.steps) > MAX_STEPS or size > _MAX_CAPTURE:
             raise ValueError(
-                f"{part.connection.name} cannot take a graph of {len(part.steps)} steps in {size} bytes: the limits "
-                f"are {MAX_STEPS} and {_MAX_CAPTURE}. Run it in several parts"
+                f"{host.connection.name} cannot take a graph of {len(host.steps)} steps in {size} bytes: the limits "
+                f"are {MAX_STEPS} and {_MAX_CAPTURE}. Run it as several graphs"
             )
         return capture, size
 
@@ -165,7 +169,7 @@ class Graph:
     def _add(self, index: int, item: ExecItem) -> None:
         if item.program:
             device = self._device(item.program.device)
-            first = second = self._part(device)
+            first = second = self._host_of(device)
             args = [first.argument(arg) for arg in item.args]
             reads, writes = [first.slot(b) for b in item.reads], [first.slot(b, True) for b in item.writes]
             program = device._build(item.program, item.origin)
@@ -173,7 +177,7 @@ class Graph:
             self._grids.update(size for size in item.global_size if not isinstance(size, int))
         else:
             [source], [target] = item.reads, item.writes
-            first, second = self._part(self._device(source.device)), self._part(self._device(target.device))
+            first, second = self._host_of(self._device(source.device)), self._host_of(self._device(target.device))
             src, dst = first.slot(source), second.slot(target, True)
             if first is second:
                 first.steps.append(wire.Copy(dst, src, item.size))
@@ -181,27 +185,27 @@ class Graph:
                 self._pairs.add((first.connection.number, second.connection.number))
                 first.steps.append(wire.Send(src, item.size, second.connection.number, index))
                 second.steps.append(wire.Receive(dst, item.size, first.connection.number, index))
-            # A small transfer is pushed unasked, so the receiver's credit is all that bounds how many pile up.
+            # A small transfer is sent at once, so only the receiver's credit bounds how many pile up.
             first.weight += _TASK_BYTES
             second.weight += _TASK_BYTES + min(target.size, INLINE) * (first is not second)
             if not isinstance(item.size, int):
                 self._lengths.add((item.size, min(source.size, target.size)))
-        for part in {first, second}:
-            part.items.append(index)
+        for host in {first, second}:
+            host.items.append(index)
         for variable in item.variables():
             self._variables.add(variable)
-            first.names.add(variable.name)
-            second.names.add(variable.name)
+            first.variables.add(variable.name)
+            second.variables.add(variable.name)
 
     def _device(self, device: object) -> Device:
         if not isinstance(device, Device) or device._pool is not self._pool:
             raise ValueError(f"{device} belongs to another cluster")
         return device
 
-    def _part(self, device: Device) -> Part:
-        if device._connection not in self._parts:
-            self._parts[device._connection] = Part(device._connection)
-        return self._parts[device._connection]
+    def _host_of(self, device: Device) -> HostGraph:
+        if device._connection not in self._hosts:
+            self._hosts[device._connection] = HostGraph(device._connection)
+        return self._hosts[device._connection]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Graph cannot be copied or pickled: capture its items again")

@@ -77,7 +77,7 @@ def alias_path(name: str) -> Path:
 
 
 def _as_added(name: str) -> str:
-    """The spelling of the alias that this is, if there is just one but for capitals."""
+    """The alias as it was added, if just one differs from this name only in its capitals."""
     alike = [alias for alias in aliases() if alias.lower() == name.lower()] if records.is_name(name) else []
     return alike[0] if len(alike) == 1 else name
 

@@ -12,8 +12,8 @@ from tgd.runtime.wire.admission import HostStatus, Inquire, Status
 from tgd.runtime.wire.base import VERSIONS
 
 
-def inquire(hosts: Sequence[Host], timeout: float) -> list[HostStatus | Error]:
-    """All are asked at once."""
+def fetch_status(hosts: Sequence[Host], timeout: float) -> list[HostStatus | Error]:
+    """Each host's status, or the reason why it gave none. All are asked at once."""
     answers: dict[int, HostStatus | Error] = {}
     supervisors = {number: SupervisorConnection(host, timeout) for number, host in enumerate(hosts)}
     try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
-from tgd.client.cluster.parts import UnchangingBindings
+from tgd.client.cluster.host_graph import UnchangingBindings
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
 from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.jit.snapshot import Snapshot

@@ -8,7 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from tgd.client.cluster.parts import UnchangingBindings
+from tgd.client.cluster.host_graph import UnchangingBindings
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Lineage
 from tgd.runtime.buffer import Buffer

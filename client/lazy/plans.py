@@ -13,7 +13,7 @@ from tgd.client.cluster import Cluster, Device, Graph
 from tgd.client.cluster.connections.locks import Lock
 from tgd.client.cluster.connections.signals import uninterrupted
 from tgd.client.cluster.events.spans import spanned
-from tgd.client.cluster.parts import UnchangingBindings
+from tgd.client.cluster.host_graph import UnchangingBindings
 from tgd.client.kernels.choices import FEATURES, WATCHERS, Features, compile_as_chosen
 from tgd.client.lazy.schedule_cache import schedule_cached
 from tgd.client.lazy.values import cluster_lock, devices_of

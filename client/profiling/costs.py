@@ -25,7 +25,7 @@ class Cost(Struct, frozen=True):
 
 
 class Kernel(Cost, frozen=True):
-    """Over all the lines that launched it. Its `line` is the costliest of them."""
+    """A kernel's cost, over all the lines that launched it. Its `line` is the costliest of them."""
 
     name: str
     lines: list[Cost]

@@ -18,7 +18,7 @@ Interval = tuple[int, int]
 
 
 class Shares(Struct, frozen=True):
-    """Seconds. Each moment counts for the first of these that holds."""
+    """How a device spent its time, in seconds. Each moment counts for the first of these that holds."""
 
     name: str
     compute: float
@@ -48,12 +48,12 @@ def summarize(timeline: Timeline) -> Summary:
         sentences.append(f"{dropped:,} events were dropped, and their time counts as waiting: raise the limit.")
     sentences += [f"{host} was lost, and its events with it." for host in sorted(collected.lost)]
     hosts = short_names(device.rpartition("#")[0] for device in timeline.devices)
-    seconds, verdict = (timeline.end - timeline.start) / 1e9, shortened(" ".join(sentences), hosts)
-    return Summary(seconds, verdict, kernels, devices, rank_routes(timeline.transfers()), hosts)
+    seconds, bottleneck = (timeline.end - timeline.start) / 1e9, shortened(" ".join(sentences), hosts)
+    return Summary(seconds, bottleneck, kernels, devices, rank_routes(timeline.transfers()), hosts)
 
 
-def blame(top: Kernel, total: float) -> str:
-    """The words for the costliest kernel, out of `total` seconds of compute."""
+def describe_costliest(top: Kernel, total: float) -> str:
+    """Describes the costliest kernel, out of `total` seconds of compute."""
     where = f"{len(top.lines)} lines, most of all {top.line}" if len(top.lines) > 1 else top.line
     return f"{percent(top.seconds, total)} of it in {top.name}" + f", from {where}" * bool(top.line)
 
@@ -96,10 +96,10 @@ def _bottleneck(timeline: Timeline, kernels: list[Kernel], devices: list[Shares]
     share = percent(worst, seconds)
     if kernels and worst == whole.compute:
         total, used = sum(device.compute for device in devices), sum(device.compute > 0 for device in devices)
-        abreast = total / whole.compute
-        text = f"The bottleneck is compute ({share} of the time), {blame(kernels[0], total)}."
-        turns = f" The devices take turns: on average {abreast:.1f} of {used} are at work."
-        return text + turns * (abreast < 0.75 * used)
+        in_parallel = total / whole.compute
+        text = f"The bottleneck is compute ({share} of the time), {describe_costliest(kernels[0], total)}."
+        turns = f" The devices take turns: on average {in_parallel:.1f} of {used} are at work."
+        return text + turns * (in_parallel < 0.75 * used)
     if worst == moving:
         cause = "the bytes" if whole.transfer > whole.peer else "waiting for each to arrive"
         return f"The bottleneck is moving data: for {share} of the time no device computes, mostly because of {cause}."

@@ -35,7 +35,7 @@ class Timeline:
         return self._names[key]
 
     def marks(self) -> dict[Mark, tuple[int, int]]:
-        """When the work of each began and ended on the devices, in the order of the calls."""
+        """When the work of each marked call began and ended on the devices, in the order of the calls."""
         found: dict[Mark, tuple[int, int]] = {}
         for event in self.collected.events:
             if event.mark:
@@ -51,7 +51,7 @@ class Timeline:
                 yield sends[event.transfer], event
 
     def align(self) -> None:
-        """Data that seems to arrive before it left shows an error in a clock. That is mended within its uncertainty."""
+        """Data that seems to arrive before it left shows a clock's error. Corrects it, within its uncertainty."""
         collected = self.collected
         slack: dict[tuple[str, str], int] = {}
         for send, receive in self.transfers():

@@ -14,21 +14,21 @@ from typing import assert_never
 from tgd.daemon.engine.timing import Timings
 from tgd.daemon.engine.workers import Complete, Job, Workers
 from tgd.daemon.tasks.actions import (
+    CacheRead,
+    CacheWrite,
     Compile,
     DeviceAction,
-    Drain,
     EnqueueBatch,
     EnqueueStep,
-    Fetch,
-    Keep,
     Load,
     Move,
     ReadTimes,
     SetArguments,
     SetProfiling,
     Store,
+    Synchronize,
 )
-from tgd.daemon.tasks.graphs import KernelBatch, Run
+from tgd.daemon.tasks.graphs import BoundReplay, KernelBatch
 from tgd.daemon.tasks.memory import Region
 from tgd.daemon.tasks.scheduler import Task
 from tgd.daemon.weight_cache import WeightCache
@@ -44,7 +44,7 @@ class Executor:
         self.workers = Workers()
         self._cache = cache
         self._devices = devices
-        self._draining: list[deque[tuple[Task, Fence]]] = [deque() for _ in devices]
+        self._fences: list[deque[tuple[Task, Fence]]] = [deque() for _ in devices]
         self._unwatched: list[tuple[Device, Fence]] = []  # those of them that will not yet wake the engine
         self._timings: Timings | None = None
 
@@ -63,23 +63,23 @@ class Executor:
         if outcome is not _LATER:
             complete(task, outcome)
 
-    def settle(self, complete: Complete) -> bool:
+    def poll(self, complete: Complete) -> bool:
         """Completes the tasks whose kernels have ended, without waiting. Returns whether there were any."""
         has_any = False
-        for draining in self._draining:
-            while draining and draining[0][1].is_done():
-                (task, fence), has_any = draining.popleft(), True
+        for fences in self._fences:
+            while fences and fences[0][1].is_done():
+                (task, fence), has_any = fences.popleft(), True
                 try:
                     fence.wait()
                 except Error as error:
                     complete(task, error)
                 else:
                     complete(task, None)
-        if not any(self._draining):
+        if not any(self._fences):
             self._unwatched.clear()
         return has_any
 
-    def hand_over(self) -> None:
+    def watch_fences(self) -> None:
         """Has the kernels that are still running wake the engine when they end, so that it can sleep."""
         for _, fence in self._unwatched:
             fence.signal(self.workers.signal)
@@ -88,7 +88,7 @@ class Executor:
     def collect(self, complete: Complete) -> None:
         """Completes whatever has woken the engine."""
         self.workers.collect(complete)
-        self.settle(complete)
+        self.poll(complete)
 
     def read_times(self) -> None:
         if self._timings:
@@ -97,17 +97,17 @@ class Executor:
     def _start(self, task: Task, action: DeviceAction) -> object:
         """The action's result, or _LATER."""
         match action:
-            case EnqueueBatch(batch, run):
+            case EnqueueBatch(batch, replay):
                 batch.prepared = batch.prepared or self._devices[batch.device].prepare(batch.steps, _modules(batch))
-                frame, before = _frame_of(run), time.monotonic_ns()
-                self._note(batch, run, 0, len(batch.steps), before, batch.prepared.launch(frame))
-            case EnqueueStep(batch, run, position):
+                frame, before = _frame_of(replay), time.monotonic_ns()
+                self._note(batch, replay, 0, len(batch.steps), before, batch.prepared.launch(frame))
+            case EnqueueStep(batch, replay, position):
                 device, before = self._devices[batch.device], time.monotonic_ns()
-                fence = device.launch(batch.steps[position], _modules(batch), _frame_of(run))
-                self._note(batch, run, position, 1, before, fence)
-            case Drain(number):
+                fence = device.launch(batch.steps[position], _modules(batch), _frame_of(replay))
+                self._note(batch, replay, position, 1, before, fence)
+            case Synchronize(number):
                 if end := self._devices[number].flush():
-                    self._draining[number].append((task, end))
+                    self._fences[number].append((task, end))
                     self._unwatched.append((self._devices[number], end))
                     return _LATER
             case Load(source):
@@ -117,14 +117,14 @@ class Executor:
             case Move(target, source):
                 job = partial(_memory(target).copy_from, target.offset, _memory(source), source.offset, source.size)
                 return self._copy(task, target, job)
-            case SetArguments(batch, run):
-                batch.prepared.bind(_frame_of(run))
+            case SetArguments(batch, replay):
+                batch.prepared.bind(_frame_of(replay))
             case Compile(number, source_text, format):
                 return self._submit("build", task, partial(self._devices[number].build, source_text, format))
-            case Keep(data):
-                return self._submit("disk", task, partial(self._cache.keep, data))
-            case Fetch(digest, size):
-                return self._submit("disk", task, partial(self._cache.fetch, digest, size))
+            case CacheWrite(data):
+                return self._submit("disk", task, partial(self._cache.put, data))
+            case CacheRead(digest, size):
+                return self._submit("disk", task, partial(self._cache.get, digest, size))
             case SetProfiling(log):
                 self._timings = Timings(log, self._devices) if log else None
                 for device in self._devices:
@@ -135,9 +135,11 @@ class Executor:
                 assert_never(action)
         return None
 
-    def _note(self, batch: KernelBatch, run: Run, position: int, count: int, before: int, fence: Fence) -> None:
+    def _note(
+        self, batch: KernelBatch, replay: BoundReplay, position: int, count: int, before: int, fence: Fence
+    ) -> None:
         if self._timings:
-            place = run.replay.handle, run.replay.number, batch.first + position
+            place = replay.command.handle, replay.command.number, batch.first + position
             self._timings.note(batch.device, place, count, before, fence)
 
     def _copy(self, task: Task, region: Region, job: Job) -> object:
@@ -150,11 +152,11 @@ class Executor:
         return _LATER
 
 
-def _frame_of(run: Run) -> Frame:
-    if run.frame is None:
-        memories = [allocation.block.memory for allocation in run.allocations]
-        run.frame = Frame(memories, run.offsets, run.sizes, run.replay.values)
-    frame: Frame = run.frame
+def _frame_of(replay: BoundReplay) -> Frame:
+    if replay.frame is None:
+        memories = [allocation.block.memory for allocation in replay.allocations]
+        replay.frame = Frame(memories, replay.offsets, replay.sizes, replay.command.values)
+    frame: Frame = replay.frame
     return frame
 
 
@@ -164,4 +166,4 @@ def _memory(region: Region) -> Memory:
 
 
 def _modules(batch: KernelBatch) -> dict[int, Module]:
-    return {handle: code.module for handle, code in batch.programs.items()}
+    return {handle: program.module for handle, program in batch.programs.items()}

@@ -20,8 +20,8 @@ from tgd.daemon.engine.executor import Executor
 from tgd.daemon.engine.session import Session
 from tgd.daemon.engine.supervisor_pipe import SupervisorPipe
 from tgd.daemon.options import ENGINE_OFFSETS
-from tgd.daemon.tasks.actions import TellClient, TellPeer
-from tgd.daemon.transfers.channels import Peers
+from tgd.daemon.tasks.actions import SendToClient, SendToPeer
+from tgd.daemon.transfers.channels import PeerChannels
 from tgd.daemon.weight_cache import WeightCache
 from tgd.runtime import backends
 from tgd.runtime.address import Address
@@ -44,21 +44,21 @@ _decode_greeting: Decoder[Knock | Switch] = Decoder(Knock | Switch, MAX_SMALL_FR
 
 
 class Engine:
-    def __init__(self, parent: SupervisorPipe) -> None:
+    def __init__(self, supervisor: SupervisorPipe) -> None:
         """Gets ready as a spare, and returns when it has been given a client."""
-        self._parent = parent
-        setup = parent.setup
+        self._supervisor = supervisor
+        setup = supervisor.setup
         devices = _open(setup.offers)
         self._authenticator = sockets.Authenticator(setup.secret) if setup.secret else None
         self._ticket_key = sockets.public_key(setup.ticket)
         self._socket, offset = _listen_near(Address.parse(setup.address), self._authenticator)
         decode = decoder_for(Batch)
         gc.freeze()
-        parent.tell(Ready(offset))
-        assignment = parent.await_client(if_idle=devices[0].warm_up)
+        supervisor.send(Ready(offset))
+        assignment = supervisor.await_client(if_idle=devices[0].warm_up)
         self._executor = Executor(devices, WeightCache(Path(setup.cache), setup.cache_size, assignment.client))
         self._session = Session(
-            assignment.host, [offer.info for offer in setup.offers], self._executor.allocate, parent.claim
+            assignment.host, [offer.info for offer in setup.offers], self._executor.allocate, supervisor.claim
         )
         self._client: Channel[Batch] = Channel(assignment.key, decode)
         self._poller = zmq.Poller()
@@ -68,17 +68,17 @@ class Engine:
             *([self._authenticator.socket] if self._authenticator else []),
         ):
             self._poller.register(source, zmq.POLLIN)
-        self._peers = Peers(self._poller)
+        self._peers = PeerChannels(self._poller)
         self._usage: Usage | None = None
         self._waiter = Waiter()
-        self._is_settled = True  # whether nothing is left to tick
-        parent.on_trim = self._executor.workers.wake
+        self._is_settled = True  # whether it may sleep until a message comes
+        supervisor.on_trim = self._executor.workers.wake
 
     def run(self) -> None:
         session, executor = self._session, self._executor
         stopwatch, due = Stopwatch(), 0.0
         while True:
-            ready = self._waiter.wait(self._look, self._sleep, executor.poll_seconds)
+            ready = self._waiter.wait(self._poll, self._sleep, executor.poll_seconds)
             for source, _ in ready:
                 if isinstance(source, int):
                     executor.collect(session.complete)
@@ -86,8 +86,8 @@ class Engine:
                     self._authenticator.answer(lambda key, caller: key == self._ticket_key)
                 elif source and not source.closed:
                     self._receive(source)
-            if self._parent.wants_trim:
-                self._parent.wants_trim = False
+            if self._supervisor.wants_trim:
+                self._supervisor.wants_trim = False
                 session.trim()
             self._act()
             if not ready and not session.is_busy:
@@ -97,25 +97,25 @@ class Engine:
                 due = now + TICK
                 self._tick(stopwatch.lap())
 
-    def _look(self) -> Sequence[tuple[Any, int]]:
+    def _poll(self) -> Sequence[tuple[Any, int]]:
         """What is readable, or None for kernels that have ended."""
-        return [(None, 0)] if self._executor.settle(self._session.complete) else zmq.zmq_poll(self._poller.sockets, 0)
+        return [(None, 0)] if self._executor.poll(self._session.complete) else zmq.zmq_poll(self._poller.sockets, 0)
 
     def _sleep(self) -> Sequence[tuple[Any, int]]:
-        self._executor.hand_over()
+        self._executor.watch_fences()
         return zmq.zmq_poll(self._poller.sockets, -1 if self._is_settled else int(TICK * 1000))
 
     def _tick(self, elapsed: float) -> None:
         self._client.tick(elapsed)
-        for hearing in self._peers.tick(elapsed):
-            self._session.tell(hearing)
+        for report in self._peers.tick(elapsed):
+            self._session.reply(report)
         self._act()
         session = self._session
         ledger, batches = session.ledger, self._client.stream.received
         if (
             usage := Usage(session.memory_used(), ledger.kernels, ledger.peer_bytes, batches, session.is_busy)
         ) != self._usage:
-            self._parent.tell(usage)
+            self._supervisor.send(usage)
             self._usage = usage
 
     def _receive(self, socket: sockets.Socket) -> None:
@@ -124,10 +124,10 @@ class Engine:
         found: _Found | None
         if socket is self._socket:
             route: Route = (socket, frames.pop(0).bytes)
-            found = (None, self._client) if route == self._client.route else self._peers.on(route)
-            found = found or self._greeted(frames[0].buffer)
+            found = (None, self._client) if route == self._client.route else self._peers.on_route(route)
+            found = found or self._channel_for(frames[0].buffer)
         else:
-            found = self._peers.dialling(socket)
+            found = self._peers.owner_of(socket)
             route = found[1].dialled[socket].route
         if found is None:
             return
@@ -144,10 +144,10 @@ class Engine:
                 self._session.on_peer(peer, *heard)
         except ProtocolError as error:
             self._session.abort(error)
-        self._act()  # before any other message: this one may have had a peer met or forgotten
+        self._act()  # before any other message: this one may have added or removed a peer
 
-    def _greeted(self, frame: memoryview) -> _Found | None:
-        """The one whose key a new connection shows. Anyone else is ignored."""
+    def _channel_for(self, frame: memoryview) -> _Found | None:
+        """The channel whose key a new connection shows. Anyone else is ignored."""
         with contextlib.suppress(ProtocolError):
             key = _decode_greeting(frame).key
             channels: list[_Found] = [(None, self._client), *self._peers]
@@ -158,11 +158,11 @@ class Engine:
         session = self._session
         for action in session.actions():
             match action:
-                case TellClient(report, payload):
+                case SendToClient(report, payload):
                     self._send(self._client, report, payload)
                     if self._client.stream.backlog_bytes > MAX_QUEUED:
                         session.abort(ProtocolError(f"replies of more than {MAX_QUEUED} bytes are left unread"))
-                case TellPeer(peer, body, payload):
+                case SendToPeer(peer, body, payload):
                     self._send(self._peers[peer], body, payload)
                 case Meet():
                     self._peers.meet(action)

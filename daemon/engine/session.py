@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any, TypeVar, assert_never
 
 from tgd.daemon.tasks import compute
-from tgd.daemon.tasks.actions import DeviceAction, Drain, Listen, NetworkAction, TellClient
+from tgd.daemon.tasks.actions import DeviceAction, NetworkAction, SendToClient, Synchronize, WaitForPeer
 from tgd.daemon.tasks.events import Place
-from tgd.daemon.tasks.graphs import Graph, KernelBatch, Part, Run
+from tgd.daemon.tasks.graphs import BoundReplay, Graph, KernelBatch, Segment
 from tgd.daemon.tasks.ledger import Ledger
-from tgd.daemon.tasks.memory import Allocation, Block, Code, Region
+from tgd.daemon.tasks.memory import Allocation, Block, LoadedProgram, Region
 from tgd.daemon.tasks.profile import Profile
 from tgd.daemon.tasks.scheduler import Resource, Scheduler, Task, Work
 from tgd.daemon.transfers import guards
-from tgd.daemon.transfers.tasks import Peer
+from tgd.daemon.transfers.tasks import PeerTransfers
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import Error, OutOfMemory, ProtocolError
 from tgd.runtime.events import Kind
@@ -59,14 +59,14 @@ class Session:
         ]
         self.ledger = Ledger(host)
         self._scheduler = Scheduler()
-        self._profile = Profile(self.tell)
+        self._profile = Profile(self.reply)
         self._outbox: deque[NetworkAction] = deque()
         self._buffers: dict[int, Allocation] = {}
-        self._programs: dict[int, Code] = {}
+        self._programs: dict[int, LoadedProgram] = {}
         self._graphs: dict[int, Graph] = {}
         self._origins: dict[int, str] = {}
-        self._peers: dict[int, Peer] = {}
-        self._spent = self._credit = self._credit_told = 0
+        self._peers: dict[int, PeerTransfers] = {}
+        self._spent = self._credit = self._credit_reported = 0
         self._fatal: wire.Fatal | None = None
 
     @property
@@ -96,9 +96,9 @@ class Session:
         except ProtocolError as error:
             self.abort(error)
 
-    def tell(self, reply: wire.Reply | None, payload: memoryview | None = None) -> None:
-        self._credit_told = self._credit
-        self._outbox.append(TellClient(wire.Report(self._credit, reply), payload))
+    def reply(self, reply: wire.Reply | None, payload: memoryview | None = None) -> None:
+        self._credit_reported = self._credit
+        self._outbox.append(SendToClient(wire.Report(self._credit, reply), payload))
 
     def trim(self) -> None:
         for pool in self._pools:
@@ -113,7 +113,7 @@ class Session:
         if not self._fatal:
             text = f"was sent a bad message: {error}" if isinstance(error, ProtocolError) else str(error)
             self._fatal = wire.Fatal(self.ledger.fail(type(error)(text)))
-            self.tell(self._fatal)
+            self.reply(self._fatal)
 
     def actions(self) -> Iterator[NetworkAction | tuple[Task, DeviceAction]]:
         scheduler, outbox = self._scheduler, self._outbox
@@ -121,17 +121,17 @@ class Session:
             while outbox:
                 yield outbox.popleft()
             if self._fatal or not scheduler.runnable:
-                scheduler.tidy()
+                scheduler.clean_up()
                 return
             try:
                 task, action = scheduler.step()
             except Error as error:
                 self.abort(error)
                 continue
-            if isinstance(action, Listen):
+            if isinstance(action, WaitForPeer):
                 action.listeners[action.transfer] = task
             elif action is not None:
-                if isinstance(action, Drain):
+                if isinstance(action, Synchronize):
                     scheduler.mark_queued(task)
                 yield task, action
 
@@ -141,13 +141,15 @@ class Session:
         match command:
             case wire.Replay():
                 graph = _find(self._graphs, command.handle, "graph")
-                run = graph.bind(command, self._buffers)
-                tasks = [task for position, part in graph.parts for task in self._tasks_for(position, part, run)]
+                replay = graph.bind(command, self._buffers)
+                tasks = [
+                    task for position, segment in graph.segments for task in self._tasks_for(position, segment, replay)
+                ]
             case wire.Read():
                 source = self._region(command.handle, command.offset, command.size)
                 tasks = [self._task(self._read(command.request, source), Kind.DOWNLOAD, source=source)]
             case wire.Alloc():
-                self._buffers[self._fresh(command.handle)] = self._allocate(
+                self._buffers[self._unused(command.handle)] = self._allocate(
                     command.device, command.size, self._origin(command.origin)
                 )
             case wire.Free():
@@ -165,12 +167,12 @@ class Session:
             case wire.Build():
                 if command.format not in _find(self._devices, command.device, "device").formats:
                     raise ProtocolError(f"device {command.device} takes no programs in {command.format!r}")
-                code = self._programs[self._fresh(command.handle)] = Code(command.device)
-                work = compute.build(self.ledger, code, command.source, command.format, command.origin)
-                tasks = [Task(self._profile.timed(work, Kind.BUILD, command.device, 0), writes=[code])]
+                program = self._programs[self._unused(command.handle)] = LoadedProgram(command.device)
+                work = compute.build(self.ledger, program, command.source, command.format, command.origin)
+                tasks = [Task(self._profile.timed(work, Kind.BUILD, command.device, 0), writes=[program])]
             case wire.Capture():
                 graph = Graph(command, self._devices, lambda handle: _find(self._programs, handle, "program"))
-                self._graphs[self._fresh(command.handle)] = graph
+                self._graphs[self._unused(command.handle)] = graph
             case wire.Guard():
                 _find(self._graphs, command.handle, "graph").guard(command.slots)
             case wire.Sync():
@@ -180,7 +182,7 @@ class Session:
             case wire.Meet():
                 if command.peer >= MAX_PEERS or (command.peer in self._peers and not self._peers[command.peer].is_lost):
                     raise ProtocolError(f"peer {command.peer} is introduced twice, or is past the limit of {MAX_PEERS}")
-                self._peers[command.peer] = Peer(command.peer, self.ledger, self._outbox.append, self.complete)
+                self._peers[command.peer] = PeerTransfers(command.peer, self.ledger, self._outbox.append, self.complete)
                 self._outbox.append(command)
             case wire.Forget():
                 if not (peer := _find(self._peers, command.peer, "peer")).is_lost:
@@ -196,37 +198,40 @@ class Session:
             raise ProtocolError(f"more than {MAX_TASKS} tasks are unfinished")
         return tasks
 
-    def _tasks_for(self, position: int, part: Part, run: Run) -> list[Task]:
-        if not isinstance(part, KernelBatch):
-            return [self._transfer(position, part, run)]
-        allocations = run.allocations
-        reads = [*[allocations[slot].block for slot in part.only_reads], *part.programs.values()]
-        writes: list[Resource] = [allocations[slot].block for slot in part.writes]
-        if part.barrier:
-            reads += run.arrivals[part.barrier.arrivals]
-            writes.append(part.barrier.turn)
-        task = Task(compute.run_batch(self.ledger, part, run), reads, writes, part.device)
-        if not part.arguments:
+    def _tasks_for(self, position: int, segment: Segment, replay: BoundReplay) -> list[Task]:
+        if not isinstance(segment, KernelBatch):
+            return [self._transfer(position, segment, replay)]
+        allocations = replay.allocations
+        reads = [*[allocations[slot].block for slot in segment.only_reads], *segment.programs.values()]
+        writes: list[Resource] = [allocations[slot].block for slot in segment.writes]
+        if segment.barrier:
+            reads += replay.arrivals[segment.barrier.arrivals]
+            writes.append(segment.barrier.turn)
+        task = Task(compute.run_batch(self.ledger, segment, replay), reads, writes, segment.device)
+        if not segment.arguments:
             return [task]
-        reads.append(part.arguments)
-        return [Task(compute.set_arguments(self.ledger, part, run), (), [part.arguments], part.device), task]
+        reads.append(segment.arguments)
+        return [
+            Task(compute.set_arguments(self.ledger, segment, replay), (), [segment.arguments], segment.device),
+            task,
+        ]
 
-    def _transfer(self, position: int, part: wire.Copy | wire.Send | wire.Receive, run: Run) -> Task:
-        place = run.replay.handle, run.replay.number, position
-        if isinstance(part, wire.Copy):
-            target, source = run.region(part.dst, part.size), run.region(part.src, part.size)
-            move = partial(compute.move, self.ledger, target, covered=run.covered(part.dst, part.size))
-            return self._task(guards.passing_on(run, source, move), Kind.MOVE, target, source, place)
-        peer, transfer = _find(self._peers, part.peer, "peer"), (*place[:2], part.index)
-        if isinstance(part, wire.Send):
-            source = run.region(part.src, part.size)
+    def _transfer(self, position: int, segment: wire.Copy | wire.Send | wire.Receive, replay: BoundReplay) -> Task:
+        place = replay.command.handle, replay.command.number, position
+        if isinstance(segment, wire.Copy):
+            target, source = replay.region(segment.dst, segment.size), replay.region(segment.src, segment.size)
+            move = partial(compute.move, self.ledger, target, covered=replay.covered(segment.dst, segment.size))
+            return self._task(guards.guarded_copy(replay, source, move), Kind.MOVE, target, source, place)
+        peer, transfer = _find(self._peers, segment.peer, "peer"), (*place[:2], segment.index)
+        if isinstance(segment, wire.Send):
+            source = replay.region(segment.src, segment.size)
             return self._task(
-                guards.passing_on(run, source, partial(peer.send, transfer)), Kind.SEND, None, source, place
+                guards.guarded_copy(replay, source, partial(peer.send, transfer)), Kind.SEND, None, source, place
             )
-        target = run.region(part.dst, part.size)
-        work = peer.receive(transfer, target, run.covered(part.dst, part.size))
+        target = replay.region(segment.dst, segment.size)
+        work = peer.receive(transfer, target, replay.covered(segment.dst, segment.size))
         task = self._task(work, Kind.RECEIVE, target, None, place)
-        return guards.awaited(run, task, target) if run.guarded else task
+        return guards.guarded_receive(replay, task, target) if replay.guarded else task
 
     def _task(
         self,
@@ -236,7 +241,7 @@ class Session:
         source: Region | None = None,
         place: Place = (0, 0, 0),
     ) -> Task:
-        """One that moves data."""
+        """A task that moves data."""
         region = target or source
         assert region
         work = self._profile.timed(work, kind, region.allocation.device, region.size, place)
@@ -252,7 +257,7 @@ class Session:
     def _allocate(self, device: int, size: int, origin: str) -> Allocation:
         _find(self._devices, device, "device")
         try:
-            block = self._pools[device].take(size, origin)
+            block = self._pools[device].allocate(size, origin)
         except OutOfMemory as error:
             return Allocation(device, size, Block(None), self.ledger.fail(error, device))
         self._profile.note_memory(device, self._pools[device].used)
@@ -261,12 +266,12 @@ class Session:
     def _free(self, handle: int) -> None:
         if buffer := self._buffers.pop(handle, None):
             if buffer.block.memory is not None:
-                self._pools[buffer.device].give(buffer.block, buffer.size)
+                self._pools[buffer.device].release(buffer.block, buffer.size)
                 self._profile.note_memory(buffer.device, self._pools[buffer.device].used)
         elif not (self._programs.pop(handle, None) or self._graphs.pop(handle, None)):
             raise ProtocolError(f"there is no handle {handle} to free")
 
-    def _fresh(self, handle: int) -> int:
+    def _unused(self, handle: int) -> int:
         if handle in self._buffers or handle in self._programs or handle in self._graphs:
             raise ProtocolError(f"handle {handle} is in use")
         if len(self._buffers) + len(self._programs) + len(self._graphs) >= MAX_HANDLES:
@@ -284,21 +289,21 @@ class Session:
     def _read(self, request: int, source: Region) -> Work:
         data = yield from compute.load(self.ledger, source)
         if isinstance(data, Failure):
-            self.tell(wire.Data(request, data))
+            self.reply(wire.Data(request, data))
         elif len(data) <= INLINE:
-            self.tell(wire.Data(request, bytes(data)))
+            self.reply(wire.Data(request, bytes(data)))
         else:
             # Not copied: the client waits for a large read, so it sends nothing that writes the source meanwhile.
-            self.tell(wire.Data(request, None), data)
+            self.reply(wire.Data(request, None), data)
 
     def _recall(self, recall: wire.Recall, target: Region) -> Work:
-        self.tell(wire.Recalled(recall.request, (yield from compute.recall(self.ledger, target, recall.digest))))
+        self.reply(wire.Recalled(recall.request, (yield from compute.recall(self.ledger, target, recall.digest))))
 
     def _synced(self, sync: wire.Sync) -> Work:
         ledger = self.ledger
         failures, ledger.failures = ledger.failures, []
-        free = [] if sync.wait else [pool.free() for pool in self._pools]
-        self.tell(wire.Synced(sync.request, ledger.kernels, ledger.peer_bytes, self.memory_used(), free, failures))
+        free = [] if sync.wait else [pool.available() for pool in self._pools]
+        self.reply(wire.Synced(sync.request, ledger.kernels, ledger.peer_bytes, self.memory_used(), free, failures))
         yield from ()
 
     def _refund_after(self, tasks: list[Task], cost: int) -> None:
@@ -310,8 +315,8 @@ class Session:
             remaining -= 1
             if not remaining:
                 self._credit += cost
-                if self._credit - self._credit_told >= WINDOW // 4:
-                    self.tell(None)
+                if self._credit - self._credit_reported >= WINDOW // 4:
+                    self.reply(None)
 
         for task in tasks:
             task.on_done = count_down

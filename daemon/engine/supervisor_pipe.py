@@ -29,9 +29,9 @@ class SupervisorPipe:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         self.wants_trim = False
         self.on_trim: Callable[[], None] = lambda: None  # called on another thread
-        self._channel = claim_stdout()
+        self._output = claim_stdout()
         self._inbox: queue.SimpleQueue[Setup | Assign | Granted] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._receive, daemon=True).start()
         setup = self._inbox.get()
         assert isinstance(setup, Setup)
         self.setup = setup
@@ -45,12 +45,12 @@ class SupervisorPipe:
         assert isinstance(assignment, Assign)
         return assignment
 
-    def tell(self, message: Ready | Claim | Usage) -> None:
-        os.write(self._channel, line(message))
+    def send(self, message: Ready | Claim | Usage) -> None:
+        os.write(self._output, line(message))
 
     def claim(self, device: int, total: int) -> Allowance:
         for _ in range(_RETRIES):
-            self.tell(Claim(device, total))
+            self.send(Claim(device, total))
             granted = self._inbox.get()
             assert isinstance(granted, Granted)
             allowance = granted.allowance
@@ -59,12 +59,14 @@ class SupervisorPipe:
             time.sleep(_PAUSE)
         return allowance
 
-    def _listen(self) -> None:
+    def _receive(self) -> None:
         """The supervisor holds its end open for as long as it lives, and the engine must not outlive it."""
-        for text in sys.stdin.buffer:
-            if isinstance(message := _decode(text), Trim):
-                self.wants_trim = True
-                self.on_trim()
-            else:
-                self._inbox.put(message)
-        os._exit(0)
+        try:
+            for text in sys.stdin.buffer:
+                if isinstance(message := _decode(text), Trim):
+                    self.wants_trim = True
+                    self.on_trim()
+                else:
+                    self._inbox.put(message)
+        finally:
+            os._exit(0)  # also at an error: the engine ignores SIGTERM, so nothing else would end it

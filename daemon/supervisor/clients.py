@@ -21,6 +21,8 @@ _TOTALS = ("sessions_started", "refusals", "crashes", "expiries", "kernels", "pe
 
 @dataclass(eq=False)
 class Client:
+    """An admitted client, and its session on this host."""
+
     key: bytes = field(repr=False)
     identity: bytes | None  # its public key, if the daemon encrypts
     name: str
@@ -33,7 +35,7 @@ class Client:
     relays: Relays | None = None  # once the engine listens
     ending: Failure | None = None  # while its engine is being ended
     silence: float = 0.0
-    idleness: float = 0.0
+    idle_seconds: float = 0.0
     batches: int = 0
     start: float = field(default_factory=time.monotonic)
 
@@ -76,14 +78,16 @@ class Clients:
     def tick(self, seconds: float) -> None:
         for client in self:
             usage = client.engine.usage
-            client.idleness = 0.0 if usage.is_busy or usage.batches != client.batches else client.idleness + seconds
+            client.idle_seconds = (
+                0.0 if usage.is_busy or usage.batches != client.batches else client.idle_seconds + seconds
+            )
             client.batches = usage.batches
             client.silence += seconds
             if client.relays:
                 client.relays.tick(seconds)
             if client.silence > client.lease and not client.ending:
                 self.counts["expiries"] += 1
-                text = f"ended the session after {client.lease:g} s without a word; a longer `lease` would keep it"
+                text = f"ended the session after {client.lease:g} s of silence; a longer `lease` would keep it"
                 self.end(client, Failure("HostLost", text))
 
     def totals(self) -> dict[str, int]:

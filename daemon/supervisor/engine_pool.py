@@ -9,7 +9,7 @@ from functools import partial
 from tgd.daemon.control import Claim, Granted, Ready, Trim
 from tgd.daemon.supervisor.engine_process import EngineProcess
 from tgd.daemon.supervisor.event_loop import EventLoop
-from tgd.daemon.supervisor.memory_accounts import Accounts
+from tgd.daemon.supervisor.memory_accounts import MemoryAccounts
 
 log = logging.getLogger("tgd")
 _SPARE_DELAY = 2.0  # a new client needs the cores more than the next one needs a warm engine
@@ -19,7 +19,7 @@ class EnginePool:
     def __init__(
         self,
         loop: EventLoop,
-        accounts: Accounts,
+        accounts: MemoryAccounts,
         first: EngineProcess,
         spawn: Callable[[], EngineProcess],
         keeps_spare: bool,
@@ -55,11 +55,11 @@ class EnginePool:
 
     def _adopt(self, engine: EngineProcess) -> EngineProcess:
         self._all.add(engine)
-        self._loop.watch(engine.descriptor, partial(self._listen, engine))
+        self._loop.watch(engine.descriptor, partial(self._receive, engine))
         return engine
 
-    def _listen(self, engine: EngineProcess) -> None:
-        message = engine.listen()
+    def _receive(self, engine: EngineProcess) -> None:
+        message = engine.receive()
         if isinstance(message, Claim):
             self._grant(engine, message)
         elif isinstance(message, Ready):
@@ -77,7 +77,7 @@ class EnginePool:
 
     def _grant(self, engine: EngineProcess, claim: Claim) -> None:
         allowance = self._accounts.claim(engine, claim.device, claim.total)
-        engine.tell(Granted(allowance))
+        engine.send(Granted(allowance))
         if allowance.claimed < claim.total:
             for other in self._all - {engine, self._spare}:
-                other.tell(Trim())
+                other.send(Trim())

@@ -45,18 +45,18 @@ class EngineProcess:
     def set_up(self, setup: Setup) -> EngineProcess:
         if (address := Address.parse(setup.address)).port is None:
             self._socket_path = address.at_offset(self.pid).location
-        self.tell(msgspec.structs.replace(setup, ticket=self.ticket))
+        self.send(msgspec.structs.replace(setup, ticket=self.ticket))
         return self
 
-    def tell(self, message: Setup | Assign | Granted | Trim) -> None:
-        """A frozen engine is not waited for, and `listen` will find a dead one."""
+    def send(self, message: Setup | Assign | Granted | Trim) -> None:
+        """A frozen engine is not waited for, and `receive` will find a dead one."""
         with contextlib.suppress(BrokenPipeError):
             room = select.poll()
             room.register(self._input, select.POLLOUT)
             if room.poll(0):
                 self._input.write(line(message))
 
-    def listen(self) -> Ready | Claim | Usage | None:
+    def receive(self) -> Ready | Claim | Usage | None:
         """Reads what makes `descriptor` readable: a message, or the end of the engine."""
         if not (text := self._output.readline()).endswith(b"\n"):
             return None

@@ -9,7 +9,7 @@ from tgd.runtime.memory_pool import Allowance
 _BLOCK = 16 << 20
 
 
-class Accounts:
+class MemoryAccounts:
     def __init__(self, limits: Sequence[int], share: int | None = None) -> None:
         """`share` is the most of a device that one owner may have."""
         self._share = share

@@ -19,11 +19,11 @@ _IDLE_SECONDS = 10.0  # a channel that is in use speaks every second, and one th
 @dataclass(slots=True)
 class _Pipe:
     socket: sockets.Socket
-    idleness: float = 0.0
+    idle_seconds: float = 0.0
 
 
 class Relays:
-    """Those of one engine. Each outer connection has an inner one, so the engine sees them come and go."""
+    """The relays to one engine. Each outer connection has an inner one, so the engine sees them come and go."""
 
     def __init__(self, loop: EventLoop, front: sockets.Socket, endpoint: EngineEndpoint) -> None:
         self._loop = loop
@@ -43,13 +43,13 @@ class Relays:
                 return
             pipe = self._pipes[route] = _Pipe(socket)
             self._loop.watch(socket, partial(self._pass_back, route, pipe))
-        pipe.idleness = 0.0
+        pipe.idle_seconds = 0.0
         _pass(pipe.socket, None, frames)
 
     def tick(self, seconds: float) -> None:
         for route, pipe in list(self._pipes.items()):
-            pipe.idleness += seconds
-            if pipe.idleness > _IDLE_SECONDS:
+            pipe.idle_seconds += seconds
+            if pipe.idle_seconds > _IDLE_SECONDS:
                 self._drop(route)
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ log = logging.getLogger("tgd")
 _decode: Decoder[wire.ToSupervisor] = Decoder(wire.ToSupervisor, MAX_SMALL_FRAME)
 
 _TICK = 0.2
-_DRAINED_IDLENESS = 2.0
+_PAUSE_SECONDS = 2.0
 _OWNER = "(host)"  # whoever has the host's own key
 _START_SECONDS = 120.0
 _REVOKED = Failure("AuthError", "has revoked this client's invitation")
@@ -48,7 +48,7 @@ class HostSetup:
     authenticator: sockets.Authenticator | None
     invitations: Invitations
     devices: list[DeviceInfo]  # with the memory of all clients together
-    shares: list[DeviceInfo]  # with that of one
+    shares: list[DeviceInfo]  # with the memory that one client may have
     cache: WeightCache
 
 
@@ -57,11 +57,11 @@ class Supervisor:
         self._host = host
         self._loop = loop
         self._engines = engines
-        self._clients = Clients(lambda client, failure: self._tell(client.route, wire.Refused(failure)))
+        self._clients = Clients(lambda client, failure: self._send(client.route, wire.Refused(failure)))
         self._epoch = secrets.token_bytes(16)
         self._start = time.monotonic()
         self._drained_at: float | None = None
-        self._next_complaint = 0.0
+        self._next_warning = 0.0
         loop.watch(host.socket, self._on_message)
         if host.authenticator:
             loop.watch(host.authenticator.socket, partial(host.authenticator.answer, self._admits))
@@ -76,7 +76,7 @@ class Supervisor:
                     self._tick(stopwatch.lap())
         finally:
             for client in self._clients:
-                self._tell(client.route, wire.Refused(_SHUT_DOWN))
+                self._send(client.route, wire.Refused(_SHUT_DOWN))
 
     def drain(self) -> None:
         """Admits nobody more, and lets each client go on until it pauses. For a signal handler."""
@@ -108,8 +108,8 @@ class Supervisor:
         if key in self._clients.by_engine_key or self._name_of(key):
             return True
         self._clients.counts["refusals"] += 1
-        if time.monotonic() > self._next_complaint:
-            self._next_complaint = time.monotonic() + 10
+        if time.monotonic() > self._next_warning:
+            self._next_warning = time.monotonic() + 10
             log.warning("refused a key from %s that is not invited", caller)
         return False
 
@@ -133,7 +133,7 @@ class Supervisor:
         try:
             message = _decode(frames[1].buffer)
         except ProtocolError as error:
-            self._tell(route, wire.Refused(Failure("ProtocolError", f"was sent a bad message: {error}")))
+            self._send(route, wire.Refused(Failure("ProtocolError", f"was sent a bad message: {error}")))
             return
         answer: wire.FromSupervisor | Failure | None = None
         if isinstance(message, wire.Relay):
@@ -153,7 +153,7 @@ class Supervisor:
             elif not client.engine.is_stopped:  # which is a frozen host, as far as this client goes
                 answer = wire.Alive()
         if answer:
-            self._tell(route, wire.Refused(answer) if isinstance(answer, Failure) else answer)
+            self._send(route, wire.Refused(answer) if isinstance(answer, Failure) else answer)
 
     def _greet(
         self, route: bytes, identity: bytes | None, message: wire.Hello | wire.Inquire
@@ -199,8 +199,8 @@ class Supervisor:
             hello.key, identity, name, label, version, lease, route, engine, sockets.public_key(engine.ticket)
         )
         self._clients.add(client)
-        engine.tell(Assign(hello.key, hello.host, name))
-        engine.on_ready = lambda: self._tell(client.route, self._welcome(client))
+        engine.send(Assign(hello.key, hello.host, name))
+        engine.on_ready = lambda: self._send(client.route, self._welcome(client))
         return self._welcome(client)
 
     def _welcome(self, client: Client) -> wire.Welcome | wire.Alive:
@@ -235,7 +235,7 @@ class Supervisor:
 
     def _has_paused(self, client: Client) -> bool:
         """A private daemon's owner has probably had the same signal, and may take a while to come to its checkpoint."""
-        return self._host.options.owner is None and client.idleness > _DRAINED_IDLENESS
+        return self._host.options.owner is None and client.idle_seconds > _PAUSE_SECONDS
 
-    def _tell(self, route: bytes, message: wire.FromSupervisor) -> None:
+    def _send(self, route: bytes, message: wire.FromSupervisor) -> None:
         sockets.send(self._host.socket, route, encode(message))

@@ -1,11 +1,11 @@
-"""What a session asks of the world. An action on a device is answered with `Session.complete`."""
+"""The actions that an engine's rules ask for. An action on a device is answered with `Session.complete`."""
 
 from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
 from tgd.daemon.tasks.events import EventLog
-from tgd.daemon.tasks.graphs import KernelBatch, Run
+from tgd.daemon.tasks.graphs import BoundReplay, KernelBatch
 from tgd.daemon.tasks.memory import Region
 from tgd.daemon.tasks.scheduler import Task
 from tgd.runtime.wire.commands import Forget, Meet, Report
@@ -13,7 +13,7 @@ from tgd.runtime.wire.peers import Chunk, Grant, TransferId
 
 
 class Compile(NamedTuple):
-    """Results in a module."""
+    """Build a program. The result is a module."""
 
     device: int
     source: str
@@ -21,36 +21,42 @@ class Compile(NamedTuple):
 
 
 class EnqueueStep(NamedTuple):
+    """Check one step, and put it on its device's queue."""
+
     batch: KernelBatch
-    run: Run
+    replay: BoundReplay
     position: int  # in the batch
 
 
 class EnqueueBatch(NamedTuple):
+    """Put a batch whose steps have all been checked on its device's queue."""
+
     batch: KernelBatch
-    run: Run
+    replay: BoundReplay
 
 
 class SetArguments(NamedTuple):
-    """Do the first part of an EnqueueBurst ahead of it."""
+    """Do the part of an EnqueueBatch that need not wait for earlier work."""
 
     batch: KernelBatch
-    run: Run
+    replay: BoundReplay
 
 
-class Drain(NamedTuple):
+class Synchronize(NamedTuple):
     """Wait for all that is on a device's compute queue."""
 
     device: int
 
 
 class Store(NamedTuple):
+    """Write host memory to a region."""
+
     target: Region
     data: memoryview
 
 
 class Load(NamedTuple):
-    """Results in a memoryview, which holds until the region is next written."""
+    """Read a region. The result is a memoryview, which is valid until the region is next written."""
 
     source: Region
 
@@ -62,14 +68,14 @@ class Move(NamedTuple):
     source: Region
 
 
-class Keep(NamedTuple):
+class CacheWrite(NamedTuple):
     """Put data in the weight cache."""
 
     data: memoryview
 
 
-class Fetch(NamedTuple):
-    """Results in bytes from the weight cache, or None."""
+class CacheRead(NamedTuple):
+    """Look in the weight cache. The result is bytes, or None."""
 
     digest: bytes
     size: int
@@ -90,33 +96,33 @@ DeviceAction: TypeAlias = (
     | EnqueueStep
     | EnqueueBatch
     | SetArguments
-    | Drain
+    | Synchronize
     | Store
     | Load
     | Move
-    | Keep
-    | Fetch
+    | CacheWrite
+    | CacheRead
     | SetProfiling
     | ReadTimes
 )
 
 
-class Listen(NamedTuple):
+class WaitForPeer(NamedTuple):
     """What a task yields to sleep until its peer has said something about a transfer, or is lost."""
 
     listeners: dict[TransferId, Task]
     transfer: TransferId
 
 
-class TellClient(NamedTuple):
+class SendToClient(NamedTuple):
     report: Report
     payload: memoryview | None
 
 
-class TellPeer(NamedTuple):
+class SendToPeer(NamedTuple):
     peer: int
     body: Chunk | Grant
     payload: memoryview | None
 
 
-NetworkAction: TypeAlias = TellClient | TellPeer | Meet | Forget
+NetworkAction: TypeAlias = SendToClient | SendToPeer | Meet | Forget

@@ -1,4 +1,4 @@
-"""The tasks that work on this host's devices. A failure spoils what it would have written, and nothing else."""
+"""The tasks that work on this host's devices. A failure invalidates only the buffers that it would write."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from collections.abc import Generator
 from typing import Any
 
 from tgd.daemon.tasks.actions import (
+    CacheRead,
+    CacheWrite,
     Compile,
-    Drain,
     EnqueueBatch,
     EnqueueStep,
-    Fetch,
-    Keep,
     Load,
     Move,
     SetArguments,
     Store,
+    Synchronize,
 )
-from tgd.daemon.tasks.graphs import KernelBatch, Run, reads, writes
+from tgd.daemon.tasks.graphs import BoundReplay, KernelBatch, reads, writes
 from tgd.daemon.tasks.ledger import Ledger
-from tgd.daemon.tasks.memory import Code, Region
+from tgd.daemon.tasks.memory import LoadedProgram, Region
 from tgd.daemon.tasks.scheduler import Work
 from tgd.runtime.errors import CompileError, Error
 from tgd.runtime.wire.base import Failure
@@ -29,67 +29,67 @@ from tgd.runtime.wire.commands import Copy, Launch
 _MAX_LOG = 16 << 10
 
 
-def build(ledger: Ledger, code: Code, source: str, format: str, origin: str) -> Work:
+def build(ledger: Ledger, program: LoadedProgram, source: str, format: str, origin: str) -> Work:
     try:
-        code.module = yield Compile(code.device, source, format)
+        program.module = yield Compile(program.device, source, format)
     except Error as error:
         subject = f"the program for {origin}" if origin else "a program"
-        code.failure = ledger.fail(CompileError(f"cannot build {subject}:\n{str(error)[:_MAX_LOG]}"), code.device)
+        program.failure = ledger.fail(CompileError(f"cannot build {subject}:\n{str(error)[:_MAX_LOG]}"), program.device)
 
 
-def set_arguments(ledger: Ledger, batch: KernelBatch, run: Run) -> Work:
-    if batch.prepared and _is_sound(ledger, batch, run):
-        with contextlib.suppress(Error):  # the batch will meet it again
-            yield SetArguments(batch, run)
+def set_arguments(ledger: Ledger, batch: KernelBatch, replay: BoundReplay) -> Work:
+    if batch.prepared and _is_valid(ledger, batch, replay):
+        with contextlib.suppress(Error):  # the launch will raise it again
+            yield SetArguments(batch, replay)
 
 
-def run_batch(ledger: Ledger, batch: KernelBatch, run: Run) -> Work:
-    if run.guarded and ledger.has_failed and _meets_loss(batch, run):
-        for slot in set(batch.writes) - run.guarded:
-            run.covered(slot).overwrite(run.loss)
-    elif batch.is_proven and _is_sound(ledger, batch, run):
+def run_batch(ledger: Ledger, batch: KernelBatch, replay: BoundReplay) -> Work:
+    if replay.guarded and ledger.has_failed and _depends_on_loss(batch, replay):
+        for slot in set(batch.writes) - replay.guarded:
+            replay.covered(slot).overwrite(replay.loss)
+    elif batch.is_checked and _is_valid(ledger, batch, replay):
         try:
-            yield EnqueueBatch(batch, run)
+            yield EnqueueBatch(batch, replay)
             ledger.kernels += batch.launches
         except Error as error:
             failure = ledger.fail(error, batch.device)
             for slot in batch.writes:
-                run.covered(slot).overwrite(failure)
+                replay.covered(slot).overwrite(failure)
     else:
         is_clean = True
         for position in range(len(batch.steps)):
-            is_clean &= yield from _run_step(ledger, batch, run, position)
-        batch.is_proven |= is_clean
+            is_clean &= yield from _run_step(ledger, batch, replay, position)
+        batch.is_checked |= is_clean
     # An error here leaves the device in an unknown state, so it is left to end the session.
-    yield Drain(batch.device)
+    yield Synchronize(batch.device)
 
 
-def _meets_loss(batch: KernelBatch, run: Run) -> bool:
+def _depends_on_loss(batch: KernelBatch, replay: BoundReplay) -> bool:
     for slot in batch.slots:
-        run.note(run.allocations[slot].failure)
-    return run.loss is not None
+        replay.note_loss(replay.allocations[slot].failure)
+    return replay.loss is not None
 
 
-def _is_sound(ledger: Ledger, batch: KernelBatch, run: Run) -> bool:
-    return not (ledger.has_failed and any(run.allocations[slot].failure for slot in batch.slots))
+def _is_valid(ledger: Ledger, batch: KernelBatch, replay: BoundReplay) -> bool:
+    return not (ledger.has_failed and any(replay.allocations[slot].failure for slot in batch.slots))
 
 
-def _run_step(ledger: Ledger, batch: KernelBatch, run: Run, position: int) -> Generator[Any, Any, bool]:
+def _run_step(ledger: Ledger, batch: KernelBatch, replay: BoundReplay, position: int) -> Generator[Any, Any, bool]:
     step = batch.steps[position]
-    outputs = [run.allocations[slot] for slot in writes(step)]
-    causes = [run.allocations[slot].failure for slot in reads(step)]
+    outputs = [replay.allocations[slot] for slot in writes(step)]
+    causes = [replay.allocations[slot].failure for slot in reads(step)]
     causes += [output.failure for output in outputs if output.block.memory is None]
     if isinstance(step, Launch):
         causes.append(batch.programs[step.program].failure)
     failure = next(filter(None, causes), None)
     if not failure:
         try:
-            yield EnqueueStep(batch, run, position)
+            yield EnqueueStep(batch, replay, position)
             ledger.kernels += isinstance(step, Launch)
         except Error as error:
             failure = ledger.fail(error, batch.device)
     for slot in writes(step):
-        run.covered(slot, step.size if isinstance(step, Copy) else None).overwrite(failure)
+        replay.covered(slot, step.size if isinstance(step, Copy) else None).overwrite(failure)
     return failure is None
 
 
@@ -105,12 +105,12 @@ def store(ledger: Ledger, target: Region, data: memoryview) -> Generator[Any, An
 
 def write(ledger: Ledger, target: Region, data: memoryview, is_kept: bool) -> Work:
     if is_kept:
-        yield Keep(data)
+        yield CacheWrite(data)
     target.overwrite((yield from store(ledger, target, data)))
 
 
 def recall(ledger: Ledger, target: Region, digest: bytes) -> Generator[Any, Any, bool]:
-    data = yield Fetch(digest, target.size)
+    data = yield CacheRead(digest, target.size)
     if data is not None:
         yield from write(ledger, target, memoryview(data), is_kept=False)
     return data is not None

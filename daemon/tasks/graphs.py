@@ -1,4 +1,4 @@
-"""Captured graphs: checked once, cut into tasks once, and bound to buffers at each replay."""
+"""Captured graphs: checked once, cut into segments once, and bound to buffers at each replay."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from tgd.daemon.tasks.memory import Allocation, Code, Region
+from tgd.daemon.tasks.memory import Allocation, LoadedProgram, Region
 from tgd.daemon.tasks.scheduler import Resource
 from tgd.runtime import dtypes
 from tgd.runtime.devices import DeviceInfo
@@ -30,7 +30,9 @@ class ReceiveBarrier(NamedTuple):
 class KernelBatch:
     """Consecutive steps for one device's compute queue, which are ordered against other work as one."""
 
-    def __init__(self, device: int, first: int, steps: list[Launch | Copy], programs: Mapping[int, Code]) -> None:
+    def __init__(
+        self, device: int, first: int, steps: list[Launch | Copy], programs: Mapping[int, LoadedProgram]
+    ) -> None:
         self.device = device
         self.first = first  # the position of its first step in the graph
         self.steps = steps
@@ -39,51 +41,53 @@ class KernelBatch:
         self.slots = list({slot for step in steps for slot in reads(step)}.union(self.writes))
         self.only_reads = list(set(self.slots).difference(self.writes))
         self.launches = sum(isinstance(step, Launch) for step in steps)
-        self.is_proven = False  # whether the driver has accepted every step once
-        self.prepared: Any = None  # the driver's own form of it
+        self.is_checked = False  # whether the driver has accepted every step once
+        self.prepared: Any = None  # the back end's own form of it
         self.arguments: Resource | None = None  # of its kernels, if a task of its own sets them ahead of time
         self.barrier: ReceiveBarrier | None = None  # if it overwrites a guarded slot
 
 
-Part: TypeAlias = KernelBatch | Copy | Send | Receive  # a Copy here is between devices
+Segment: TypeAlias = KernelBatch | Copy | Send | Receive  # one task of each replay. A Copy here is between devices
 
 
 @dataclass(slots=True)
-class Run:
-    """One replay's buffers, by slot, and its variables."""
+class BoundReplay:
+    """One replay of a graph: its buffers, by slot, and the command that has its variables."""
 
     allocations: Sequence[Allocation]
     offsets: Sequence[int]
     sizes: Sequence[int]
-    replay: Replay
+    command: Replay
     guarded: frozenset[int]
-    frame: Any = None  # the driver's own form of it
+    frame: Any = None  # the back end's own form of it
     arrivals: list[Resource] = field(default_factory=list)  # one for each Receive, if any slot is guarded
-    loss: Failure | None = None  # of a host. A guarded replay does nothing more once it has met one
+    loss: Failure | None = None  # of a host. A guarded replay does nothing more once it has seen one
 
-    def note(self, failure: Failure | None) -> None:
+    def note_loss(self, failure: Failure | None) -> None:
         if failure and failure.is_loss:
             self.loss = self.loss or failure
 
     def covered(self, slot: int, size: Expr | None = None) -> Region:
-        """What a write leaves valid. Past a length that varies there is nothing to be valid, so that is all of it."""
+        """The region that a write makes valid. If its length varies, that is the whole slot: the rest is unused."""
         return Region(self.allocations[slot], self.offsets[slot], size if isinstance(size, int) else self.sizes[slot])
 
     def region(self, slot: int, size: Expr) -> Region:
         try:
             return Region(
-                self.allocations[slot], self.offsets[slot], length(size, self.replay.values, self.sizes[slot])
+                self.allocations[slot], self.offsets[slot], length(size, self.command.values, self.sizes[slot])
             )
         except ValueError as error:
             raise ProtocolError(str(error)) from None
 
 
 class Graph:
+    """This host's steps of a captured graph."""
+
     def __init__(
-        self, capture: Capture, devices: Mapping[int, DeviceInfo], find_program: Callable[[int], Code]
+        self, capture: Capture, devices: Mapping[int, DeviceInfo], find_program: Callable[[int], LoadedProgram]
     ) -> None:
         if any(device not in devices for device, _ in capture.slots):
-            raise ProtocolError("a slot is on a device that there is not")
+            raise ProtocolError("a slot is on a device that does not exist")
         self._devices = [device for device, _ in capture.slots]
         self._sizes = [size for _, size in capture.slots]
         self._guarded: frozenset[int] = frozenset()
@@ -92,35 +96,39 @@ class Graph:
         self._programs = {s.program: find_program(s.program) for s in capture.steps if isinstance(s, Launch)}
         for step in capture.steps:
             self._check(step, devices)
-        self.parts = self._cut(capture.steps)
+        self.segments = self._cut(capture.steps)
         if any(isinstance(step, Receive) for step in capture.steps):  # then there is time while another host works
-            for _, part in self.parts:
-                if isinstance(part, KernelBatch) and len(part.steps) >= _LONG:
-                    part.arguments = Resource()
+            for _, segment in self.segments:
+                if isinstance(segment, KernelBatch) and len(segment.steps) >= _LONG:
+                    segment.arguments = Resource()
 
     def guard(self, slots: Sequence[int]) -> None:
         if self._guarded or any(slot >= len(self._sizes) for slot in slots):
             raise ProtocolError("a graph is guarded twice, or in a slot that it does not have")
         self._guarded, received = frozenset(slots), 0
         latest: dict[int, ReceiveBarrier] = {}
-        for _, part in self.parts:
-            received += isinstance(part, Receive)
-            if isinstance(part, KernelBatch) and not self._guarded.isdisjoint(part.writes):
-                before = latest.get(part.device) or ReceiveBarrier(slice(0), Resource())
-                part.barrier = latest[part.device] = ReceiveBarrier(slice(before.arrivals.stop, received), before.turn)
+        for _, segment in self.segments:
+            received += isinstance(segment, Receive)
+            if isinstance(segment, KernelBatch) and not self._guarded.isdisjoint(segment.writes):
+                before = latest.get(segment.device) or ReceiveBarrier(slice(0), Resource())
+                segment.barrier = latest[segment.device] = ReceiveBarrier(
+                    slice(before.arrivals.stop, received), before.turn
+                )
 
-    def bind(self, replay: Replay, buffers: Mapping[int, Allocation]) -> Run:
+    def bind(self, command: Replay, buffers: Mapping[int, Allocation]) -> BoundReplay:
         try:
-            if replay.bindings:
+            if command.bindings:
                 self._offsets = list(self._offsets)  # earlier replays may still be waiting with the old ones
-            for slot, handle, offset in replay.bindings:
+            for slot, handle, offset in command.bindings:
                 buffer = buffers[handle]
                 if buffer.device != self._devices[slot] or offset + self._sizes[slot] > buffer.size:
-                    raise ProtocolError(f"buffer {handle} does not fit slot {slot} of graph {replay.handle}")
+                    raise ProtocolError(f"buffer {handle} does not fit slot {slot} of graph {command.handle}")
                 self._handles[slot], self._offsets[slot] = handle, offset
-            return Run(list(map(buffers.__getitem__, self._handles)), self._offsets, self._sizes, replay, self._guarded)
+            return BoundReplay(
+                list(map(buffers.__getitem__, self._handles)), self._offsets, self._sizes, command, self._guarded
+            )
         except LookupError:
-            raise ProtocolError(f"graph {replay.handle} is replayed with an unknown slot or buffer") from None
+            raise ProtocolError(f"graph {command.handle} is replayed with an unknown slot or buffer") from None
 
     def _check(self, step: Step, devices: Mapping[int, DeviceInfo]) -> None:
         if any(slot >= len(self._sizes) for slot in (*reads(step), *writes(step))):
@@ -153,7 +161,7 @@ class Graph:
             return self._devices[step.dst]
         return None
 
-    def _cut(self, steps: list[Step]) -> list[tuple[int, Part]]:
+    def _cut(self, steps: list[Step]) -> list[tuple[int, Segment]]:
         """A batch ends at a step whose result leaves the device, so that it can leave while later kernels run.
 
         One also ends before a step that needs what has arrived, so that the earlier kernels don't wait for that.
@@ -173,19 +181,19 @@ class Graph:
             elif not arrived.isdisjoint(reads(step)):
                 arrived.difference_update(reads(step))
                 ends_batch[position - 1] = True
-        parts: list[tuple[int, Part]] = []  # each with its position
+        segments: list[tuple[int, Segment]] = []  # each with its position
         gathered: list[Launch | Copy] = []
         for position, step in enumerate(steps):
             if (device := self._queue(step)) is None:
                 assert not isinstance(step, Launch)
-                parts.append((position, step))
+                segments.append((position, step))
                 continue
             assert isinstance(step, Launch | Copy)
             gathered.append(step)
             if ends_batch[position] or position + 1 == len(steps) or self._queue(steps[position + 1]) != device:
-                parts.append((position, KernelBatch(device, position + 1 - len(gathered), gathered, self._programs)))
+                segments.append((position, KernelBatch(device, position + 1 - len(gathered), gathered, self._programs)))
                 gathered = []
-        return parts
+        return segments
 
 
 def _expressions(step: Step) -> Sequence[Expr]:

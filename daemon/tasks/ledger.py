@@ -16,7 +16,7 @@ class Ledger:
     kernels: int = 0
     peer_bytes: int = 0
     failures: list[Failure] = field(default_factory=list)
-    has_failed: bool = False  # ever. Until then no buffer can be spoiled
+    has_failed: bool = False  # ever. Until then no buffer can be invalid
 
     def fail(self, error: Error, device: int | None = None) -> Failure:
         """Records an error whose text goes on from the name of the device, or of the host."""

@@ -24,8 +24,8 @@ class Allocation:
     device: int
     size: int
     block: Block
-    failure: Failure | None = None  # why the contents are worthless, if they are
-    mended: int = 0  # how much of it, from the start, has been written anew since
+    failure: Failure | None = None  # why the contents are invalid, if they are
+    rewritten: int = 0  # how much of it, from the start, has been written again since
 
 
 class Region(NamedTuple):
@@ -37,18 +37,18 @@ class Region(NamedTuple):
         return Region(self.allocation, self.offset + offset, min(size, self.size - offset))
 
     def overwrite(self, failure: Failure | None) -> None:
-        """Notes a write of this region. A bad one spoils the buffer, and good ones of all of it mend it."""
+        """Notes a write of this region. A failed one invalidates the buffer until all of it is written again."""
         buffer = self.allocation
         if buffer.block.memory is None:
             return
         if failure:
-            buffer.failure, buffer.mended = failure, 0
-        elif buffer.failure and self.offset <= buffer.mended:
-            buffer.mended = max(buffer.mended, self.offset + self.size)
-            buffer.failure = None if buffer.mended == buffer.size else buffer.failure
+            buffer.failure, buffer.rewritten = failure, 0
+        elif buffer.failure and self.offset <= buffer.rewritten:
+            buffer.rewritten = max(buffer.rewritten, self.offset + self.size)
+            buffer.failure = None if buffer.rewritten == buffer.size else buffer.failure
 
 
-class Code(Resource):
+class LoadedProgram(Resource):
     """A program. Its build is the task that writes it."""
 
     __slots__ = ("device", "failure", "module")

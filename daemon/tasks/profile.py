@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from tgd.daemon.tasks.actions import Listen, ReadTimes, SetProfiling
+from tgd.daemon.tasks.actions import ReadTimes, SetProfiling, WaitForPeer
 from tgd.daemon.tasks.events import EventLog, Place
 from tgd.daemon.tasks.scheduler import Work
 from tgd.runtime.errors import Error
@@ -15,9 +15,9 @@ from tgd.runtime.wire.commands import Clock, Collect, Record, Recorded, Reply, T
 
 
 class Profile:
-    def __init__(self, tell: Callable[[Reply], None]) -> None:
+    def __init__(self, reply: Callable[[Reply], None]) -> None:
         self._log: EventLog | None = None
-        self._tell = tell
+        self._reply = reply
 
     def apply(self, command: Record | Collect | Clock, memory_used: list[int]) -> Work:
         if isinstance(command, Record):
@@ -38,13 +38,13 @@ class Profile:
         if isinstance(command, Record):
             yield SetProfiling(log)
         elif isinstance(command, Clock):
-            self._tell(Time(command.request, time.monotonic_ns()))
+            self._reply(Time(command.request, time.monotonic_ns()))
         elif log is None:
-            self._tell(Recorded(command.request, b"", False, 0, 0))
+            self._reply(Recorded(command.request, b"", False, 0, 0))
         else:
             yield ReadTimes()
             rows, dropped, log.dropped = log.take(CHUNK), log.dropped, 0
-            self._tell(Recorded(command.request, rows, len(rows) > CHUNK // 2, dropped, log.uncertainty))
+            self._reply(Recorded(command.request, rows, len(rows) > CHUNK // 2, dropped, log.uncertainty))
 
 
 def _timed(log: EventLog, work: Work, kind: Kind, device: int, size: int, place: Place, ready: int) -> Work:
@@ -54,7 +54,7 @@ def _timed(log: EventLog, work: Work, kind: Kind, device: int, size: int, place:
             action = work.throw(result) if isinstance(result, Error) else work.send(result)
         except StopIteration:
             break
-        if start is None and not isinstance(action, Listen):
+        if start is None and not isinstance(action, WaitForPeer):
             start = time.monotonic_ns()
         try:
             result = yield action

@@ -28,7 +28,7 @@ class Resource:
 
 
 class Task:
-    __slots__ = ("blockers", "followers", "is_queued", "on_done", "queue", "reads", "work", "writes")
+    __slots__ = ("dependencies", "dependents", "is_queued", "on_done", "queue", "reads", "work", "writes")
 
     def __init__(
         self, work: Work, reads: Sequence[Resource] = (), writes: Sequence[Resource] = (), queue: int | None = None
@@ -38,8 +38,8 @@ class Task:
         self.writes = writes
         self.queue = queue  # the device whose in-order compute queue it uses, if any
         self.is_queued = False
-        self.blockers = 0
-        self.followers: list[Task] = []
+        self.dependencies = 0
+        self.dependents: list[Task] = []
         self.on_done: Callable[[], None] | None = None
 
 
@@ -50,7 +50,7 @@ class Scheduler:
         self._finished: list[Task] = []
 
     def add(self, task: Task, after: Iterable[Task] = ()) -> None:
-        self.tidy()
+        self.clean_up()
         earlier = set(after)
         for resource in task.reads:
             if resource.writer:
@@ -66,10 +66,10 @@ class Scheduler:
         earlier.discard(task)
         for other in earlier:
             if not (other.is_queued and other.queue == task.queue):
-                other.followers.append(task)
-                task.blockers += 1
+                other.dependents.append(task)
+                task.dependencies += 1
         self.unfinished.add(task)
-        if not task.blockers:
+        if not task.dependencies:
             self.runnable.append((task, None))
 
     def step(self) -> tuple[Task, Any]:
@@ -84,10 +84,10 @@ class Scheduler:
     def mark_queued(self, task: Task) -> None:
         """All of the task is on its queue, so those that follow it on the same queue need not wait for its end."""
         task.is_queued = True
-        self._release([other for other in task.followers if other.queue == task.queue])
-        task.followers = [other for other in task.followers if other.queue != task.queue]
+        self._release([other for other in task.dependents if other.queue == task.queue])
+        task.dependents = [other for other in task.dependents if other.queue != task.queue]
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         """Takes finished tasks off their resources. That is put off, so that what has waited for them goes first."""
         while self._finished:
             task = self._finished.pop()
@@ -100,12 +100,12 @@ class Scheduler:
     def _finish(self, task: Task) -> None:
         self.unfinished.remove(task)
         self._finished.append(task)
-        self._release(task.followers)
+        self._release(task.dependents)
         if task.on_done:
             task.on_done()
 
-    def _release(self, followers: list[Task]) -> None:
-        for task in followers:
-            task.blockers -= 1
-            if not task.blockers:
+    def _release(self, dependents: list[Task]) -> None:
+        for task in dependents:
+            task.dependencies -= 1
+            if not task.dependencies:
                 self.runnable.append((task, None))

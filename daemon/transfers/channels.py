@@ -22,7 +22,7 @@ class _Peer:
     is_heard: bool = True
 
 
-class Peers:
+class PeerChannels:
     def __init__(self, poller: zmq.Poller) -> None:
         self._poller = poller
         self._peers: dict[int, _Peer] = {}
@@ -36,14 +36,14 @@ class Peers:
     def __iter__(self) -> Iterator[tuple[int, Channel[Chunk | Grant]]]:
         return ((number, peer.channel) for number, peer in self._peers.items())
 
-    def on(self, route: Route) -> tuple[int, Channel[Chunk | Grant]] | None:
-        """The one whose stream runs over this connection."""
+    def on_route(self, route: Route) -> tuple[int, Channel[Chunk | Grant]] | None:
+        """The peer whose channel runs over this connection."""
         for number, peer in self._peers.items():
             if peer.channel.route == route:
                 return number, peer.channel
         return None
 
-    def dialling(self, socket: Socket) -> tuple[int, Channel[Chunk | Grant]]:
+    def owner_of(self, socket: Socket) -> tuple[int, Channel[Chunk | Grant]]:
         return next((number, peer.channel) for number, peer in self._peers.items() if socket in peer.channel.dialled)
 
     def meet(self, meet: Meet) -> None:

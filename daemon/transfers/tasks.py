@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Generator
 from typing import Any
 
-from tgd.daemon.tasks.actions import Listen, TellPeer
+from tgd.daemon.tasks.actions import SendToPeer, WaitForPeer
 from tgd.daemon.tasks.compute import load, store
 from tgd.daemon.tasks.ledger import Ledger
 from tgd.daemon.tasks.memory import Region
@@ -22,9 +22,9 @@ from tgd.runtime.wire.peers import Chunk, Grant, TransferId
 _GRANT = 4 * CHUNK  # stored between one grant and the next
 
 
-class Peer:
+class PeerTransfers:
     def __init__(
-        self, number: int, ledger: Ledger, emit: Callable[[TellPeer], None], wake: Callable[[Task], None]
+        self, number: int, ledger: Ledger, emit: Callable[[SendToPeer], None], wake: Callable[[Task], None]
     ) -> None:
         self.listeners: dict[TransferId, Task] = {}
         self._number = number
@@ -108,7 +108,7 @@ class Peer:
         while transfer not in self._inbox:
             if self._failure:
                 return self._failure, None
-            yield Listen(self.listeners, transfer)
+            yield WaitForPeer(self.listeners, transfer)
         waiting = self._inbox[transfer]
         if len(waiting) == 1:
             del self._inbox[transfer]
@@ -126,7 +126,7 @@ class Peer:
 
     def _post(self, body: Chunk | Grant, payload: memoryview | None = None) -> None:
         if not self._failure:
-            self._emit(TellPeer(self._number, body, payload))
+            self._emit(SendToPeer(self._number, body, payload))
 
 
 def _weight(body: Chunk | Grant, payload: memoryview | None) -> int:

@@ -1,6 +1,7 @@
 """The back ends: one folder for each driver, behind `interface.py`.
 
-Only engines and the probe load one, so neither a client nor a supervisor needs a driver.
+Only engines and the probe load one, so neither a client nor a supervisor needs a driver. To add one, give it
+a folder whose `__init__.py` has the names of `interface.Backend`, and a line in `KINDS`.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ class Request(Struct, frozen=True):
     backend: str  # or "auto"
     devices: list[str]  # each a position in the drivers' list, a part of a name, "gpu" or "cpu"
     cpu_devices: int
-    crashed: dict[str, str]  # the attempts that ended earlier probes, with their last words
+    crashed: dict[str, str]  # the attempts that ended earlier probes, with the last line that each printed
 
 
 class Trying(Struct, frozen=True, tag=True):
@@ -36,15 +36,15 @@ def discover(backend: str, devices: Sequence[str] = (), cpu_devices: int = 0) ->
     """Every working GPU, or those that `devices` picks; the CPU if asked for, or if there is nothing else."""
     request = Request(backend, list(devices), cpu_devices, {})
     while True:
-        last, complaint = _probe(request)
+        last, error = _probe(request)
         if isinstance(last, Found) and last.offers:
             return last
         if isinstance(last, Found):
             wanted = "device" if backend == "auto" else f"device for the {backend} back end"
             raise DeviceError("\n".join([f"found no working {wanted}: {'; '.join(last.problems)}.", *last.advice]))
         if last is None or last.attempt in request.crashed:
-            raise DeviceError(f"the search for devices failed: {complaint}")
-        request.crashed[last.attempt] = complaint
+            raise DeviceError(f"the search for devices failed: {error}")
+        request.crashed[last.attempt] = error
 
 
 def _probe(request: Request) -> tuple[Trying | Found | None, str]:
@@ -56,6 +56,6 @@ def _probe(request: Request) -> tuple[Trying | Found | None, str]:
         except subprocess.TimeoutExpired as expired:
             probe.kill()
             output, errors = expired.output or b"", f"it did not answer in {_PROBE_SECONDS} s".encode()
-    lines, complaints = output.splitlines(), errors.decode(errors="replace").splitlines()
+    lines, error_lines = output.splitlines(), errors.decode(errors="replace").splitlines()
     last: Trying | Found | None = msgspec.json.Decoder(Trying | Found).decode(lines[-1]) if lines else None
-    return last, complaints[-1] if complaints else f"exit status {probe.returncode}"
+    return last, error_lines[-1] if error_lines else f"exit status {probe.returncode}"

@@ -110,15 +110,15 @@ class _Search:
 
 
 def main() -> None:
-    channel = claim_stdout()
+    output = claim_stdout()
 
-    def say(message: Trying | Found) -> None:
-        os.write(channel, line(message))
+    def report(message: Trying | Found) -> None:
+        os.write(output, line(message))
 
     try:
-        say(_Search(msgspec.json.decode(sys.stdin.buffer.read(), type=Request), say).run())
+        report(_Search(msgspec.json.decode(sys.stdin.buffer.read(), type=Request), report).run())
     except CacheError as error:
-        say(Found([], [str(error)]))
+        report(Found([], [str(error)]))
     os._exit(0)  # drivers are slow to unload
 
 

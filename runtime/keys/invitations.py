@@ -24,7 +24,7 @@ class Invitations:
         self.key_path = home / "host-key.json"
 
     def host_secret(self) -> bytes:
-        """It is made on first use."""
+        """The host's secret key, which is made on first use."""
         if not self.key_path.exists():
             with contextlib.suppress(FileExistsError):
                 records.write(self.key_path, _Key(new_secret()), may_replace=False)

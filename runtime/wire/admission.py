@@ -71,7 +71,7 @@ class DeviceStatus(Struct, frozen=True):
 
 class ClientStatus(Struct, frozen=True):
     name: str  # of its invitation
-    label: str  # its own word
+    label: str  # what it calls itself
     engine: int  # a process id
     seconds: float
     silence: float

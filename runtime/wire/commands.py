@@ -1,4 +1,7 @@
-"""Messages between a client and its engine. The client picks every handle, and never uses one twice."""
+"""Messages between a client and its engine. The client picks every handle, and never uses one twice.
+
+A class's name is its tag on the wire, so none can be renamed.
+"""
 
 from typing import Annotated, TypeAlias
 
@@ -212,7 +215,7 @@ class Hearing(Message, frozen=True):
     """The engine has heard nothing from a peer for the timeout, or hears it again."""
 
     peer: Count
-    key: Key  # of their meeting
+    key: Key  # of their channel, from Meet
     is_heard: bool
 
 

@@ -14,7 +14,7 @@ _AT_ONCE = 0.005  # seconds, within which a name that this machine knows is as g
 
 
 class Lookup:
-    """It starts at once. `found` has the latest answer, and `error` the reason if there was none."""
+    """A look-up, which starts at once. `found` has the latest answer, and `error` the reason if there was none."""
 
     def __init__(self, address: Address) -> None:
         self.found = [] if address.is_name else [address]
@@ -29,7 +29,7 @@ class Lookup:
         return not (self.found or self.error)
 
     def repeat(self) -> None:
-        """Asks again, unless a question is open."""
+        """Asks again, unless a look-up is under way."""
         if self._address.is_name and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._ask, name="tgd look-up", daemon=True)
             self._thread.start()

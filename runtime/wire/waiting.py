@@ -21,12 +21,12 @@ class Waiter:
     def __init__(self) -> None:
         self._streak = 0
 
-    def wait(self, look: Callable[[], T], sleep: Callable[[], T], at_least: float = 0.0) -> T:
-        """The first thing that `look` finds, or else what `sleep` gives. It looks for `at_least` so many seconds."""
+    def wait(self, poll: Callable[[], T], sleep: Callable[[], T], at_least: float = 0.0) -> T:
+        """The first thing that `poll` finds, or else what `sleep` gives. It polls for `at_least` so many seconds."""
         start = time.perf_counter()
         deadline = start + (_SHORT if self._streak >= _STREAK else at_least)
         while time.perf_counter() < deadline:
-            if found := look():
+            if found := poll():
                 break
             os.sched_yield()
         else:

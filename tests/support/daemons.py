@@ -10,7 +10,7 @@ import psutil
 
 import tgd
 from tgd.client.cluster.hosts import Host, join_token
-from tgd.client.cluster.status import inquire
+from tgd.client.cluster.status import fetch_status
 from tgd.runtime.address import Address
 from tgd.runtime.keys.invitations import Invitations
 
@@ -62,7 +62,7 @@ class Secure:
         return join_token(address, self.token)
 
     def status(self):
-        [status] = inquire([Host.parse(self.invited)], 10)
+        [status] = fetch_status([Host.parse(self.invited)], 10)
         return status
 
     def log(self):

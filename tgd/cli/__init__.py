@@ -1,4 +1,7 @@
-"""The `tgd` command. Each subcommand imports what it needs when it runs, so that the others don't pay for it."""
+"""The `tgd` command. Each subcommand imports what it needs when it runs, so that the others don't pay for it.
+
+To add one, write a function whose parameters are its flags in a file of this folder, and list the function below.
+"""
 
 import atexit
 import gc

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tgd.cli.clusters import Hosts, Local, Profile, Timeout, open_cluster_in_view, profiled
+from tgd.cli.clusters import Hosts, Local, Profile, Timeout, open_cluster_with_progress, profiled
 from tgd.cli.progress import Bars
 from tgd.runtime.devices import parse_bytes
 
@@ -31,7 +31,7 @@ def bench(
         raise ValueError("--plot needs matplotlib: install it, or tgd's extra `plot`")
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"cannot draw to {plot}: it has to be a .png, .svg or .pdf in a folder that exists")
-    with open_cluster_in_view(hosts, local, timeout) as cluster, profiled(profile), Bars() as bars:
+    with open_cluster_with_progress(hosts, local, timeout) as cluster, profiled(profile), Bars() as bars:
         results = report.measure(cluster, size, bars.report)
     if as_json:
         print(json.dumps(results))

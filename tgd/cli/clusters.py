@@ -52,8 +52,8 @@ def open_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluste
     return cluster.Cluster.of(cluster.default_device())
 
 
-def open_cluster_in_view(hosts: str | None, local: int | None, timeout: float) -> Cluster:
-    """A terminal is shown the wait."""
+def open_cluster_with_progress(hosts: str | None, local: int | None, timeout: float) -> Cluster:
+    """On a terminal, a progress bar shows the wait."""
     with Bars() as bars:
         bars.report("connecting to the hosts" if _named(hosts, local) and not local else _STARTING)
         return open_cluster(hosts, local, timeout)

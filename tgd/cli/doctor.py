@@ -11,7 +11,7 @@ from tgd.cli.clusters import KnownHosts, Local, Timeout, known_hosts
 
 def doctor(hosts: KnownHosts = None, local: Local = None, timeout: Timeout = 5.0) -> None:
     """Check this machine's drivers, linker, port and keys, and the paths to and between hosts."""
-    from tgd.cli import checks
+    from tgd.cli import doctor_checks as checks
 
     has_failed = False
     with known_hosts(hosts, local) as names:

@@ -45,7 +45,7 @@ def up(
             raise ValueError(f"{alias} is given twice")
         flags = [Address(unquoted(bind).strip("[]"), port).endpoint, *shlex.split(serve)]
         jobs[alias] = partial(_start, alias, (*shlex.split(ssh), destination), command, flags)
-    _side_by_side(jobs, "to start")
+    _in_parallel(jobs, "to start")
 
 
 def down(
@@ -55,15 +55,15 @@ def down(
     from tgd.client.cluster import hosts
 
     names = aliases or [name for name in hosts.aliases() if (alias := hosts.read_alias(name)) and alias.shell]
-    _side_by_side({name: partial(_stop, name) for name in names}, "to let its clients finish, and stop")
+    _in_parallel({name: partial(_stop, name) for name in names}, "to let its clients finish, and stop")
 
 
 def _start(name: str, shell: tuple[str, ...], command: str, flags: list[str]) -> str:
     from tgd.client.cluster import hosts
-    from tgd.client.cluster.status import inquire
+    from tgd.client.cluster.status import fetch_status
 
     if earlier := hosts.read_alias(name):
-        if not isinstance(inquire([hosts.Host.parse(name)], 2.0)[0], Error):
+        if not isinstance(fetch_status([hosts.Host.parse(name)], 2.0)[0], Error):
             return f"{name} is up already"
         if not earlier.shell:
             raise ValueError(f"{name} is an alias from `tgd add`: choose another, as in other={shell[-1]}")
@@ -76,7 +76,7 @@ def _start(name: str, shell: tuple[str, ...], command: str, flags: list[str]) ->
     address = Address.parse(settings.get("hostname", name), int(match[2]))
     is_adopted = match[1] == "adopted" and (earlier is None or earlier.is_adopted)
     records.write(hosts.alias_path(name), hosts.Alias(hosts.join_token(address, token), shell, command, is_adopted))
-    if isinstance(status := inquire([hosts.Host.parse(name)], 10.0)[0], Error):
+    if isinstance(status := fetch_status([hosts.Host.parse(name)], 10.0)[0], Error):
         raise HostLost(f"{name} is started, but {address} is out of reach: is there a firewall? ({status})")
     note = ". It was running already, so it keeps its own flags" * (match[1] == "adopted")
     return f"{name} is up at {address}: {', '.join(device.name for device in status.devices)}{note}"
@@ -116,7 +116,7 @@ def _ssh(command: Sequence[str]) -> str:
     return done.stdout
 
 
-def _side_by_side(jobs: dict[str, Callable[[], str]], what: str) -> None:
+def _in_parallel(jobs: dict[str, Callable[[], str]], what: str) -> None:
     """One machine's failure does not hold the others back."""
     has_failed = False
     with ThreadPoolExecutor(16) as pool:

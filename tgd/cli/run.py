@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster_in_view
+from tgd.cli.clusters import Hosts, Local, Timeout, open_cluster_with_progress
 from tgd.cli.progress import Bars
 from tgd.runtime.files.atomic import draft_of
 
@@ -57,7 +57,7 @@ def run(
         raise ValueError(f"{clashes[0]} is an input, and an output would replace it: give --output FOLDER")
     output.mkdir(parents=True, exist_ok=True)
 
-    with open_cluster_in_view(hosts, local, timeout) as cluster, Bars() as bars:
+    with open_cluster_with_progress(hosts, local, timeout) as cluster, Bars() as bars:
         bars.report("placing the weights")
         loaded = Model(parsed, cluster.devices, split)
         load, times = time.perf_counter() - started, []

@@ -12,6 +12,8 @@ from tgd.daemon.options import Options
 from tgd.runtime import backends, settings
 from tgd.runtime.devices import parse_bytes
 
+_BACKENDS = ", ".join(backends.KINDS)
+
 
 def serve(
     listen: Annotated[
@@ -28,7 +30,7 @@ def serve(
     ] = False,
     backend: Annotated[
         str | None,
-        Option(metavar="NAME", help="cpu, opencl or cuda. Default: $TGD_BACKEND, or auto, the best for each device."),
+        Option(metavar="NAME", help=f"{_BACKENDS}. Default: $TGD_BACKEND, or auto, the best for each device."),
     ] = None,
     devices: Annotated[
         str, Option(metavar="LIST", help="Numbers, parts of names, gpu or cpu. Default: every GPU, or else the CPU.")

@@ -18,7 +18,7 @@ from tgd.runtime.address import Address
 from tgd.runtime.errors import Error, FormatError
 
 if TYPE_CHECKING:
-    from tgd.cli.tables import Snapshot
+    from tgd.cli.status_tables import Snapshot
     from tgd.client.cluster.hosts import Host
     from tgd.runtime.wire.admission import HostStatus
 
@@ -31,14 +31,14 @@ def status(
 ) -> None:
     """Show hosts, devices, memory and clients. It fails if a host does not answer."""
     with _hosts(hosts, local) as asked:
-        snapshot = _snapshot_in_view(asked, timeout)
+        snapshot = _snapshot_with_progress(asked, timeout)
     answered = [(host, answer) for host, answer in snapshot if not isinstance(answer, Error)]
     if as_json:
         print(json.dumps({"version": 1, "hosts": [_as_json(*entry) for entry in snapshot]}, indent=2))
     elif answered:
         from rich.console import Console
 
-        from tgd.cli.tables import render
+        from tgd.cli.status_tables import render
 
         Console(width=None if sys.stdout.isatty() else 200).print(render(answered))
     for _, answer in snapshot:
@@ -57,13 +57,13 @@ def top(
     from rich.console import Console
     from rich.live import Live
 
-    from tgd.cli.tables import render
+    from tgd.cli.status_tables import render
 
     console = Console(width=None if sys.stdout.isatty() else 200)
     with contextlib.ExitStack() as stack:
         asked = stack.enter_context(_hosts(hosts, local))
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
-        now = _snapshot_in_view(asked, timeout)
+        now = _snapshot_with_progress(asked, timeout)
         live = (
             stack.enter_context(Live(console=console, auto_refresh=False, screen=True)) if console.is_terminal else None
         )
@@ -95,7 +95,7 @@ def _parse(name: str) -> tuple[Host, FormatError | None]:
         return Host(name, Address(name, 0)), error
 
 
-def _snapshot_in_view(hosts: list[tuple[Host, FormatError | None]], timeout: float) -> Snapshot:
+def _snapshot_with_progress(hosts: list[tuple[Host, FormatError | None]], timeout: float) -> Snapshot:
     with Bars() as bars:
         bars.report(f"asking the hosts, for up to {timeout:g} s")
         return _snapshot(hosts, timeout)
@@ -103,10 +103,10 @@ def _snapshot_in_view(hosts: list[tuple[Host, FormatError | None]], timeout: flo
 
 def _snapshot(hosts: list[tuple[Host, FormatError | None]], timeout: float) -> Snapshot:
     from tgd.client.cluster.connecting import check_seconds
-    from tgd.client.cluster.status import inquire
+    from tgd.client.cluster.status import fetch_status
 
     check_seconds(timeout=timeout)
-    answers = iter(inquire([host for host, damage in hosts if not damage], timeout))
+    answers = iter(fetch_status([host for host, damage in hosts if not damage], timeout))
     return [(host, damage or next(answers)) for host, damage in hosts]
 
 

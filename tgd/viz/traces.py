@@ -1,4 +1,4 @@
-"""The form of a trace, as far as the page relies on it, and the renewal of one that tgd 0.1.0 wrote."""
+"""The form of a trace, as far as the page relies on it, and the upgrade of one that tgd 0.1.0 wrote."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct
 from tgd.client.cluster.events.host_names import short_names, shortened
 from tgd.client.cluster.events.recorder import Event
 from tgd.client.profiling.costs import rank_kernels, rank_routes
-from tgd.client.profiling.summary import Shares, Summary, blame, percent
+from tgd.client.profiling.summary import Shares, Summary, describe_costliest, percent
 from tgd.runtime.events import Kind
 
 _Time = Annotated[float, Meta(ge=-1e15, le=1e15)]
@@ -43,8 +43,8 @@ class _Kernel(Struct):
     seconds: float
 
 
-class _FirstSummary(Struct):
-    """It ranks each line of a kernel apart, and has no routes."""
+class _OldSummary(Struct):
+    """As tgd 0.1.0 wrote it. It ranks each line of a kernel apart, and has no routes."""
 
     seconds: float
     bottleneck: str
@@ -58,7 +58,7 @@ class _Clock(Struct):
     uncertainty_us: float
 
 
-class _Notes(Struct):
+class _Metadata(Struct):
     version: int
     sources: dict[str, str]
     clocks: list[_Clock]
@@ -68,7 +68,7 @@ class _Notes(Struct):
 
 class _Trace(Struct):
     traceEvents: list[_Entry]
-    tgd: _Notes
+    tgd: _Metadata
 
 
 def checked(data: bytes, events: Raw) -> bytes:
@@ -77,12 +77,12 @@ def checked(data: bytes, events: Raw) -> bytes:
     if "routes" in trace.tgd.summary:
         msgspec.convert(trace.tgd.summary, Summary)
         return data
-    summary = _renewed(msgspec.convert(trace.tgd.summary, _FirstSummary), trace.traceEvents)
+    summary = _upgraded(msgspec.convert(trace.tgd.summary, _OldSummary), trace.traceEvents)
     trace.tgd.summary = msgspec.structs.asdict(summary)
     return msgspec.json.encode({"traceEvents": events, "tgd": trace.tgd})
 
 
-def _renewed(old: _FirstSummary, entries: list[_Entry]) -> Summary:
+def _upgraded(old: _OldSummary, entries: list[_Entry]) -> Summary:
     devices = {entry.pid: entry.args.name for entry in entries if entry.name == "process_name" and entry.ph == "M"}
 
     def event(entry: _Entry) -> Event:
@@ -98,9 +98,9 @@ def _renewed(old: _FirstSummary, entries: list[_Entry]) -> Summary:
     )
     routes = rank_routes((send, receives[number]) for number, send in sends.items() if number in receives)
     hosts = short_names(device.name.rpartition("#")[0] for device in old.devices)
-    verdict, total = shortened(old.bottleneck, hosts), sum(device.compute for device in old.devices)
+    bottleneck, total = shortened(old.bottleneck, hosts), sum(device.compute for device in old.devices)
     if kernels and old.kernels:
         top = old.kernels[0]
         words = f"{percent(top.seconds, total)} of it in {top.name}" + f", from {top.line}" * bool(top.line)
-        verdict = verdict.replace(words, blame(kernels[0], total))
-    return Summary(old.seconds, verdict, kernels, old.devices, routes, hosts)
+        bottleneck = bottleneck.replace(words, describe_costliest(kernels[0], total))
+    return Summary(old.seconds, bottleneck, kernels, old.devices, routes, hosts)

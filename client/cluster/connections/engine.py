@@ -195,7 +195,7 @@ class EngineConnection:
 
     def _wake_sleepers(self) -> None:
         for wakeup in self.sleepers:
-            wakeup.ring()
+            wakeup.set()
 
     def _add_frees(self) -> None:
         if self.released:

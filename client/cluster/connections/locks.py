@@ -16,14 +16,14 @@ class _Attempt(threading.local):
 
 
 class _StartAgain(BaseException):
-    """It carries a job that has to be done first."""
+    """Leaves `Lock.run`'s work. It carries a job that has to be done first."""
 
 
 _attempt = _Attempt()
 
 
 class Lock:
-    """It is reentrant."""
+    """A reentrant lock. Signal handlers are deferred while it is held."""
 
     def __init__(self) -> None:
         self.inner = threading.RLock()

@@ -160,7 +160,7 @@ class ConnectionPool:
         finally:
             with self.lock:
                 connection.sleepers.remove(wakeup)
-                wakeup.reset()
+                wakeup.clear()
                 if not self.is_closed:
                     self._spare_wakeups.append(wakeup)
                     if is_woken:

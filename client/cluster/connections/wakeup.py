@@ -12,29 +12,29 @@ class Wakeup:
     """One thread's way to be woken.
 
     A socket's descriptor can be watched without the socket's lock, but it signals a message only once, and any use of
-    the socket may take that signal. Whoever uses one therefore rings for those who sleep on it.
+    the socket may take that signal. Whoever uses one therefore wakes the threads that sleep on it.
     """
 
     def __init__(self) -> None:
-        self._heard, self._rung = os.pipe()
-        self._has_rung = False
-        for end in (self._heard, self._rung):
+        self._reader, self._writer = os.pipe()
+        self._is_set = False
+        for end in (self._reader, self._writer):
             weakref.finalize(self, os.close, end).atexit = False
 
-    def ring(self) -> None:
-        """Under the sockets' lock, as `reset` is."""
-        if not self._has_rung:
-            self._has_rung = True
-            os.write(self._rung, b"!")
+    def set(self) -> None:
+        """Call it, and `clear`, under the sockets' lock."""
+        if not self._is_set:
+            self._is_set = True
+            os.write(self._writer, b"!")
 
-    def reset(self) -> None:
-        if self._has_rung:
-            self._has_rung = False
-            os.read(self._heard, 1)
+    def clear(self) -> None:
+        if self._is_set:
+            self._is_set = False
+            os.read(self._reader, 1)
 
     def sleep(self, descriptors: Iterable[int], milliseconds: int) -> bool:
         """Whether a wake-up or a descriptor ended it."""
         watch = select.poll()
-        for descriptor in (self._heard, *descriptors):
+        for descriptor in (self._reader, *descriptors):
             watch.register(descriptor, select.POLLIN)
         return bool(watch.poll(milliseconds))

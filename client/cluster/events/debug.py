@@ -15,7 +15,7 @@ _PAUSE = 0.1
 _CAPACITY = 1 << 20
 
 
-class Printer:
+class DebugPrinter:
     def __init__(self, recorder: EventRecorder, level: int) -> None:
         self._recorder = recorder
         self._level = level

@@ -44,7 +44,7 @@ class Event(Struct):
 
 
 class ClockOffset(NamedTuple):
-    """Of a host's clock from the client's, at a time on the host's."""
+    """How far a host's clock is ahead of the client's, at a time on the host's clock."""
 
     at: int
     ahead: int
@@ -99,7 +99,7 @@ class EventRecorder:
                 except Error:
                     for collected in self._collections:
                         collected.lost.add(connection.name)
-            replays.forget_most(known)
+            replays.forget_ended(known)
 
     def _switch(self, capacity: int) -> None:
         pool = self._pool
@@ -147,17 +147,17 @@ class EventRecorder:
                 collected.offsets[connection.name] = offsets[-1]._replace(uncertainty=worst)
 
     def _events(self, connection: EngineConnection, rows: Iterator[Row], replays: Replays) -> Iterator[Event]:
-        """Those of a replay that was sent before the profile began are left out."""
+        """The rows of a replay that was sent before the profile began are left out."""
         for row in rows:
             kind = Kind(row.kind)
             event = Event(kind, connection.name, f"{connection.name}#{row.device}", kind.name.lower(), *row[5:])
             if row.graph:
                 if (found := replays.find(connection.number, row)) is None:
                     continue
-                note, values, event.mark = found
-                event.name, event.origin, event.source = note.name, note.origin, note.source
-                event.operations = evaluate(note.estimates.operations, values)
-                event.bytes = evaluate(note.estimates.bytes, values)
+                info, values, event.mark = found
+                event.name, event.origin, event.source = info.name, info.origin, info.source
+                event.operations = evaluate(info.estimates.operations, values)
+                event.bytes = evaluate(info.estimates.bytes, values)
                 if kind in (Kind.SEND, Kind.RECEIVE):
-                    event.transfer = self._number, row.graph, row.replay, note.item
+                    event.transfer = self._number, row.graph, row.replay, info.item
             yield event

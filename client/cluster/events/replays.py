@@ -1,4 +1,4 @@
-"""While a profile runs: which step of which replay a row of an engine's stands for."""
+"""The replays sent during a profile, by which an engine's rows are matched to the items that they stand for."""
 
 from __future__ import annotations
 
@@ -33,26 +33,26 @@ class StepInfo(NamedTuple):
         return StepInfo(index, name, item.origin, item.estimates, item.program.source if item.program else None)
 
 
-Notes: TypeAlias = Mapping[int, Sequence[StepInfo]]  # by the host's number, and then the step's position
+StepInfos: TypeAlias = Mapping[int, Sequence[StepInfo]]  # by the host's number, and then the step's position
 
 
 class Replays:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._replays: dict[tuple[int, int], tuple[Notes, Values, Mark | None]] = {}
+        self._replays: dict[tuple[int, int], tuple[StepInfos, Values, Mark | None]] = {}
 
     def count(self) -> int:
         return len(self._replays)
 
-    def add(self, graph: int, number: int, notes: Notes, values: Values) -> None:
+    def add(self, graph: int, number: int, infos: StepInfos, values: Values) -> None:
         if len(self._replays) < self._capacity + _IN_FLIGHT:
-            self._replays[graph, number] = notes, values, MARK.get()
+            self._replays[graph, number] = infos, values, MARK.get()
 
     def find(self, host: int, row: Row) -> tuple[StepInfo, Values, Mark | None] | None:
         found = self._replays.get((row.graph, row.replay))
         return (found[0][host][row.step], found[1], found[2]) if found else None
 
-    def forget_most(self, count: int) -> None:
-        """Of the first `count`, those that have surely ended."""
+    def forget_ended(self, count: int) -> None:
+        """Drops those of the first `count` replays that have surely ended."""
         for key in list(self._replays)[: max(0, count - _IN_FLIGHT)]:
             del self._replays[key]

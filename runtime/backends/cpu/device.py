@@ -10,21 +10,21 @@ from tgd.runtime.backends import interface
 from tgd.runtime.backends.cpu.memory import Memory
 from tgd.runtime.backends.cpu.module import Module
 from tgd.runtime.backends.cpu.opencl_programs import OpenclRunner
-from tgd.runtime.backends.cpu.pool import Pool, Words
+from tgd.runtime.backends.cpu.pool import ThreadPool, Words
 from tgd.runtime.backends.cpu.table import Table, timed
 from tgd.runtime.backends.cpu.toolchain import Toolchain
 from tgd.runtime.backends.interface import Frame, Interval, Step, Times
 from tgd.runtime.devices import NATIVE_C
 from tgd.runtime.wire.commands import Launch
 
-_Stamps = Any  # of a run of steps: the pool's times, or OpenCL's fence
+_Timestamps = Any  # of a run of steps: the pool's times, or OpenCL's fence
 
 
 class Fence(interface.Fence):
-    __slots__ = ("_device", "_job", "_number", "stamps")
+    __slots__ = ("_device", "_job", "_number", "timestamps")
 
-    def __init__(self, device: Device, job: Words, number: int, stamps: list[_Stamps]) -> None:
-        self._device, self._job, self._number, self.stamps = device, job, number, stamps
+    def __init__(self, device: Device, job: Words, number: int, timestamps: list[_Timestamps]) -> None:
+        self._device, self._job, self._number, self.timestamps = device, job, number, timestamps
 
     def is_done(self) -> bool:
         return self._device.pool.has_ended(self._number)
@@ -39,7 +39,7 @@ class Fence(interface.Fence):
 
 
 class Device(interface.Device):
-    def __init__(self, toolchain: Toolchain, pool: Pool) -> None:
+    def __init__(self, toolchain: Toolchain, pool: ThreadPool) -> None:
         self.pool = pool
         self.opencl: OpenclRunner | None = None
         self._toolchain = toolchain
@@ -59,8 +59,8 @@ class Device(interface.Device):
         return self.opencl.device.build(source, format)
 
     def launch(self, step: Step, modules: Mapping[int, Any], frame: Frame) -> Fence:
-        if _is_foreign(step, modules):
-            return self.run_foreign([step], frame, lambda opencl, own: opencl.device.launch(step, modules, own))
+        if _is_opencl(step, modules):
+            return self.run_opencl([step], frame, lambda opencl, own: opencl.device.launch(step, modules, own))
         if isinstance(step, Launch):
             modules[step.program].check(step)
         table = Table(self.pool, [step], modules)
@@ -68,10 +68,10 @@ class Device(interface.Device):
 
     def prepare(self, steps: Sequence[Step], modules: Mapping[int, Any]) -> interface.Executable:
         runs = [
-            (_Foreign if is_foreign else _Native)(self, list(run), modules)
-            for is_foreign, run in itertools.groupby(steps, lambda step: _is_foreign(step, modules))
+            (_OpenclExecutable if is_opencl else _NativeExecutable)(self, list(run), modules)
+            for is_opencl, run in itertools.groupby(steps, lambda step: _is_opencl(step, modules))
         ]
-        return runs[0] if len(runs) == 1 else _Mixed(runs)
+        return runs[0] if len(runs) == 1 else _MixedExecutable(runs)
 
     def flush(self) -> Fence | None:
         return self._last
@@ -80,28 +80,30 @@ class Device(interface.Device):
         self._is_profiling = is_on
 
     def times(self, fences: Sequence[Fence]) -> Times:
-        foreign = [stamps for fence in fences for stamps in fence.stamps if isinstance(stamps, interface.Fence)]
-        found: Times = self.opencl.device.times(foreign) if self.opencl else Times([], 0)
-        theirs = iter(found.intervals)
+        opencl_fences = [
+            timestamps for fence in fences for timestamps in fence.timestamps if isinstance(timestamps, interface.Fence)
+        ]
+        found: Times = self.opencl.device.times(opencl_fences) if self.opencl else Times([], 0)
+        opencl_intervals = iter(found.intervals)
 
-        def read(stamps: _Stamps) -> Sequence[Interval | None]:
-            if isinstance(stamps, interface.Fence):
-                return next(theirs)
-            return [(start, end) if end else None for start, end in zip(stamps[::2], stamps[1::2])]
+        def read(timestamps: _Timestamps) -> Sequence[Interval | None]:
+            if isinstance(timestamps, interface.Fence):
+                return next(opencl_intervals)
+            return [(start, end) if end else None for start, end in zip(timestamps[::2], timestamps[1::2])]
 
-        intervals = [[each for stamps in fence.stamps for each in read(stamps)] for fence in fences]
+        intervals = [[each for timestamps in fence.timestamps for each in read(timestamps)] for fence in fences]
         return Times(list(intervals), found.uncertainty)
 
     def warm_up(self) -> None:
         self.pool.start()
 
-    def run(self, job: Words, needs: object) -> Fence:
-        stamps = [timed(job)] if self._is_profiling else []
-        self._last = Fence(self, job, self.pool.submit(job, (needs, *stamps)), stamps)
+    def run(self, job: Words, references: object) -> Fence:
+        timestamps = [timed(job)] if self._is_profiling else []
+        self._last = Fence(self, job, self.pool.submit(job, (references, *timestamps)), timestamps)
         return self._last
 
-    def run_foreign(
-        self, steps: Sequence[Step], frame: Frame, launch: Callable[[OpenclRunner, Frame], _Stamps]
+    def run_opencl(
+        self, steps: Sequence[Step], frame: Frame, launch: Callable[[OpenclRunner, Frame], _Timestamps]
     ) -> Fence:
         assert self.opencl
         slots = {arg for step in steps if isinstance(step, Launch) for arg in step.args if isinstance(arg, int)}
@@ -109,11 +111,11 @@ class Device(interface.Device):
         with self.opencl.in_turn(lambda job: self.run(job, own)):
             fence = launch(self.opencl, own)
         assert self._last
-        self._last.stamps = [fence]
+        self._last.timestamps = [fence]
         return self._last
 
 
-class _Native(interface.Executable):
+class _NativeExecutable(interface.Executable):
     def __init__(self, device: Device, steps: Sequence[Step], modules: Mapping[int, Any]) -> None:
         self._device = device
         self._table = Table(device.pool, steps, modules)
@@ -128,7 +130,7 @@ class _Native(interface.Executable):
         return self._device.run(job, (self._table, frame))
 
 
-class _Foreign(interface.Executable):
+class _OpenclExecutable(interface.Executable):
     def __init__(self, device: Device, steps: Sequence[Step], modules: Mapping[int, Any]) -> None:
         assert device.opencl
         self._device, self._steps = device, steps
@@ -138,11 +140,11 @@ class _Foreign(interface.Executable):
         pass
 
     def launch(self, frame: Frame) -> Fence:
-        return self._device.run_foreign(self._steps, frame, lambda _, own: self._prepared.launch(own))
+        return self._device.run_opencl(self._steps, frame, lambda _, own: self._prepared.launch(own))
 
 
-class _Mixed(interface.Executable):
-    def __init__(self, runs: Sequence[_Native | _Foreign]) -> None:
+class _MixedExecutable(interface.Executable):
+    def __init__(self, runs: Sequence[_NativeExecutable | _OpenclExecutable]) -> None:
         self._runs = runs
 
     def bind(self, frame: Frame) -> None:
@@ -151,9 +153,9 @@ class _Mixed(interface.Executable):
 
     def launch(self, frame: Frame) -> Fence:
         fences = [run.launch(frame) for run in self._runs]
-        fences[-1].stamps = [stamps for fence in fences for stamps in fence.stamps]
+        fences[-1].timestamps = [timestamps for fence in fences for timestamps in fence.timestamps]
         return fences[-1]
 
 
-def _is_foreign(step: Step, modules: Mapping[int, Any]) -> bool:
+def _is_opencl(step: Step, modules: Mapping[int, Any]) -> bool:
     return isinstance(step, Launch) and not isinstance(modules[step.program], Module)

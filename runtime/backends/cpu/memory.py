@@ -8,12 +8,12 @@ ALIGNMENT = 128
 
 
 class Memory(interface.Memory):
-    __slots__ = ("address", "borrowed")
+    __slots__ = ("address", "opencl_buffer")
     host: memoryview
 
     def __init__(self, size: int) -> None:
         self.host, self.address = host.allocate(size, ALIGNMENT)
-        self.borrowed: object = None  # as an OpenCL buffer, once a program has needed that
+        self.opencl_buffer: object = None  # as an OpenCL buffer, once a program has needed that
 
     def store(self, offset: int, data: memoryview) -> None:
         self.host[offset : offset + len(data)] = data

@@ -36,11 +36,11 @@ class Module:
         return self._kernels[name]
 
     def check(self, launch: Launch) -> None:
-        if wrong := _misfit(self.kernel(launch.name).signature, launch):
+        if wrong := _mismatch(self.kernel(launch.name).signature, launch):
             raise DeviceError(f"cannot launch {launch.name}: {wrong}")
 
 
-def _misfit(signature: str, launch: Launch) -> str | None:
+def _mismatch(signature: str, launch: Launch) -> str | None:
     if len(signature) != len(launch.args):
         return f"it takes {len(signature)} arguments, not {len(launch.args)}"
     for position, (wanted, arg) in enumerate(zip(signature, launch.args)):

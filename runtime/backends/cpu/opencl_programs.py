@@ -23,7 +23,7 @@ from tgd.runtime.backends.interface import Frame
 from tgd.runtime.backends.offers import Offer
 from tgd.runtime.errors import CompileError, DeviceError, Error
 
-_ENDLESS = 1 << 62  # work
+_ENDLESS = 1 << 62  # as a kernel's work, so that a thread of the pool runs it, and never the engine's
 
 
 @functools.cache
@@ -62,9 +62,9 @@ class OpenclRunner:
             submit(job_header(self._rows) + array("L", [1, 1, 1]))
 
     def _buffer(self, memory: Memory) -> object:
-        if memory.borrowed is None:
-            memory.borrowed = self.device.borrow(memory.host)
-        return memory.borrowed
+        if memory.opencl_buffer is None:
+            memory.opencl_buffer = self.device.wrap(memory.host)
+        return memory.opencl_buffer
 
     def _run(self) -> None:
         """On a thread of the pool."""

@@ -25,7 +25,7 @@ def address_of(words: Words) -> int:
     return words.buffer_info()[0]
 
 
-class Pool:
+class ThreadPool:
     """Jobs are numbered from 1. Its threads start with the first that needs them, and last as long as the process."""
 
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
@@ -45,11 +45,11 @@ class Pool:
         self.submitted = 0
         self.copy_kernel = ctypes.addressof(ctypes.c_char.in_dll(library, "copy_piece"))
 
-    def submit(self, job: Words, needs: object) -> int:
-        """Keeps the job, and what it `needs`, alive until it has ended. Returns its number."""
+    def submit(self, job: Words, references: object) -> int:
+        """Keeps the job, and the objects in `references`, alive until it has ended. Returns its number."""
         self.submitted += 1
         if not self._submit(self._address, address_of(job)):
-            self._running.append((self.submitted, (job, needs)))
+            self._running.append((self.submitted, (job, references)))
             if self._unstarted:
                 self.start()
         return self.submitted

@@ -52,7 +52,7 @@ def target_of(macros: Mapping[str, str], cache: int) -> Target:
 
 def discover() -> list[Offer]:
     macros, memory = toolchain.macros(), host.memory()
-    target = target_of(macros, min(_second_cache(), _MAX_CACHE))
+    target = target_of(macros, min(_l2_cache(), _MAX_CACHE))
     offered = memory - min(memory // 4, _RESERVED)
     info = DeviceInfo(
         name=_name(),
@@ -91,7 +91,7 @@ def self_test(offer: Offer) -> Offer:
 def open_devices(offers: Sequence[Offer]) -> list[Device]:
     tools = toolchain.Toolchain(offers[0].details["identity"])
     library = tools.load(pool.SOURCE)
-    return [Device(tools, pool.Pool(library, offer.info.compute_units)) for offer in offers]
+    return [Device(tools, pool.ThreadPool(library, offer.info.compute_units)) for offer in offers]
 
 
 def _name() -> str:
@@ -101,7 +101,7 @@ def _name() -> str:
     return f"{platform.machine()} CPU"
 
 
-def _second_cache() -> int:
+def _l2_cache() -> int:
     with contextlib.suppress(OSError, ValueError):
         size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return int(size.strip().removesuffix("K")) << 10 or _USUAL_CACHE

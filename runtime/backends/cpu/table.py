@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Hashable, Mapping, Sequence
 
 from tgd.runtime.backends.cpu.module import Module
-from tgd.runtime.backends.cpu.pool import COPY_PIECE, JOB_HEADER, Pool, Words, address_of
+from tgd.runtime.backends.cpu.pool import COPY_PIECE, JOB_HEADER, ThreadPool, Words, address_of
 from tgd.runtime.backends.interface import Frame, Step, grid_of
 from tgd.runtime.errors import DeviceError
 from tgd.runtime.expr import Expr, length
@@ -20,7 +20,7 @@ _MAX_GROUPS = 1 << 62
 class Table:
     """The values are the slots' addresses, and then scalars, grids and lengths. Steps share those that are equal."""
 
-    def __init__(self, pool: Pool, steps: Sequence[Step], modules: Mapping[int, Module]) -> None:
+    def __init__(self, pool: ThreadPool, steps: Sequence[Step], modules: Mapping[int, Module]) -> None:
         self._modules = modules  # which must not be unloaded
         used = [(step.dst, step.src) if isinstance(step, Copy) else step.args for step in steps]
         self._slots = list({arg: None for args in used for arg in args if isinstance(arg, int)})
@@ -83,7 +83,7 @@ class Table:
 
 
 def job_header(rows: Words) -> Words:
-    """That of a job of these steps, which is not timed and signals nothing."""
+    """The header of a job of these steps, which is not timed and signals nothing."""
     return array("L", [0, address_of(rows), len(rows) // 4, 0, (1 << 64) - 1])
 
 

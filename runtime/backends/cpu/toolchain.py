@@ -47,7 +47,7 @@ def flags_for(machine: Sequence[str]) -> list[str]:
 
 def macros(machine: Sequence[str] = THIS_MACHINE) -> dict[str, str]:
     """What clang defines for a machine: its own version, and the CPU's instruction set."""
-    with _workshop(_cache()) as folder:
+    with _build_folder(_cache()) as folder:
         (folder / "empty.c").touch()
         listing = _run([*flags_for(machine), "-dM", "-E", "empty.c"], folder)
     return {name: value for _, name, value in (f"{line} ".split(" ", 2) for line in listing.splitlines())}
@@ -63,7 +63,7 @@ class Toolchain:
     def build(self, source: str) -> bytes:
         key = "\n".join([self._identity, *self._flags, source])
         if (library := self._cache.get(key)) is None:
-            with _workshop(self._cache) as folder:
+            with _build_folder(self._cache) as folder:
                 (folder / "kernels.c").write_text(source, "utf-8")
                 _run([*self._flags, "kernels.c", "-o", "kernels.so"], folder)
                 library = (folder / "kernels.so").read_bytes()
@@ -71,9 +71,9 @@ class Toolchain:
         return library
 
     def load(self, source: str) -> ctypes.CDLL:
-        """It is unloaded with the last reference. It is a private copy, so nothing done to the cache can harm it."""
+        """The library is unloaded with its last reference. It is a copy, so nothing done to the cache can harm it."""
         code = self.build(source)
-        with _workshop(self._cache) as folder:
+        with _build_folder(self._cache) as folder:
             (path := folder / "kernels.so").write_bytes(code)
             try:
                 library = ctypes.CDLL(str(path))
@@ -92,7 +92,7 @@ def _cache() -> DiskCache:
 
 
 @contextlib.contextmanager
-def _workshop(cache: DiskCache) -> Iterator[Path]:
+def _build_folder(cache: DiskCache) -> Iterator[Path]:
     """A new folder. It is beside the cache, since /tmp may forbid running code."""
     try:
         make_private(parent := cache.folder / "work")

@@ -48,14 +48,14 @@ def _connect(first: Device, second: Device) -> None:
     with contextlib.suppress(DeviceError):  # there is a limit to a card's peers
         for here, there in ways:
             here.context.call(cu.cuCtxEnablePeerAccess, there.context.handle, 0)
-    if not all(_copies_rightly(*way) for way in ways):
+    if not all(_copies_correctly(*way) for way in ways):
         print("two cards garble copies to each other, so those go through the host's memory", file=sys.stderr)
         for here, there in ways:
             with contextlib.suppress(DeviceError):
                 here.context.call(cu.cuCtxDisablePeerAccess, there.context.handle)
 
 
-def _copies_rightly(source: Device, target: Device) -> bool:
+def _copies_correctly(source: Device, target: Device) -> bool:
     data = os.urandom(1 << 16)
     (near := source.allocate(len(data))).store(0, memoryview(data))
     (far := target.allocate(len(data))).copy_from(0, near, 0, len(data))

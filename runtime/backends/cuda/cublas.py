@@ -84,13 +84,15 @@ class Plan:
 
     def __init__(self, blas: Blas, d: Operand, a: Operand, b: Operand, batch: int, allows_tf32: bool) -> None:
         compute = _COMPUTE_32F_FAST_TF32 if allows_tf32 and a.dtype == "float32" else _COMPUTE_32F
-        turns = {_DESC_TRANSA: c_int32(a.is_transposed), _DESC_TRANSB: c_int32(b.is_transposed)}
-        self._blas, self._operation = blas, _Descriptor("MatmulDesc", compute, _TYPES["float32"], attributes=turns)
+        transposes = {_DESC_TRANSA: c_int32(a.is_transposed), _DESC_TRANSB: c_int32(b.is_transposed)}
+        self._blas, self._operation = blas, _Descriptor("MatmulDesc", compute, _TYPES["float32"], attributes=transposes)
         self._layouts = [_layout(operand, batch) for operand in (a, b, d, d)]
-        wishes = {_PREF_MIN_ALIGNMENT_A_BYTES + at: c_uint32(each.alignment) for at, each in enumerate((a, b, d, d))}
-        wishes[_PREF_REDUCTION_SCHEME_MASK] = c_uint32(_REDUCTION_SCHEME_COMPUTE_TYPE)
+        preferences = {
+            _PREF_MIN_ALIGNMENT_A_BYTES + at: c_uint32(each.alignment) for at, each in enumerate((a, b, d, d))
+        }
+        preferences[_PREF_REDUCTION_SCHEME_MASK] = c_uint32(_REDUCTION_SCHEME_COMPUTE_TYPE)
         preference = _Descriptor(
-            "MatmulPreference", attributes={_PREF_MAX_WORKSPACE_BYTES: c_uint64(_WORKSPACE), **wishes}
+            "MatmulPreference", attributes={_PREF_MAX_WORKSPACE_BYTES: c_uint64(_WORKSPACE), **preferences}
         )
         self._best, count = _Heuristic(), c_int32()
         blas.context.enter()
@@ -110,9 +112,9 @@ class Plan:
     def enqueue(self, stream: Any, d: int, a: int, b: int) -> None:
         blas, places = self._blas, [(c_void_p(address), layout) for address, layout in zip((a, b, d, d), self._layouts)]
         product = byref(_ONE), *places[0], *places[1], byref(_ZERO), *places[2], *places[3]
-        means = byref(self._best), c_void_p(blas.workspace), c_size_t(_WORKSPACE), c_void_p(int(stream))
+        resources = byref(self._best), c_void_p(blas.workspace), c_size_t(_WORKSPACE), c_void_p(int(stream))
         blas.context.enter()
-        _call("Matmul", blas.handle, self._operation, *product, *means)
+        _call("Matmul", blas.handle, self._operation, *product, *resources)
 
 
 def _layout(operand: Operand, batch: int) -> _Descriptor:

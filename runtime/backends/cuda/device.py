@@ -13,16 +13,16 @@ from tgd.runtime.backends.cuda.calls import COPY_SOURCE, Call
 from tgd.runtime.backends.cuda.cublas import Blas
 from tgd.runtime.backends.cuda.driver import Context
 from tgd.runtime.backends.cuda.graph import Graph
+from tgd.runtime.backends.cuda.matmuls import MatmulCall, MatmulModule
 from tgd.runtime.backends.cuda.memory import Copier, Memory
 from tgd.runtime.backends.cuda.module import Module
 from tgd.runtime.backends.cuda.opencl_programs import OpenclCall, OpenclRunner
-from tgd.runtime.backends.cuda.products import ProductCall, Products
 from tgd.runtime.backends.cuda.stream import Event, Fence, Stream
 from tgd.runtime.backends.interface import Frame, Step, Times
 from tgd.runtime.devices import CUDA_C, MATMULS, DeviceInfo
 from tgd.runtime.wire.commands import Copy
 
-AnyCall: TypeAlias = Call | ProductCall | OpenclCall
+AnyCall: TypeAlias = Call | MatmulCall | OpenclCall
 
 
 class Device(interface.Device):
@@ -47,7 +47,7 @@ class Device(interface.Device):
     def build(self, source: str, format: str) -> interface.Module:
         if format == CUDA_C:
             return Module(self.context, cubins.build(source, self._info.target.architecture))
-        return Products(self._blas, source) if format == MATMULS else self._opencl.device.build(source, format)
+        return MatmulModule(self._blas, source) if format == MATMULS else self._opencl.device.build(source, format)
 
     def launch(self, step: Step, modules: Mapping[int, Any], frame: Frame) -> Fence:
         return self.run([self._call(step, modules)], modules, frame)
@@ -82,7 +82,7 @@ class Device(interface.Device):
             return Call(step, self._copies)
         if isinstance(module := modules[step.program], Module):
             return Call(step, module)
-        return ProductCall(step, module) if isinstance(module, Products) else OpenclCall(self._opencl, step, modules)
+        return MatmulCall(step, module) if isinstance(module, MatmulModule) else OpenclCall(self._opencl, step, modules)
 
 
 class _Prepared(interface.Executable):
@@ -106,5 +106,5 @@ class _Prepared(interface.Executable):
         return self._device.run(self._calls if self._device.is_profiling else self._parts, self._modules, frame)
 
 
-def _suits_graph(call: AnyCall) -> TypeGuard[Call | ProductCall]:
-    return isinstance(call, Call) or (isinstance(call, ProductCall) and call.is_fixed)
+def _suits_graph(call: AnyCall) -> TypeGuard[Call | MatmulCall]:
+    return isinstance(call, Call) or (isinstance(call, MatmulCall) and call.is_fixed)

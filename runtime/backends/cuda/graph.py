@@ -9,7 +9,7 @@ from typing import Any
 
 from tgd.runtime.backends.cuda.calls import Call
 from tgd.runtime.backends.cuda.driver import Context, cu
-from tgd.runtime.backends.cuda.products import ProductCall
+from tgd.runtime.backends.cuda.matmuls import MatmulCall
 from tgd.runtime.backends.cuda.stream import Stream
 from tgd.runtime.backends.interface import Frame
 from tgd.runtime.expr import variables
@@ -22,7 +22,7 @@ _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 class Graph:
     is_empty = False
 
-    def __init__(self, stream: Stream, calls: Sequence[Call | ProductCall]) -> None:
+    def __init__(self, stream: Stream, calls: Sequence[Call | MatmulCall]) -> None:
         self._stream, self._calls = stream, calls
         self._by_slot: defaultdict[int, set[int]] = defaultdict(set)
         self._by_variable: defaultdict[str, set[int]] = defaultdict(set)
@@ -64,7 +64,7 @@ class Graph:
 class _Instance:
     """A chain of nodes, of calls that are bound. A product is a child graph of whatever the library launches."""
 
-    def __init__(self, stream: Stream, calls: Sequence[Call | ProductCall]) -> None:
+    def __init__(self, stream: Stream, calls: Sequence[Call | MatmulCall]) -> None:
         self._stream, self._calls, context = stream, calls, stream.context
         self._nodes: list[Any] = []
         self._disabled: set[int] = set()
@@ -85,7 +85,7 @@ class _Instance:
     def update(self, number: int) -> bool:
         """Whether the driver took the change. It may refuse one to the library's kernels."""
         call, node, context = self._calls[number], self._nodes[number], self._stream.context
-        if isinstance(call, ProductCall):
+        if isinstance(call, MatmulCall):
             with _captured(context, self._stream.for_capture, call) as child:
                 return not cu.cuGraphExecChildGraphNodeSetParams(self.handle, node, child)[0]
         if not call.is_empty:
@@ -97,7 +97,7 @@ class _Instance:
 
 
 @contextlib.contextmanager
-def _captured(context: Context, stream: Any, call: ProductCall) -> Iterator[Any]:
+def _captured(context: Context, stream: Any, call: MatmulCall) -> Iterator[Any]:
     context.call(cu.cuStreamBeginCapture, stream, _RELAXED)
     try:
         call.enqueue(stream)

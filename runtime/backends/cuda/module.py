@@ -22,7 +22,7 @@ class Module:
         self._functions = {name: context.call(cu.cuModuleGetFunction, handle, name.encode()) for name in cubin.kernels}
 
     def function(self, launch: Launch) -> Any:
-        """If the arguments fit it. The driver would read past one that is too small."""
+        """The kernel, if the arguments fit it. The driver would read past one that is too small."""
         if (wanted := self._sizes.get(launch.name)) is None:
             names = ", ".join(self._sizes)
             raise CompileError(f'has no kernel {launch.name!r} in that program, only: {names}. Is it extern "C"?')

@@ -38,9 +38,9 @@ class Stream:
     def mark(self) -> Event:
         return Event(self.context, self.handle)
 
-    def fence(self, needs: object, marks: Sequence[tuple[Event, Event] | None] = ()) -> Fence:
-        """Keeps what the work so far `needs` alive until that has ended."""
-        self._running.append((end := Event(self.context, self.handle, _SLEEPING | _UNTIMED), needs))
+    def fence(self, references: object, marks: Sequence[tuple[Event, Event] | None] = ()) -> Fence:
+        """The end of the work so far. It keeps the objects in `references` alive until then."""
+        self._running.append((end := Event(self.context, self.handle, _SLEEPING | _UNTIMED), references))
         self.last = Fence(self, end, marks)
         return self.last
 
@@ -86,6 +86,6 @@ class Fence(interface.Fence):
             raise DeviceError(f"failed at a kernel: {str(error).rpartition(' ')[2]}") from None
 
     def signal(self, descriptor: int) -> None:
-        # The future keeps any error to itself. The engine meets that again, and a full pipe wakes it too.
+        # The future keeps any error to itself. The engine's own wait raises it again, and a full pipe wakes it too.
         self._stream.waiter.submit(self.wait)
         self._stream.waiter.submit(os.write, descriptor, b"!")

@@ -9,11 +9,11 @@ import pyopencl as cl
 
 from tgd.runtime.backends import host, interface
 from tgd.runtime.backends.interface import Frame, Step, Times
-from tgd.runtime.backends.opencl.binary import Binary
 from tgd.runtime.backends.opencl.errors import translate
+from tgd.runtime.backends.opencl.executable import Executable, enqueue_step
 from tgd.runtime.backends.opencl.memory import Memory
+from tgd.runtime.backends.opencl.module import Module
 from tgd.runtime.backends.opencl.queue import Fence, Queue, read_times
-from tgd.runtime.backends.opencl.replay import Prepared, enqueue_step
 
 _PAGE = 4096
 # It triples an array, and then tells whether it was compiled for an x86 CPU without AVX-512.
@@ -35,19 +35,19 @@ class Device(interface.Device):
     def allocate(self, size: int) -> Memory:
         return Memory(self._copies, size, host.allocate(size, _PAGE)[0] if self.queue.shares_memory else None)
 
-    def borrow(self, memory: memoryview) -> Memory:
+    def wrap(self, memory: memoryview) -> Memory:
         """Host memory of another back end's, as a buffer of this device."""
         return Memory(self._copies, len(memory), memory)
 
-    def build(self, source: str, format: str) -> Binary:
-        return Binary(self._copies, source)
+    def build(self, source: str, format: str) -> Module:
+        return Module(self._copies, source)
 
-    def launch(self, step: Step, modules: Mapping[int, Binary], frame: Frame) -> Fence:
+    def launch(self, step: Step, modules: Mapping[int, Module], frame: Frame) -> Fence:
         before = time.monotonic_ns()
         return Fence(self.queue, [enqueue_step(self.queue, step, modules, frame)], before)
 
-    def prepare(self, steps: Sequence[Step], modules: Mapping[int, Binary]) -> Prepared:
-        return Prepared(self.queue, steps, modules)
+    def prepare(self, steps: Sequence[Step], modules: Mapping[int, Module]) -> Executable:
+        return Executable(self.queue, steps, modules)
 
     def flush(self) -> Fence | None:
         if self.queue.last_event is None:
@@ -66,4 +66,4 @@ class Device(interface.Device):
 
     def warm_up(self) -> None:
         """A driver's first build is its slowest, also of what it has cached, as it has this one."""
-        Binary(self._copies, PROBE_SOURCE).new_kernel("probe")
+        Module(self._copies, PROBE_SOURCE).new_kernel("probe")

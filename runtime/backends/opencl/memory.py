@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 import pyopencl as cl
 
@@ -12,19 +10,17 @@ from tgd.runtime.backends.opencl.errors import driver_errors
 from tgd.runtime.devices import format_bytes
 from tgd.runtime.errors import OutOfMemory
 
-_serials = itertools.count()
-
 
 class Memory(interface.Memory):
     """On a CPU it stands on host memory, which copies reach without waiting behind the driver's kernels."""
 
-    __slots__ = ("_copies", "_parts", "buffer", "serial")
+    __slots__ = ("_copies", "_sub_buffers", "buffer", "identity")
 
     def __init__(self, copies: cl.CommandQueue, size: int, host: memoryview | None) -> None:
-        self.serial = next(_serials)
+        self.identity = object()  # stands for this memory without keeping it alive
         self.host = host
         self._copies = copies
-        self._parts: dict[tuple[int, int], cl.Buffer] = {}
+        self._sub_buffers: dict[tuple[int, int], cl.Buffer] = {}
         try:
             if host is None:
                 self.buffer = cl.Buffer(copies.context, cl.mem_flags.READ_WRITE, size)
@@ -35,11 +31,11 @@ class Memory(interface.Memory):
         except (MemoryError, cl.Error) as error:
             raise OutOfMemory(f"cannot hold {format_bytes(size)}: {error}") from None
 
-    def part(self, offset: int, size: int) -> cl.Buffer | None:
-        """As a kernel takes it."""
-        if size and (offset, size) not in self._parts:
-            self._parts[offset, size] = self.buffer.get_sub_region(offset, size)
-        return self._parts.get((offset, size))
+    def sub_buffer(self, offset: int, size: int) -> cl.Buffer | None:
+        """A range of the buffer, as a kernel takes it."""
+        if size and (offset, size) not in self._sub_buffers:
+            self._sub_buffers[offset, size] = self.buffer.get_sub_region(offset, size)
+        return self._sub_buffers.get((offset, size))
 
     def store(self, offset: int, data: memoryview) -> None:
         if self.host is not None:

@@ -73,7 +73,7 @@ class Fence(interface.Fence):
             raise translate(error, "a kernel") from None
 
     def signal(self, descriptor: int) -> None:
-        # The future keeps any error to itself. The engine meets that again, and a full pipe wakes it too.
+        # The future keeps any error to itself. The engine's own wait raises it again, and a full pipe wakes it too.
         self._queue.waiter.submit(self.wait)
         self._queue.waiter.submit(os.write, descriptor, b"!")
 

@@ -198,8 +198,8 @@ def test_a_signal_to_every_process_of_a_job_leaves_time_to_save(tmp_path):
     with tgd.local():
         state = {"w": Tensor([1, 2]).realize()}
         for process in set(family(os.getpid())) - before:
-            process.send_signal(signal.SIGUSR1)
-            process.terminate()
+            for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP):
+                process.send_signal(number)
         time.sleep(2.5)  # a shared daemon would take this pause for the end of the work
         tgd.save(state, tmp_path / "state.safetensors")
     assert load_file(tmp_path / "state.safetensors")["w"].tolist() == [1, 2]

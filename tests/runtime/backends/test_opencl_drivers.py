@@ -51,7 +51,7 @@ def test_a_driver_with_no_cache_of_its_own_gets_none_of_pyopencls(device, monkey
     monkeypatch.setattr(cl, "_PYOPENCL_NO_CACHE", False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for _ in range(2):
-        assert device.build(SOURCE, OPENCL_C).misfit("add", [True, False]) == "argument 1 has to be a buffer"
+        assert device.build(SOURCE, OPENCL_C).mismatch("add", [True, False]) == "argument 1 has to be a buffer"
     assert not list(tmp_path.glob("pyopencl*"))
 
 

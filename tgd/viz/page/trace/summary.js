@@ -1,4 +1,4 @@
-// The summary of a trace: the verdict, and the time of each device, kernel and route.
+// The summary of a trace: the bottleneck, and the time of each device, kernel and route.
 
 import { element, markCurrent, table } from "../dom.js";
 import { bytes, count, duration, figure, percent, plural } from "../format.js";

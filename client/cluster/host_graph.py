@@ -1,4 +1,4 @@
-"""One host's share of a graph: its steps, its slots, and the buffers that the host has for those."""
+"""One host's steps of a graph. Steps name buffers by slot, and each replay binds buffers to the slots."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from tgd.runtime.wire.base import WINDOW
 
 _HANDLE = operator.attrgetter("_handle")
 
-# The buffers that are written, and the slot, handle and offset of those that the host has otherwise.
+# The buffers that are written, and the slot, handle and offset of each binding that differs from the host's.
 Resolved: TypeAlias = tuple[list[Buffer], list[tuple[int, int, int]]]
 
 
-class Part:
+class HostGraph:
     def __init__(self, connection: EngineConnection) -> None:
         self.connection = connection
         self.slots: dict[Buffer, int] = {}
@@ -28,10 +28,10 @@ class Part:
         self.items: list[int] = []  # the position in the graph of each step's item
         self.weight = 0  # what the engine may have to hold for a replay that waits
         self.written: set[int] = set()
-        self.passed: set[int] = set()  # slots that are kernel arguments
-        self.names: set[str] = set()  # of its variables
+        self.arguments: set[int] = set()  # slots that are kernel arguments
+        self.variables: set[str] = set()  # by name
         # Each slot's handle and offset, as the host has them.
-        self.places: defaultdict[int, tuple[int, ...]] = defaultdict(tuple)
+        self.bound: defaultdict[int, tuple[int, ...]] = defaultdict(tuple)
 
     def slot(self, buffer: Buffer, is_written: bool = False) -> int:
         number = self.slots.setdefault(buffer, len(self.slots))
@@ -41,7 +41,7 @@ class Part:
 
     def argument(self, arg: Argument) -> int | bytes | Symbol:
         if isinstance(arg, Buffer):
-            self.passed.add(number := self.slot(arg))
+            self.arguments.add(number := self.slot(arg))
             return number
         return arg if isinstance(arg, Symbol) else arg.tobytes()
 
@@ -51,27 +51,29 @@ class Part:
             self.connection.add(wire.Guard(handle, slots))
 
     def resolve(self, slots: Mapping[Buffer, int], bindings: Mapping[Buffer, Buffer]) -> Resolved:
-        """What these slots are bound to."""
+        """Finds the buffers for these slots, and changes nothing."""
         written, changes = [], []
         for captured, slot in slots.items():
             buffer = bindings.get(captured) or rebound(captured, bindings)
             if slot in self.written:
                 written.append(buffer.base or buffer)
-            if buffer.base is None and self.places[slot] == (buffer._handle, 0):
+            if buffer.base is None and self.bound[slot] == (buffer._handle, 0):
                 continue
-            if slot in self.passed and buffer.offset % (alignment := buffer.device.info.alignment):
+            if slot in self.arguments and buffer.offset % (alignment := buffer.device.info.alignment):
                 raise ValueError(
                     f"on {buffer.device}, a kernel takes a view only at a multiple of {alignment}, not {buffer.offset}"
                 )
-            if self.places[slot] != (buffer.handle, buffer.offset):
+            if self.bound[slot] != (buffer.handle, buffer.offset):
                 changes.append((slot, buffer.handle, buffer.offset))
         return written, changes
 
     def replay(self, handle: int, number: int, changes: list[tuple[int, int, int]], values: Values) -> None:
         for slot, *place in changes:
-            self.places[slot] = tuple(place)
+            self.bound[slot] = tuple(place)
         self.connection.add(
-            wire.Replay(handle, number, changes, {name: values[name] for name in self.names}, min(self.weight, WINDOW))
+            wire.Replay(
+                handle, number, changes, {name: values[name] for name in self.variables}, min(self.weight, WINDOW)
+            )
         )
 
 
@@ -81,7 +83,7 @@ class UnchangingBindings:
     def __init__(self, buffers: dict[Buffer, Buffer]) -> None:
         self.buffers = buffers
         self.latest: tuple[int, int] | None = None  # the graph and the number of the last replay that had them
-        self.other_slots: list[dict[Buffer, int]] = []  # for each part of that graph
+        self.other_slots: list[dict[Buffer, int]] = []  # for each host of that graph
         self.written: list[Buffer] = []
         self._owners = [buffer.base or buffer for buffer in buffers.values()]
 

@@ -81,13 +81,13 @@ def test_it_keeps_within_its_limit_and_drops_what_was_used_longest_ago(tmp_path)
 
     first = session()
     for block in blocks:
-        first.keep(memoryview(block))
+        first.put(memoryview(block))
     assert held() == list(range(8))  # a model that is too large does not push out its own start
-    assert session().fetch(blake3(blocks[0]).digest(), 100) == blocks[0]
-    session().keep(memoryview(blocks[9]))
+    assert session().get(blake3(blocks[0]).digest(), 100) == blocks[0]
+    session().put(memoryview(blocks[9]))
     assert held() == [0, 3, 4, 5, 6, 7, 9]
     (tmp_path / "weights-1" / "total").write_text("nonsense, and longer than any number that is written here")
-    session().keep(memoryview(blocks[10]))
+    session().put(memoryview(blocks[10]))
     assert session().used() == 100 * len(held()) == 800
 
 
@@ -95,22 +95,22 @@ def test_a_folder_that_cannot_be_written_is_named_once(tmp_path, caplog):
     (tmp_path / "weights-1").touch()
     cache = WeightCache(tmp_path, 800)
     for data in (b"one", b"two"):
-        cache.keep(memoryview(data))
+        cache.put(memoryview(data))
     assert caplog.messages == [f"cannot write to {tmp_path / 'weights-1'}: Not a directory. Weights will be sent again"]
 
 
 def test_a_later_load_of_one_session_makes_room(tmp_path):
     cache = WeightCache(tmp_path, 100, pause=0.2)
-    cache.keep(memoryview(b"a" * 100))
+    cache.put(memoryview(b"a" * 100))
     time.sleep(0.3)
-    cache.keep(memoryview(b"b" * 100))
+    cache.put(memoryview(b"b" * 100))
     assert [path.read_bytes() for path in pieces(tmp_path)] == [b"b" * 100]
 
 
 def test_a_frozen_engine_holds_up_nobody_elses_load(tmp_path):
     cache = WeightCache(tmp_path, 800)
-    cache.keep(memoryview(b"one"))
+    cache.put(memoryview(b"one"))
     with (tmp_path / "weights-1" / "total").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        cache.keep(memoryview(b"two"))
+        cache.put(memoryview(b"two"))
     assert len(pieces(tmp_path)) == 1

@@ -14,10 +14,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pyopencl as cl
 
-from tgd.runtime.backends.interface import Executable, Frame, Step, grid_of
-from tgd.runtime.backends.opencl.binary import Binary
+from tgd.runtime.backends import interface
+from tgd.runtime.backends.interface import Frame, Step, grid_of
 from tgd.runtime.backends.opencl.errors import translate
 from tgd.runtime.backends.opencl.memory import Memory
+from tgd.runtime.backends.opencl.module import Module
 from tgd.runtime.backends.opencl.queue import Fence, Queue
 from tgd.runtime.errors import DeviceError
 from tgd.runtime.expr import Expr, Values, length
@@ -28,22 +29,22 @@ _AT_ONCE = contextlib.nullcontext()
 _FEW = 16  # launches
 
 
-def enqueue_step(queue: Queue, step: Step, binaries: Mapping[int, Binary], frame: Frame) -> cl.Event | None:
+def enqueue_step(queue: Queue, step: Step, modules: Mapping[int, Module], frame: Frame) -> cl.Event | None:
     """Enqueues one step, with nothing prepared. Returns its event, unless it has nothing to do."""
     try:
         if isinstance(step, Copy):
             return _enqueue_copy(queue, step, frame)
-        kernel = binaries[step.program].shared_kernel(step.name)
-        if wrong := binaries[step.program].misfit(step.name, [isinstance(arg, int) for arg in step.args]):
+        kernel = modules[step.program].shared_kernel(step.name)
+        if wrong := modules[step.program].mismatch(step.name, [isinstance(arg, int) for arg in step.args]):
             raise DeviceError(f"cannot launch {step.name}: {wrong}")
-        images = {image.position: image for image in binaries[step.program].images(step.name)}
-        cut = _cut(frame, [arg for arg in step.args if isinstance(arg, int)])
+        images = {image.position: image for image in modules[step.program].images(step.name)}
+        split = _in_sub_buffers(frame, [arg for arg in step.args if isinstance(arg, int)])
         for position, arg in enumerate(step.args):
             if isinstance(arg, int) and position in images:
                 place = frame.memories[arg].buffer, frame.offsets[arg], frame.sizes[arg]
                 kernel.set_arg(position, images[position].fill(queue.compute, *place))
             elif isinstance(arg, int):
-                kernel.set_arg(position, _argument(frame, arg, cut))
+                kernel.set_arg(position, _argument(frame, arg, split))
             else:
                 _set_scalar(kernel, position, arg if isinstance(arg, bytes) else arg.resolve(frame.values).tobytes())
         event = None
@@ -56,15 +57,15 @@ def enqueue_step(queue: Queue, step: Step, binaries: Mapping[int, Binary], frame
         raise translate(error, "a copy" if isinstance(step, Copy) else f"kernel {step.name}") from None
 
 
-class Prepared(Executable):
+class Executable(interface.Executable):
     """Steps that have run once through `enqueue_step`, made ready to run many times."""
 
-    def __init__(self, queue: Queue, steps: Sequence[Step], binaries: Mapping[int, Binary]) -> None:
+    def __init__(self, queue: Queue, steps: Sequence[Step], modules: Mapping[int, Module]) -> None:
         self._queue = queue
-        self._binaries = binaries
+        self._modules = modules
         self._buffers: defaultdict[int, list[tuple[cl.Kernel, int]]] = defaultdict(list)
         self._symbols: defaultdict[Symbol, list[tuple[cl.Kernel, int]]] = defaultdict(list)
-        self._bound: dict[int, tuple[int, int, bool]] = {}
+        self._bound: dict[int, tuple[object, int, bool]] = {}
         self._values: Values | None = None  # stands for the frame that is bound, whose memory must not be kept
         self._grids: dict[tuple[Expr, ...], int] = {}  # launches share a few grids, and each is evaluated once
         self._calls: list[tuple[Step, cl.Kernel | None, int, tuple[int, ...]]] = []
@@ -72,10 +73,10 @@ class Prepared(Executable):
         tiny = sum(isinstance(step, Launch) and step.global_size == step.local_size for step in steps)
         self._is_held_back = queue.shares_memory and tiny > max(_FEW, len(steps) // 2)
         for step in steps:
-            if isinstance(step, Copy) or binaries[step.program].images(step.name):
+            if isinstance(step, Copy) or modules[step.program].images(step.name):
                 self._calls.append((step, None, 0, ()))
                 continue
-            kernel = binaries[step.program].new_kernel(step.name)
+            kernel = modules[step.program].new_kernel(step.name)
             for position, arg in enumerate(step.args):
                 if isinstance(arg, bytes):
                     _set_scalar(kernel, position, arg)
@@ -94,7 +95,7 @@ class Prepared(Executable):
             with queue.held_back() if self._is_held_back else _AT_ONCE:
                 for step, kernel, number, group in self._calls:
                     if kernel is None:
-                        events.append(enqueue_step(queue, step, self._binaries, frame))
+                        events.append(enqueue_step(queue, step, self._modules, frame))
                     elif grid := grids[number]:
                         queue.last_event = event = launch(compute, kernel, grid, group)
                         events.append(event)
@@ -116,11 +117,11 @@ class Prepared(Executable):
 
     def _set_arguments(self, frame: Frame) -> None:
         memories, offsets, bound = frame.memories, frame.offsets, self._bound
-        cut = _cut(frame, self._buffers)
+        split = _in_sub_buffers(frame, self._buffers)
         for slot, uses in self._buffers.items():
-            serial = memories[slot].serial
-            if bound.get(slot) != (place := (serial, offsets[slot], serial in cut)):
-                argument = _argument(frame, slot, cut)
+            identity = memories[slot].identity
+            if bound.get(slot) != (place := (identity, offsets[slot], identity in split)):
+                argument = _argument(frame, slot, split)
                 for kernel, position in uses:
                     kernel.set_arg(position, argument)
                 bound[slot] = place
@@ -135,14 +136,14 @@ def _set_scalar(kernel: cl.Kernel, position: int, data: bytes) -> None:
     kernel._set_arg_buf(position, data)  # type: ignore[attr-defined]
 
 
-def _cut(frame: Frame, slots: Iterable[int]) -> set[int]:
-    """The memories that are passed in parts. To use a buffer along with a part of it is undefined."""
-    return {frame.memories[slot].serial for slot in slots if frame.offsets[slot]} if any(frame.offsets) else set()
+def _in_sub_buffers(frame: Frame, slots: Iterable[int]) -> set[object]:
+    """The memories that are passed as sub-buffers. To use a buffer along with a sub-buffer of it is undefined."""
+    return {frame.memories[slot].identity for slot in slots if frame.offsets[slot]} if any(frame.offsets) else set()
 
 
-def _argument(frame: Frame, slot: int, cut: set[int]) -> cl.Buffer | None:
+def _argument(frame: Frame, slot: int, split: set[object]) -> cl.Buffer | None:
     memory: Memory = frame.memories[slot]
-    return memory.part(frame.offsets[slot], frame.sizes[slot]) if memory.serial in cut else memory.buffer
+    return memory.sub_buffer(frame.offsets[slot], frame.sizes[slot]) if memory.identity in split else memory.buffer
 
 
 def _enqueue_kernel(queue: Queue, kernel: cl.Kernel, grid: tuple[int, ...], group: tuple[int, ...]) -> cl.Event:

@@ -10,7 +10,7 @@ from support.daemons import serving
 import tgd
 from tgd import Tensor
 from tgd.client.cluster.hosts import Host
-from tgd.client.cluster.status import inquire
+from tgd.client.cluster.status import fetch_status
 from tgd.runtime.backends.cpu.toolchain import THIS_MACHINE, ZIG
 
 # In the C library's place, since that is whom ZeroMQ would ask. No query leaves this machine.
@@ -56,7 +56,7 @@ def test_a_client_looks_names_up_side_by_side_and_within_its_timeout(daemons, mo
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     try:
         names = "silent.invalid", "unknown.invalid", daemons[0].replace("127.0.0.1", "localhost")
-        silent, unknown, found = inquire(list(map(Host.parse, names)), 1.5)
+        silent, unknown, found = fetch_status(list(map(Host.parse, names)), 1.5)
     finally:
         over.set()
     assert "the look-up of its name has not ended in 1.5 s" in str(silent)

@@ -10,7 +10,7 @@ from tgd.runtime.backends.opencl.images import Image, find_images
 from tgd.runtime.errors import CompileError
 
 
-class Binary:
+class Module:
     def __init__(self, queue: cl.CommandQueue, source: str) -> None:
         self._program = cl.Program(queue.context, source)
         self._kernels: dict[str, cl.Kernel] = {}
@@ -39,7 +39,7 @@ class Binary:
             self._kernels[name] = self.new_kernel(name)
         return self._kernels[name]
 
-    def misfit(self, name: str, are_buffers: list[bool]) -> str | None:
+    def mismatch(self, name: str, are_buffers: list[bool]) -> str | None:
         """What is wrong with such arguments. A driver would take a scalar of a pointer's size for one, and crash."""
         kernel = self.shared_kernel(name)
         if kernel.num_args != len(are_buffers):

@@ -1,4 +1,4 @@
-"""What `tgd doctor` checks. Each finding that is not ok says how to mend it."""
+"""What `tgd doctor` checks. Each finding that is not ok says how to fix it."""
 
 from __future__ import annotations
 
@@ -89,8 +89,8 @@ def _nvidia() -> Iterator[Finding]:
     if sys.platform == "linux" and (library := ctypes.util.find_library("nvidia-opencl")):
         vendors = Path("/etc/OpenCL/vendors")
         if not any(b"nvidia" in path.read_bytes() for path in vendors.glob("*.icd")):
-            mend = f"mkdir -p {vendors} && echo {library} > {vendors}/nvidia.icd"
-            yield Finding("note", f"NVIDIA's OpenCL driver is here, but {vendors} does not name it. As root: {mend}")
+            command = f"mkdir -p {vendors} && echo {library} > {vendors}/nvidia.icd"
+            yield Finding("note", f"NVIDIA's OpenCL driver is here, but {vendors} does not name it. As root: {command}")
 
 
 def _port() -> Finding:
@@ -151,7 +151,7 @@ def _path(first: tgd.Device, second: tgd.Device) -> Finding:
         start, far, end = first.alloc(_SAMPLE), second.alloc(_SAMPLE), first.alloc(_SAMPLE)
         start.write(data)
         graph = cluster.capture([tgd.ExecItem.copy(far, start), tgd.ExecItem.copy(end, far)])
-        for _ in range(2):  # the first time, they still have to meet
+        for _ in range(2):  # the first time, the engines still have to connect
             began = time.perf_counter()
             graph.replay()
             end.view(0, 1).read()

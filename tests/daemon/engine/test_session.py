@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from support.devices import SMALL
 
 from tgd.daemon.engine.session import Session
-from tgd.daemon.supervisor.memory_accounts import Accounts
+from tgd.daemon.supervisor.memory_accounts import MemoryAccounts
 from tgd.daemon.tasks.actions import (
     Compile,
-    Drain,
     EnqueueBatch,
     EnqueueStep,
     Load,
+    SendToClient,
+    SendToPeer,
     SetArguments,
     Store,
-    TellClient,
-    TellPeer,
+    Synchronize,
 )
 from tgd.runtime.devices import OPENCL_C
 from tgd.runtime.expr import MAX_DEPTH, Apply
@@ -38,7 +38,7 @@ class Rig:
 
     def __init__(self):
         self.session = Session(
-            "host", [SMALL], lambda device, size: object(), partial(Accounts([SMALL.memory_total]).claim, "it")
+            "host", [SMALL], lambda device, size: object(), partial(MemoryAccounts([SMALL.memory_total]).claim, "it")
         )
         self.handles, self.running = 10, []
         buffers = [wire.Alloc(handle, 0, SIZE) for handle in (1, 2)]
@@ -66,11 +66,11 @@ class Rig:
         """What was enqueued, and what was said."""
         seen = []
         for action in self.session.actions():
-            if isinstance(action, TellClient | TellPeer):
-                seen.append(action.report if isinstance(action, TellClient) else action.body)
+            if isinstance(action, SendToClient | SendToPeer):
+                seen.append(action.report if isinstance(action, SendToClient) else action.body)
             elif not isinstance(action, wire.Meet | wire.Forget):
                 task, request = action
-                if isinstance(request, Drain):
+                if isinstance(request, Synchronize):
                     self.running.append(task)
                     continue
                 self.session.complete(
@@ -141,7 +141,7 @@ def test_a_long_burst_gets_its_arguments_while_it_waits_for_a_peer(rig):
     assert kinds(rig.send(*[wire.Replay(rig.handles, number, [], {}) for number in (2, 3)])) == [SetArguments]
     enqueued, following = rig.hear(Chunk((rig.handles, 2, 0), 0, b"1234"))
     assert kinds([enqueued, following]) == [EnqueueBatch, SetArguments]
-    assert (enqueued.run.replay.number, following.run.replay.number) == (2, 3)
+    assert (enqueued.run.command.number, following.run.command.number) == (2, 3)
 
 
 def test_a_lost_peer_spoils_what_waited_for_it_and_the_failure_travels_on(rig):

@@ -13,7 +13,7 @@ from support.daemons import eventually, secure, spinning
 import tgd
 from tgd import ExecItem, Tensor
 from tgd.client.cluster.hosts import Host
-from tgd.client.cluster.status import inquire
+from tgd.client.cluster.status import fetch_status
 from tgd.runtime.expr import Apply
 from tgd.runtime.wire.base import CHUNK, INLINE, MAX_QUEUED, MAX_SOURCE, MAX_STEPS, WINDOW
 
@@ -137,7 +137,7 @@ def test_a_thread_that_waits_for_credit_holds_up_no_other(patient, tmp_path, wor
 
 @contextlib.contextmanager
 def stopped_engine(device):
-    [status] = inquire([Host.parse(device.host)], 10)
+    [status] = fetch_status([Host.parse(device.host)], 10)
     (engine := psutil.Process(status.clients[0].engine)).suspend()
     try:
         yield

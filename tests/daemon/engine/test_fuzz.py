@@ -16,8 +16,8 @@ import pytest
 
 from tgd.daemon.engine.executor import Executor
 from tgd.daemon.engine.session import Session
-from tgd.daemon.supervisor.memory_accounts import Accounts
-from tgd.daemon.tasks.actions import Compile, TellClient, TellPeer
+from tgd.daemon.supervisor.memory_accounts import MemoryAccounts
+from tgd.daemon.tasks.actions import Compile, SendToClient, SendToPeer
 from tgd.daemon.weight_cache import WeightCache
 from tgd.runtime import backends, settings
 from tgd.runtime.backends.discovery import discover
@@ -125,7 +125,7 @@ def play(machine, seed):
     pick = random.Random(seed)
     commands, expected = sound_session(pick)
     damage = pick.choice([0, 0.02, 0.05])
-    sessions = [Session("h", [info], executor.allocate, partial(Accounts([8 << 20]).claim, 0)) for _ in range(2)]
+    sessions = [Session("h", [info], executor.allocate, partial(MemoryAccounts([8 << 20]).claim, 0)) for _ in range(2)]
     inboxes, replies, owners = [deque(), deque()], [], {}
 
     def complete(task, result):
@@ -143,9 +143,9 @@ def play(machine, seed):
     def work(host):
         session = sessions[host]
         for action in session.actions():
-            if isinstance(action, TellClient):
+            if isinstance(action, SendToClient):
                 replies.append(action.report.reply)
-            elif isinstance(action, TellPeer):
+            elif isinstance(action, SendToPeer):
                 inboxes[1 - host].append((encode(action.body), action.payload and memoryview(bytes(action.payload))))
             elif isinstance(action, wire.Meet):
                 met[host].add(action.peer)

@@ -24,8 +24,8 @@ from tgd.runtime.wire.commands import Launch
 _BEST_ALIGNMENT = 256
 
 
-class Products:
-    """A program of them."""
+class MatmulModule:
+    """A program in the format of `runtime/matmuls.py`."""
 
     def __init__(self, blas: Blas, source: str) -> None:
         self.blas = blas
@@ -35,8 +35,8 @@ class Products:
             raise CompileError(f"{source[:80]!r} is no list of matrix products: {error}") from None
 
 
-class ProductCall:
-    def __init__(self, launch: Launch, program: Products) -> None:
+class MatmulCall:
+    def __init__(self, launch: Launch, program: MatmulModule) -> None:
         if (matmul := program.by_name.get(launch.name)) is None:
             raise CompileError(f"has no product {launch.name!r} in that program")
         self.launch, self._matmul, self._blas = launch, matmul, program.blas
