@@ -72,7 +72,7 @@ def test_either_client_drives_an_old_and_a_new_daemon_together(released, tmp_pat
 
 
 NAMES = """
-import importlib, inspect, sys, typer.main, tgd.cli
+import importlib, inspect, msgspec, pkgutil, sys, typer.main, tgd.cli, tgd.runtime.wire as wire
 for path in sys.argv[1:]:
     module = importlib.import_module(path)
     for name in module.__all__:
@@ -81,11 +81,15 @@ for path in sys.argv[1:]:
             print(*(f"{path}:{name}.{member}" for member in dir(value) if member[0] != "_"))
 for name, command in typer.main.get_command(tgd.cli.app).commands.items():
     print(*(f"{name}/{flag}" for parameter in command.params for flag in parameter.opts))
+for module in pkgutil.iter_modules(wire.__path__, "tgd.runtime.wire."):
+    for value in vars(importlib.import_module(module.name)).values():
+        if isinstance(value, type) and issubclass(value, msgspec.Struct) and (tag := value.__struct_config__.tag):
+            print(f"message/{tag}/{len(value.__struct_fields__)}")
 """
 
 
-def test_each_name_and_flag_that_the_release_offered_is_still_there(released):
-    """Those in each `__all__` with their members, those that its docs and examples spell out, and its commands."""
+def test_each_name_flag_and_message_that_the_release_offered_is_still_there(released):
+    """The names are those of each `__all__`, with their members, and those that its docs and examples spell out."""
     sources = [
         path.relative_to(released) for path in released.glob("[ct]*/**/*.py") if "\n__all__ = " in path.read_text()
     ]
@@ -95,7 +99,7 @@ def test_each_name_and_flag_that_the_release_offered_is_still_there(released):
         set(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(source)}, text=True).split())
         for source in (released, ROOT)
     )
-    assert {"tgd:Tensor.relu", "tgd.client.cluster:default_device", "serve/--listen"} <= old
+    assert {"tgd:Tensor.relu", "tgd.client.cluster:default_device", "serve/--listen", "message/Door/4"} <= old
     assert old - new == set()
     texts = [released / "README.md", *released.glob("docs/*.md"), *released.glob("examples/*.py")]
     names = {name for path in texts for name in re.findall(r"(?<![\w./])tgd(?:\.\w+)+", path.read_text())}

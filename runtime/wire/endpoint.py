@@ -4,7 +4,7 @@ from tgd.runtime.keys.tokens import Token
 from tgd.runtime.wire.base import Key, Label, Message
 
 
-class EngineEndpoint(Message, frozen=True):
+class EngineEndpoint(Message, frozen=True, tag="Door"):  # the tag of protocol version 1
     daemon: Label  # an address
     offset: int
     ticket: Key

@@ -164,8 +164,8 @@ def play(machine, seed):
         while True:
             has_heard = work(0) | work(1) | work(0)
             if owners:
-                if not executor.settle(complete):
-                    executor.hand_over()
+                if not executor.poll(complete):
+                    executor.watch_fences()
                     assert select.select([executor.workers.wakeup], [], [], 60)[0], "a device never answered"
                     executor.workers.collect(complete)
             elif not (has_heard or any(s._scheduler.runnable and not s._fatal for s in sessions)):

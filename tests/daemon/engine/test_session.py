@@ -134,14 +134,14 @@ def test_small_data_may_arrive_before_its_receive(rig):
     assert kinds(rig.run(wire.Receive(0, 4, 0, 0), kernel(1, [0]))) == [EnqueueStep]
 
 
-def test_a_long_burst_gets_its_arguments_while_it_waits_for_a_peer(rig):
+def test_a_long_kernel_batch_gets_its_arguments_while_it_waits_for_a_peer(rig):
     rig.run(wire.Receive(0, 4, 0, 0), *[kernel(1, [0])] * 20)
     rig.hear(Chunk((rig.handles, 1, 0), 0, b"1234"))[0].batch.prepared = object()
     rig.end_kernels()
     assert kinds(rig.send(*[wire.Replay(rig.handles, number, [], {}) for number in (2, 3)])) == [SetArguments]
     enqueued, following = rig.hear(Chunk((rig.handles, 2, 0), 0, b"1234"))
     assert kinds([enqueued, following]) == [EnqueueBatch, SetArguments]
-    assert (enqueued.run.command.number, following.run.command.number) == (2, 3)
+    assert (enqueued.replay.command.number, following.replay.command.number) == (2, 3)
 
 
 def test_a_lost_peer_spoils_what_waited_for_it_and_the_failure_travels_on(rig):
