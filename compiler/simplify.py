@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from tgd.compiler.affine import Linear, fingerprint
 from tgd.compiler.ir.ops import CLOSERS, COMPARISONS, INDEX, Op
 from tgd.compiler.ir.uop import UOp, as_index
-from tgd.compiler.linear import Linear, fingerprint
 from tgd.compiler.rewrite import PatternMatcher, UPat, graph_rewrite, rule
 from tgd.runtime import dtypes
 

@@ -44,6 +44,7 @@ class Cluster:
         self._recorder = EventRecorder(pool)
         self._on_close = on_close
         self._compiles = 0
+        self._realizations = 0  # how often the program has asked for values
         self._kernel_version = 0  # grows when a search may have found faster kernels, which plans then take up
         self._caches: dict[type, Any] = {}  # what the layers above keep for as long as the cluster is open
         self.devices: tuple[Device, ...] = ()

@@ -17,14 +17,14 @@ from operator import attrgetter, ne
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from tgd.client.jit import hooks
-from tgd.client.jit.objects import Reader, is_code, is_inert, is_plain, own_attributes, reader_of
-from tgd.client.jit.trees import describe, is_value
+from tgd.client.jit import attribute_hooks
+from tgd.client.jit.introspection import Reader, is_code, is_identity_only, is_pure_python, own_attributes, reader_of
+from tgd.client.jit.pytrees import describe, is_value
 
 
 @dataclass
 class _Seen:
-    """An object as the function found it. A plain one's parts are added as they are used."""
+    """An object as the function found it. The parts of one that is pure Python are added as they are used."""
 
     value: Any
     reader: Reader | None = None
@@ -47,7 +47,7 @@ class _Seen:
         return found + [(partial(_attribute, name=name), parts) for name, parts in self.singles.items()]
 
 
-class Observer:
+class ReadTracker:
     """Notes a function's first use of each attribute of these objects, and of those that they lead to."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
@@ -60,12 +60,12 @@ class Observer:
         self._lock = threading.RLock()
 
     def watch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        token = hooks.LISTENER.set(self._note)
+        token = attribute_hooks.LISTENER.set(self._note)
         try:
             self._see(list(self._roots), "")
             return function(*args, **kwargs)
         finally:
-            hooks.LISTENER.reset(token)
+            attribute_hooks.LISTENER.reset(token)
             with self._lock:
                 self._is_over = True
                 self._hooks.close()
@@ -87,14 +87,14 @@ class Observer:
         """Notes an object, and returns the parts that have to be looked at too. None if it cannot be seen into."""
         if id(value) in self._seen or is_value(value):
             return []
-        if "__wrapped__" in own_attributes(value) and (is_inert(value) or not is_plain(value)):
+        if "__wrapped__" in own_attributes(value) and (is_identity_only(value) or not is_pure_python(value)):
             reader: Reader | None = partial(_attribute, name="__wrapped__")  # a jitted or a decorated function
-        elif is_inert(value):
+        elif is_identity_only(value):
             return []
-        elif is_plain(value):
+        elif is_pure_python(value):
             self._seen[id(value)] = _Seen(value)
             if id(type(value)) not in self._hooked:
-                self._hooks.enter_context(hooks.hooked(type(value)))
+                self._hooks.enter_context(attribute_hooks.hooked(type(value)))
                 self._hooked.add(id(type(value)))
             return []
         else:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, TypeVar, overload
 from tgd.client.cluster.events.spans import spanned
 from tgd.client.cluster.registry import registry
 from tgd.client.jit.capture import capture
-from tgd.client.jit.captured import Captured
-from tgd.client.jit.conditions import Conditions, Observer
-from tgd.client.jit.recorder import Variables, kind_of
-from tgd.client.jit.trees import Identity, Leaf, describe
-from tgd.client.lazy.tracing import RECORDER
+from tgd.client.jit.conditions import Conditions, ReadTracker
+from tgd.client.jit.pytrees import Identity, Leaf, describe
+from tgd.client.jit.replay import CapturedGraph
+from tgd.client.jit.tracer import Variables, kind_of
+from tgd.client.lazy.tracing import TRACER
 from tgd.client.lazy.values import is_computed
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import INDEX
@@ -28,14 +28,14 @@ from tgd.runtime.errors import CaptureError
 F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_GRAPHS = 64
-_SUSPICIOUS = 8  # captures, with few replays between them
+_MANY_CAPTURES = 8  # captures, with few replays between them
 
 
 class _Entry(NamedTuple):
     key: object
     owners: list[Identity]  # arguments that are known by identity: once one is gone, the graph is of no use
     conditions: Conditions | None
-    captured: Captured
+    captured: CapturedGraph
 
     @property
     def is_of_use(self) -> bool:
@@ -71,7 +71,7 @@ class _Jitted:
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self._lock = threading.RLock()  # a signal handler may call the function too
         self._entries: list[_Entry] = []  # the most recently used first
-        self._restlessness = 0.0
+        self._recaptures = 0.0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None or isinstance(self._function, MethodType) else MethodType(self, instance)
@@ -85,7 +85,7 @@ class _Jitted:
 
     @spanned("schedule", mark=lambda self: self._name.rpartition("<locals>.")[2])
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if RECORDER.get():
+        if TRACER.get():
             return self._function(*args, **kwargs)  # it becomes a part of the outer graph
         leaves: list[Leaf] = []
         others: list[Any] = []
@@ -102,21 +102,21 @@ class _Jitted:
         for entry in self._entries:
             fits = entry.key == key and (entry.conditions is None or entry.conditions.hold(objects))
             if fits and (tensors := entry.captured.find(leaves)) is not None:
-                self._restlessness = max(self._restlessness - 0.25, 0)
+                self._recaptures = max(self._recaptures - 0.25, 0)
                 if entry is not self._entries[0]:
                     self._remember(entry)
                 return entry.captured.replay(tensors, bound)
-        observer = Observer(objects)
-        function = functools.partial(observer.watch, self._function)
-        captured, inputs, survivors = capture(function, self._name, (args, kwargs), leaves, sizes, self._precompute)
-        self._warn_if_restless(observer.hidden)
-        conditions = None if observer.hidden else observer.conditions()
+        reads = ReadTracker(objects)
+        function = functools.partial(reads.watch, self._function)
+        captured, inputs, escaped = capture(function, self._name, (args, kwargs), leaves, sizes, self._precompute)
+        self._warn_of_recaptures(reads.hidden)
+        conditions = None if reads.hidden else reads.conditions()
         # A replay would not repeat a change that the function has made to an object.
-        if not survivors and not observer.hidden and (conditions is None or conditions.hold(objects)):
+        if not escaped and not reads.hidden and (conditions is None or conditions.hold(objects)):
             # The call may have been the one to start the default cluster.
             key = *key[:-1], _default_cluster()
             self._remember(_Entry(key, list(map(Identity, others)), conditions, captured))
-        return captured.replay(dict(enumerate(inputs)), bound, survivors)
+        return captured.replay(dict(enumerate(inputs)), bound, escaped)
 
     def _kind(self, leaf: Leaf, sizes: Variables) -> object:
         if not isinstance(leaf, UOp):
@@ -130,10 +130,10 @@ class _Jitted:
             alive = (e for e in self._entries if e is not entry and e.is_of_use)
             self._entries = [entry, *alive][:MAX_GRAPHS]
 
-    def _warn_if_restless(self, hidden: str | None) -> None:
-        self._restlessness += 1
-        if self._restlessness >= _SUSPICIOUS:
-            self._restlessness = -float(MAX_GRAPHS)
+    def _warn_of_recaptures(self, hidden: str | None) -> None:
+        self._recaptures += 1
+        if self._recaptures >= _MANY_CAPTURES:
+            self._recaptures = -float(MAX_GRAPHS)
             advice = (
                 f"It is passed {hidden}, whose changes a replay would not see: take what it needs from that outside."
                 if hidden

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tgd.client.cluster.connections.locks import unlocked
-from tgd.client.jit.trees import Identity
+from tgd.client.jit.pytrees import Identity
 from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import Planner
 from tgd.client.lazy.values import Detached, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
@@ -93,7 +93,7 @@ def _applied(values: list[Precomputed]) -> list[Tensor]:
     done: dict[UOp, UOp] = {}
     for node in toposort(value.recipe for value in values):
         if node.op is Op.BUFFER:
-            leaf = _on_loan(storage_of(sources[node]._own_node) if node in sources else node)
+            leaf = _uploaded_for_now(storage_of(sources[node]._own_node) if node in sources else node)
             # The mark keeps the result apart from its recipe, which computing it would otherwise overwrite.
             done[node] = reshaped(mark(leaf, Detached(Lineage.NONE)), node.shape)
         else:
@@ -102,7 +102,7 @@ def _applied(values: list[Precomputed]) -> list[Tensor]:
     return [Tensor(done[value.recipe]) for value in values]
 
 
-def _on_loan(leaf: UOp) -> UOp:
+def _uploaded_for_now(leaf: UOp) -> UOp:
     """What is still in a file goes to its device for this computation alone, and takes no memory there afterwards."""
     if not is_unsent(leaf):
         return leaf

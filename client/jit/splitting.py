@@ -1,23 +1,20 @@
-"""Splits off the part of a traced call that is the same at every call, and lays weights out for their products."""
+"""Splits off the part of a traced call that is the same at every call."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
-from tgd.client.jit.recorder import Draw
-from tgd.client.lazy.values import Detached, devices_of, is_unsent, mark, reshaped, stored
+from tgd.client.jit.varying import varying_nodes
+from tgd.client.jit.weight_packing import with_packed_weights
+from tgd.client.lazy.values import Detached, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
-from tgd.compiler.heuristics.draft import is_narrow, is_native
 from tgd.compiler.ir.ops import Lineage, Op
-from tgd.compiler.ir.uop import Size, UOp, toposort
+from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.fusion import must_store
-from tgd.compiler.schedule.traits import Traits, find_traits
-from tgd.compiler.sizes import capacity, product
+from tgd.compiler.schedule.traits import find_traits
+from tgd.compiler.sizes import capacity
 from tgd.runtime.buffer import Buffer
-from tgd.runtime.devices import DeviceInfo
-
-_MANY_PIXELS = 128  # that fill vectors well, which are then stored whole
 
 
 def split(
@@ -27,9 +24,9 @@ def split(
 
     `inputs` and `weights` are the placeholders of the tensors that differ from call to call, and of the others.
     """
-    roots = _with_panels(roots, inputs)
+    roots = with_packed_weights(roots, inputs)
     order = list(toposort(roots))
-    varying, forced = _varying(order, inputs), must_store(order)
+    varying, forced = varying_nodes(order, inputs), must_store(order)
     traits = find_traits(order, forced)
 
     def is_kept(node: UOp) -> bool:
@@ -59,79 +56,8 @@ def is_constant(node: UOp) -> bool:
     """Whether a node of a call that is being traced has its value already, as it is made of no stand-in's."""
     order = list(toposort([node]))
     leaves = (leaf for leaf in order if leaf.op is Op.BUFFER and not is_unsent(leaf))
-    return node not in _varying(order, [leaf for leaf in leaves if not isinstance(leaf.arg.storage[0], Buffer)])
+    return node not in varying_nodes(order, [leaf for leaf in leaves if not isinstance(leaf.arg.storage[0], Buffer)])
 
 
 def _placeholder(value: UOp) -> UOp:
     return stored((object(),), value.shape, value.dtype, value.device, value.arg.split)
-
-
-def _varying(order: Sequence[UOp], inputs: Collection[UOp]) -> set[UOp]:
-    varying = set(inputs)
-    for node in order:
-        if not varying.isdisjoint(node.src) or _changes(node.arg):
-            varying.add(node)
-    return varying
-
-
-def _changes(arg: object) -> bool:
-    """Whether a node's argument holds a random key or a size that varies. A custom kernel counts too."""
-    return isinstance(arg, Draw | UOp) or (isinstance(arg, tuple) and any(map(_changes, arg)))
-
-
-def _with_panels(roots: Sequence[UOp], inputs: Collection[UOp]) -> list[UOp]:
-    """Where a sum of products has one fixed operand, as a layer's matmul or convolution has, that one is packed."""
-    order = list(toposort(roots))
-    varying, traits = _varying(order, inputs), find_traits(order, must_store(order))
-    split_up = _varying(order, [node for node in order if _is_split(node)])
-    done: dict[UOp, UOp] = {}
-    for node in order:
-        done[node] = node.with_src(tuple([done[source] for source in node.src]))
-        if node in varying and node.op is Op.FOLD and node.arg.op is Op.ADD and (terms := node.src[0]).op is Op.MUL:
-            factors = list(done[terms].src)
-            for at, (factor, other) in enumerate([terms.src, terms.src[::-1]]):
-                if factor not in varying and factor not in split_up and _is_dense(factor, traits[factor]):
-                    factors[at] = _packed(factor, other, node.arg.axes)
-            done[node] = node.with_src((terms.with_src(tuple(factors)),))
-    return [done[root] for root in roots]
-
-
-def _is_split(node: UOp) -> bool:
-    return node.op in (Op.BUFFER, Op.SHARD, Op.JOIN) and node.arg.split is not None
-
-
-def _is_dense(node: UOp, traits: Traits) -> bool:
-    """Whether storing it would take no more memory than it is made from."""
-    is_repeated = traits.is_generated or traits.is_inflated or traits.footprint < capacity(node.shape)
-    return node.device is not None and not is_repeated
-
-
-def _packed(weight: UOp, other: UOp, summed: tuple[int, ...]) -> UOp:
-    """The same value, stored in panels a few vectors wide, in the order in which a CPU's register tile reads them."""
-    if weight.op is Op.CAST and weight.src[0].dtype.itemsize < weight.dtype.itemsize:
-        return _packed(weight.src[0], other, summed).cast(weight.dtype)
-    rank, info = max(len(weight.shape), len(other.shape)), devices_of(weight)[0].info
-    shape, theirs = ((1,) * (rank - len(node.shape)) + node.shape for node in (weight, other))
-    own = [axis for axis in range(rank) if axis not in summed and theirs[axis] == 1 and shape[axis] != 1]
-    if info.kind != "cpu" or not own or product(shape[axis] for axis in summed) == 1:
-        return weight
-    axis, is_window = own[-1], len(summed) > 1 and shape[summed[-1]] != 1
-    pixels = capacity(tuple(theirs[later] for later in range(axis, rank) if later not in summed))
-    if not (width := _panel_width(info, shape[axis], is_window, pixels)):
-        return weight
-    panels = Tensor(weight).reshape(shape).unflatten(axis, (-1, width))
-    inner = [*(at + (at > axis) for at in summed), axis + 1]
-    layout = [at for at in range(rank + 1) if at not in inner] + inner
-    return (
-        panels.permute(layout).contiguous().permute([*map(layout.index, range(rank + 1))]).reshape(weight.shape)._node
-    )
-
-
-def _panel_width(info: DeviceInfo, outputs: Size, is_window: bool, pixels: int) -> int | None:
-    """None where the kernel had better pack its other operand. `pixels` is how far apart the outputs are stored."""
-    if is_window and is_narrow(info):
-        return None
-    if not is_window and is_native(info) and pixels >= _MANY_PIXELS:
-        return None
-    counts = (4, 2, 1) if is_native(info) and info.target.registers > 16 and pixels == 1 else (2, 1)
-    return next((width for count in counts if outputs % (width := count * info.target.lanes) == 0), None)

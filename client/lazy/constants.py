@@ -6,8 +6,8 @@ import numpy as np
 
 from tgd.client.cluster import Device
 from tgd.client.lazy.nodes import as_lazy
-from tgd.client.lazy.values import settle
-from tgd.compiler.algebra import evaluate
+from tgd.client.lazy.values import set_result
+from tgd.compiler.constant_folding import evaluate
 from tgd.compiler.ir.ops import ARITHMETIC, IDENTITIES, Lineage, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import FlatGraph, storage_of
@@ -19,7 +19,7 @@ _SMALL = 1 << 16  # bytes; a device fills more than this sooner than it is sent
 _KEEPING = IDENTITIES | {Op.FILL, Op.RESHAPE, Op.EXPAND, Op.PERMUTE, Op.SLICE, Op.WINDOW}
 
 
-def settle_constants(roots: list[UOp], flat: FlatGraph) -> bool:
+def upload_constants(roots: list[UOp], flat: FlatGraph) -> bool:
     """Whether any root was one. A graph that holds data is left to the compiler: it needs a program anyway."""
     if any(node.op is Op.BUFFER for node in flat.positions):
         return False
@@ -33,7 +33,7 @@ def settle_constants(roots: list[UOp], flat: FlatGraph) -> bool:
         assert isinstance(node.device, Device)
         buffer = node.device.alloc(size_in_bytes(node), as_lazy(node).origin)
         buffer.write(np.full(capacity(node.shape), values[node], node.dtype.dtype))
-        settle(node, (buffer,), None, keeps_past=False)
+        set_result(node, (buffer,), None, keeps_past=False)
     return bool(nodes)
 
 

@@ -24,7 +24,7 @@ def has_one_holder(node: LazyNode) -> bool:
 
 def count_tensors(node: LazyNode) -> int:
     """How many tensors outside a capture have this value."""
-    return sum(getattr(holder, "_own_node", None) is node and not holder._recorder for holder in _holders(node))
+    return sum(getattr(holder, "_own_node", None) is node and not holder._tracer for holder in _holders(node))
 
 
 def tensors_built_on(nodes: Iterable[UOp], passes: Callable[[UOp], bool]) -> list[UOp]:

@@ -21,7 +21,7 @@ from tgd.compiler.ir.uop import UOp, toposort
 from tgd.runtime.dtypes import DType
 
 _FOR_EVER = 0  # no object has this id
-_unsettled = InternTable()  # so that equal expressions are computed once
+_pending = InternTable()  # so that equal expressions are computed once
 
 
 class LazyNode(UOp):
@@ -39,7 +39,7 @@ class LazyNode(UOp):
             if type(source) is not cls and source.device is not None:
                 src = tuple([each if each.device is None else as_lazy(each) for each in src])
                 break
-        if (entry := _unsettled.get(key := key_of(op, dtype, src, arg))) and (found := entry()) is not None:
+        if (entry := _pending.get(key := key_of(op, dtype, src, arg))) and (found := entry()) is not None:
             return found  # type: ignore[no-any-return]
         node: Any = object.__new__(cls)
         node._fill(op, dtype, src, arg)
@@ -47,7 +47,7 @@ class LazyNode(UOp):
         for source in src:
             if type(source) is cls:
                 source.hold(node)
-        return _unsettled.add(key, node)  # type: ignore[no-any-return]
+        return _pending.add(key, node)  # type: ignore[no-any-return]
 
     def hold(self, holder: object) -> None:
         """Until `release`, or the holder's end."""
@@ -62,9 +62,9 @@ class LazyNode(UOp):
         self.holders[_FOR_EVER] = type(None)
         return self
 
-    def settle(self, op: Op, src: tuple[Any, ...], arg: Any, lineage: Lineage) -> None:
+    def replace_form(self, op: Op, src: tuple[Any, ...], arg: Any, lineage: Lineage) -> None:
         """Gives it a cheaper form of the same value, and lets go of the old sources. It then equals no other node."""
-        _unsettled.discard(key_of(self.op, self.dtype, self.src, self.arg), self)
+        _pending.discard(key_of(self.op, self.dtype, self.src, self.arg), self)
         old = self.src
         for source in src:
             if type(source) is LazyNode:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tgd.client.cluster.events.spans import spanned
-from tgd.client.lazy.constants import settle_constants
+from tgd.client.lazy.constants import upload_constants
 from tgd.client.lazy.holders import held_from_outside, tensors_built_on
 from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import Plan, Planner, Result, bound_to, to_read, value_of
@@ -19,7 +19,7 @@ from tgd.client.lazy.values import (
     is_differentiable,
     output,
     send_unsent,
-    settle,
+    set_result,
 )
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, toposort
@@ -54,7 +54,7 @@ def _realize(planner: Planner, roots: list[UOp], is_read: bool) -> None:
         prefetch = [buffer for result in found if result for buffer in to_read(result.buffers, result.split)]
         bound.plan.replay(bound.bindings, bound.values, prefetch)
         for node, result in bound.results.items():
-            settle(node, result.buffers, result.split, result.keeps_past)
+            set_result(node, result.buffers, result.split, result.keeps_past)
             planner.scheduled.pop(node, None)
         for old, new in bound.in_place:
             hand_over(old, new)
@@ -82,7 +82,7 @@ def _take_scheduled_results(planner: Planner) -> None:
     for node, result in list(planner.scheduled.items()):
         if _versions(result.buffers) != result.versions:
             del planner.scheduled[node]
-            settle(node, result.buffers, result.split, result.keeps_past)
+            set_result(node, result.buffers, result.split, result.keeps_past)
 
 
 def _by_cluster(roots: Sequence[UOp]) -> dict[Planner, list[UOp]]:
@@ -98,7 +98,7 @@ def _bind(planner: Planner, wanted: list[UOp]) -> _Bound | None:
     if not (roots := [root for root in wanted if not is_computed(root)]):
         return None
     flat = flatten(roots)
-    if settle_constants(roots, flat):
+    if upload_constants(roots, flat):
         return _bind(planner, roots)
     if others := _readers_in_the_way(flat) + _other_outputs(flat):
         roots += others

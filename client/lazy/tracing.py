@@ -1,4 +1,4 @@
-"""How tensors find out that a function is being captured. The recorder itself is in `client/jit`."""
+"""How tensors find out that a function is being captured. The tracer itself is in `client/jit`."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ class Tracer(Protocol):
         """Refuses a use of one of its tensors that is no part of the capture, unless that tensor is a constant."""
 
 
-RECORDER: ContextVar[Tracer | None] = ContextVar("recorder", default=None)
+TRACER: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 def forbid_in_capture(what: str) -> None:
-    if recorder := RECORDER.get():
-        raise recorder.refuse(what)
+    if tracer := TRACER.get():
+        raise tracer.refuse(what)
 
 
 def require_natural(size: Size, complaint: str, error: type[Exception] = IndexError) -> None:
@@ -52,8 +52,8 @@ def require_natural(size: Size, complaint: str, error: type[Exception] = IndexEr
         if size.lo >= 0:
             return
         unbound = [variable for variable in variables([size]) if variable.arg.value is None]
-        if unbound and (recorder := RECORDER.get()):
-            recorder.guard(size, complaint, error)
+        if unbound and (tracer := TRACER.get()):
+            tracer.guard(size, complaint, error)
             return
         if unbound:
             raise ValueError(f"variable {unbound[0].arg.name!r} has no value: give it one with .bind(n)")

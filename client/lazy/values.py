@@ -159,7 +159,7 @@ def _send(node: UOp) -> None:
         sent = contents.send(devices_of(node), node.shape, node.arg.split)
         with cluster_lock(Cluster.of(devices_of(node)[0])):
             if is_unsent(node):  # or another thread has been faster, and may have updated its buffers in place
-                as_lazy(node).settle(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
+                as_lazy(node).replace_form(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
 
 
 def split_of(node: UOp) -> tuple[Split, Shape] | None:
@@ -168,19 +168,19 @@ def split_of(node: UOp) -> tuple[Split, Shape] | None:
     return (storage.arg.split, storage.shape) if storage.op is Op.BUFFER and storage.arg.split else None
 
 
-def settle(node: UOp, buffers: tuple[Buffer, ...], split: Split | None, keeps_past: bool) -> None:
+def set_result(node: UOp, buffers: tuple[Buffer, ...], split: Split | None, keeps_past: bool) -> None:
     """Gives a node its result. With `keeps_past`, a gradient can still be taken through it."""
     node = as_lazy(node)
     result = _stored(buffers, node.shape, node.device, split, is_result=True)
     if keeps_past:
-        # A node that is settled has left the table of equal expressions, so building it again gives a twin.
+        # A node whose form was replaced has left the table of equal expressions, so building it again gives a twin.
         op, src, arg = node.op, node.src, node.arg
-        node.settle(op, src, arg, node.lineage)
+        node.replace_form(op, src, arg, node.lineage)
         past = Hold(LazyNode(op, node.dtype, src, arg))
-        node.settle(Op.MARK, (LazyNode(Op.BUFFER, node.dtype, (), result),), History(past), Lineage.LIVE)
+        node.replace_form(Op.MARK, (LazyNode(Op.BUFFER, node.dtype, (), result),), History(past), Lineage.LIVE)
     else:
         lineage = Lineage.NONE if node.lineage is Lineage.LIVE else node.lineage  # only seen through a detach()
-        node.settle(Op.BUFFER, (), result, lineage)
+        node.replace_form(Op.BUFFER, (), result, lineage)
 
 
 def hand_over(old: UOp, new: UOp) -> None:
@@ -188,4 +188,4 @@ def hand_over(old: UOp, new: UOp) -> None:
 
     Another thread may have read the tensor just before it was assigned to. It then goes on with the new value.
     """
-    as_lazy(old).settle(Op.MARK, (reshaped(storage_of(new), old.shape),), OVERWRITTEN, Lineage.NONE)
+    as_lazy(old).replace_form(Op.MARK, (reshaped(storage_of(new), old.shape),), OVERWRITTEN, Lineage.NONE)

@@ -8,7 +8,7 @@ from typing import Any, cast
 from tgd.client.lazy.holders import count_tensors, tensors_built_on
 from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import lock_of
-from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
+from tgd.client.lazy.tracing import TRACER, forbid_in_capture
 from tgd.client.lazy.values import (
     Copy,
     Detached,
@@ -93,7 +93,7 @@ class Autograd:
             if (leaf := node.arg.tensor()) is not None and leaf.requires_grad
         ]
         # Gradients that pile up unread would keep all of their batches alive.
-        if not RECORDER.get() and (earlier := [leaf.grad for leaf, _ in leaves if leaf.grad is not None]):
+        if not TRACER.get() and (earlier := [leaf.grad for leaf, _ in leaves if leaf.grad is not None]):
             earlier[0].realize(*earlier[1:])
         with lock_of(self._node):  # other threads may be adding to the same gradients
             for leaf, grad in leaves:
@@ -226,7 +226,7 @@ def _is_watched(node: UOp) -> bool:
 
 def _spend(node: UOp) -> None:
     if node.lineage is Lineage.LIVE and not _is_watched(node):
-        as_lazy(node).settle(
+        as_lazy(node).replace_form(
             node.op, node.src, Detached(Lineage.SPENT) if node.op is Op.MARK else node.arg, Lineage.SPENT
         )
 

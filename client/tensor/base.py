@@ -11,7 +11,7 @@ from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
 from tgd.client.lazy.nodes import LazyNode, as_ir, as_lazy
 from tgd.client.lazy.replicas import rescued
-from tgd.client.lazy.tracing import RECORDER, Tracer, size_as
+from tgd.client.lazy.tracing import TRACER, Tracer, size_as
 from tgd.client.lazy.values import DETACHED, GradientLeaf, detached, devices_of, is_unsent, mark, stored
 from tgd.client.tensor.training import WithTraining, is_training, train
 from tgd.compiler.ir.arguments import Place, Sharding, Split
@@ -32,7 +32,7 @@ _UNNAMED = frozenset({Op.BUFFER, Op.RESHAPE, Op.MARK})  # they take no memory an
 
 
 class TensorBase(metaclass=WithTraining):
-    __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_own_node", "_recorder", "_requires_grad")
+    __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_own_node", "_requires_grad", "_tracer")
 
     training: ClassVar[bool] = cast(bool, property(lambda _: is_training()))
     train = staticmethod(train)
@@ -40,7 +40,7 @@ class TensorBase(metaclass=WithTraining):
     _own_node: LazyNode  # which the tensor holds. Operations read `_node`, so that a capture sees them
     _grad: Self | None
     _requires_grad: bool | None
-    _recorder: Tracer | None  # of the capture that it was made in
+    _tracer: Tracer | None  # of the capture that it was made in
     _assigned_at: int | None
     _listeners: tuple[weakref.WeakMethod[Callable[[], None]], ...]  # each is called at its next change
 
@@ -76,9 +76,9 @@ class TensorBase(metaclass=WithTraining):
         node.hold(self)
         self._own_node, self._listeners = node, ()
         self._grad = self._requires_grad = self._assigned_at = None
-        self._recorder = recorder = RECORDER.get()
-        if recorder:
-            recorder.adopt(self)
+        self._tracer = tracer = TRACER.get()
+        if tracer:
+            tracer.adopt(self)
 
     @classmethod
     def _wrap(cls, node: UOp) -> Self:
@@ -101,23 +101,23 @@ class TensorBase(metaclass=WithTraining):
 
     def _own(self) -> Self:
         """Where this tensor's state is. A capture works on stand-ins, and leaves the real tensors untouched."""
-        if self._recorder is (recorder := RECORDER.get()):
+        if self._tracer is (tracer := TRACER.get()):
             return self
-        return self._real() if recorder is None else recorder.stand_in(self)
+        return self._real() if tracer is None else tracer.stand_in(self)
 
     def _described(self) -> Self:
         """As `_own`, for what any thread can tell of a capture's tensor, such as its shape."""
-        recorder = RECORDER.get()
-        return self if recorder is None or self._recorder is recorder else recorder.stand_in(self)
+        tracer = TRACER.get()
+        return self if tracer is None or self._tracer is tracer else tracer.stand_in(self)
 
     def _real(self) -> Self:
         """This tensor, unless it depends on a capture's inputs, and so has no value."""
-        if self._recorder:
-            self._recorder.check_outside_use(self._own_node)
+        if self._tracer:
+            self._tracer.check_outside_use(self._own_node)
         return self
 
     def _leave_capture(self) -> None:
-        self._recorder = None
+        self._tracer = None
 
     def _become(self, node: UOp) -> None:
         own = self._own()
@@ -223,8 +223,8 @@ class TensorBase(metaclass=WithTraining):
     def grad(self) -> Self | None:
         """The gradient that `backward()` has added up for this tensor, or None."""
         own = self._own()
-        if own._grad is UNREAD and (recorder := RECORDER.get()):
-            own._grad = recorder.outer_grad(own)
+        if own._grad is UNREAD and (tracer := TRACER.get()):
+            own._grad = tracer.outer_grad(own)
         return own._grad
 
     @grad.setter
@@ -236,7 +236,7 @@ class TensorBase(metaclass=WithTraining):
     def detach(self) -> Self:
         """The same value, which no gradient passes through."""
         node = self._node
-        if node.dtype.is_float and not RECORDER.get():
+        if node.dtype.is_float and not TRACER.get():
             return self._wrap(detached(node))
         # In a capture, only a tensor with `requires_grad` has a gradient. So equal work can stay one node.
         return self._wrap(mark(node, DETACHED) if node.dtype.is_float and node.arg is not DETACHED else node)

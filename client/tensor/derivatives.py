@@ -76,7 +76,7 @@ def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
         case Op.PERMUTE:
             return g.permute([arg.index(axis) for axis in range(g.ndim)])
         case Op.SLICE | Op.PAD:
-            return _adjoint_of_lattice(g, y, x)
+            return _adjoint_of_slice(g, y, x)
         case Op.WINDOW:
             rank = len(arg.strides)
             landed = g._apply(Op.UNWINDOW, Windows(arg.strides, arg.dilations, (*x.shape, *y.shape[-rank:])))
@@ -109,17 +109,17 @@ def _partial(name: str, y: Value, a: Value, b: Value, which: int) -> Value:
     return y.zeros_like() if which else a.sign() * y.sign()
 
 
-def _adjoint_of_lattice(g: Value, y: Value, x: Value) -> Value:
-    lattice = y._node.arg._replace(sizes=x.shape)
+def _adjoint_of_slice(g: Value, y: Value, x: Value) -> Value:
+    region = y._node.arg._replace(sizes=x.shape)
     if y._node.op is Op.SLICE:
-        return g._apply(Op.PAD, lattice)
+        return g._apply(Op.PAD, region)
     # Negative padding has cropped some elements. They need a place to be sliced from.
     margins = []
-    for start, step, size, padded in zip(*lattice, y.shape):
+    for start, step, size, padded in zip(*region, y.shape):
         low, high = (start, start + step * (size - 1))[:: 1 if step > 0 else -1]
         margins.append((_overhang(-low), _overhang(high + 1 - padded)))
-    starts = tuple(start + before if before else start for start, (before, _) in zip(lattice.starts, margins))
-    return g.pad(margins)._apply(Op.SLICE, lattice._replace(starts=starts))
+    starts = tuple(start + before if before else start for start, (before, _) in zip(region.starts, margins))
+    return g.pad(margins)._apply(Op.SLICE, region._replace(starts=starts))
 
 
 def _overhang(size: object) -> int:

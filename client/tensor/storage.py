@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 
@@ -15,10 +15,10 @@ from tgd.client.lazy.arrays import download
 from tgd.client.lazy.holders import has_one_holder
 from tgd.client.lazy.nodes import Hold, LazyNode, as_lazy
 from tgd.client.lazy.replicas import survivor_of
-from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
+from tgd.client.lazy.tracing import TRACER, forbid_in_capture
 from tgd.client.lazy.values import buffers_of, copied, devices_of, is_computed, reshaped, split_of, stored
 from tgd.client.tensor.arguments import as_shape
-from tgd.client.tensor.base import Devices, pick_device, placed
+from tgd.client.tensor.base import Devices, TensorBase, pick_device, placed
 from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Split
 from tgd.compiler.ir.ops import OVERWRITES, Op
@@ -39,11 +39,9 @@ if TYPE_CHECKING:
 class Storage:
     __slots__ = ()
 
-    _realizations: ClassVar[int] = 0
-
     def realize(self: Self, *others: Tensor) -> Self:
         """Starts computing this tensor, and any others along with it. It does not wait for them."""
-        if RECORDER.get():
+        if TRACER.get():
             tensors: tuple[Tensor, ...] = (self, *others)
             for tensor in tensors:
                 # It only has the value stored. A parameter has to stay the node that its gradient will reach.
@@ -57,7 +55,7 @@ class Storage:
 
     def _realize(self: Self, others: tuple[Tensor, ...], is_read: bool) -> Hold:
         """Returns this one's computed value, since another thread may give the tensor a new one at any time."""
-        Storage._realizations += 1
+        _cluster_of(self)._realizations += 1
         tensors: tuple[Tensor, ...] = self, *others
         nodes = [tensor._real()._own_node for tensor in tensors]
         value = Hold(nodes[0])
@@ -78,7 +76,7 @@ class Storage:
 
     def clone(self: Self) -> Self:
         """The same value. Tensors are values, so nothing is copied until one of the two is changed."""
-        return self._wrap(self._node if RECORDER.get() else copied(self._node))
+        return self._wrap(self._node if TRACER.get() else copied(self._node))
 
     def to(self: Self, device: Devices | None) -> Self:
         """The same value on another device. Between hosts it goes from daemon to daemon.
@@ -142,7 +140,7 @@ class Storage:
         node = as_lazy(node)
         node.origin = node.origin or user_line()
         own._become(node)
-        own._assigned_at = Storage._realizations
+        own._assigned_at = _cluster_of(own)._realizations
 
     def _update(self: Self, node: UOp) -> None:
         """As `_replace`, but the tensor stays where it is, also if a sharded value went into the new version."""
@@ -152,9 +150,9 @@ class Storage:
         """The version that an assignment starts from."""
         own = self._own()
         # Something that is assigned to at every step and never read must not hold on to all of those steps.
-        if own._assigned_at not in (None, Storage._realizations) and not RECORDER.get():
+        if own._assigned_at not in (None, _cluster_of(own)._realizations) and not TRACER.get():
             own._realize((), is_read=False)
-            Storage._realizations -= 1
+            _cluster_of(own)._realizations -= 1
         return own._own_node
 
     def _assign(self: Self, value: UOp) -> None:
@@ -235,3 +233,7 @@ class Storage:
 
     def __format__(self: Self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
+
+
+def _cluster_of(tensor: TensorBase) -> Cluster:
+    return devices_of(tensor._own_node)[0]._cluster

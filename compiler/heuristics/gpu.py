@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads
+from tgd.compiler.heuristics.builder import OptsBuilder, contiguity, inner_loads
 from tgd.compiler.ir.ops import AxisType, Op, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.analysis import KernelAnalysis, extent, pointer, size_in_bytes, static_extent
@@ -18,50 +18,50 @@ _ITEMS_PER_UNIT = 1024  # that keep a compute unit busy while some of them wait 
 _DEPTH = 16  # of a staged tile
 
 
-def shape(draft: Draft) -> None:
-    analysis = draft.analysis
-    if _stream_matrix(draft):
+def shape(builder: OptsBuilder) -> None:
+    analysis = builder.analysis
+    if _stream_matrix(builder):
         return
     if analysis.reductions and (sides := _sides_of_product(analysis)):
-        if not (len(analysis.reductions) == 1 and _use_tensor_cores(draft, *sides)):
-            _tile_product(draft, *sides)
-    elif not (analysis.reductions and _share_reductions(draft)):
-        _spread_elements(draft)
+        if not (len(analysis.reductions) == 1 and _use_tensor_cores(builder, *sides)):
+            _tile_product(builder, *sides)
+    elif not (analysis.reductions and _share_reductions(builder)):
+        _spread_elements(builder)
 
 
 def _power_below(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
 
 
-def _add_items(draft: Draft, op: OptOps, number: int, most: int) -> int:
+def _add_items(builder: OptsBuilder, op: OptOps, number: int, most: int) -> int:
     """Gives the work-group another dimension, as far as the device has room for it, and returns its size."""
-    info, analysis = draft.info, draft.analysis
+    info, analysis = builder.info, builder.analysis
     taken = analysis.of_type(AxisType.LOCAL) + analysis.of_type(AxisType.GROUP)[:1]
     if len(taken) >= 3:
         return 1
     room = min(min(_GROUP, info.max_work_group) // turns(taken), info.max_work_items[len(taken)])
-    amount = min(_power_below(min(most, room)), draft.size(number))
-    return amount if draft.apply(op, number, amount) else 1
+    amount = min(_power_below(min(most, room)), builder.size(number))
+    return amount if builder.apply(op, number, amount) else 1
 
 
-def _upcast(draft: Draft, axis: UOp, most: int) -> None:
+def _upcast(builder: OptsBuilder, axis: UOp, most: int) -> None:
     """By an amount that divides the axis, or else by a mask at its end, so that no two work-items overlap."""
     number, size = axis.arg.number, static_extent(axis)
     amount = next((n for n in (most, most // 2) if n > 1 and size and size % n == 0), None)
-    if amount or (extent(axis).hi >= 4 * most and draft.apply(OptOps.PADTO, number, most)):
-        draft.apply(OptOps.UPCAST, number, amount or most)
+    if amount or (extent(axis).hi >= 4 * most and builder.apply(OptOps.PADTO, number, most)):
+        builder.apply(OptOps.UPCAST, number, amount or most)
 
 
-def _as_vectors(draft: Draft, axis: UOp, itemsize: int) -> None:
+def _as_vectors(builder: OptsBuilder, axis: UOp, itemsize: int) -> None:
     """Takes 16 bytes of such elements at a time, or else four of them, if that divides the axis."""
     amounts = (max(_VECTOR // itemsize, _LANES), _LANES)
     if amount := next((n for n in amounts if divides(n, axis)), None):
-        draft.widen(axis.arg.number, amount, as_lanes=True)
+        builder.widen(axis.arg.number, amount, as_lanes=True)
 
 
-def _stream_matrix(draft: Draft) -> bool:
+def _stream_matrix(builder: OptsBuilder) -> bool:
     """A product of few rows, or of quantised weights, reads its matrix once. A warp or more takes each row of that."""
-    analysis, loads = draft.analysis, inner_loads(draft.analysis)
+    analysis, loads = builder.analysis, inner_loads(builder.analysis)
     blocks = [closer for closer in analysis.reductions if closer.src[0].op is Op.DOT]
     sums, grid = [closer for closer in analysis.reductions if closer not in blocks], analysis.of_type(AxisType.GLOBAL)
     is_plain = all(len(closer.src) == 2 and closer.ranges.issubset(grid) for closer in sums)
@@ -73,14 +73,14 @@ def _stream_matrix(draft: Draft) -> bool:
     if not (outputs and (blocks or (are_few and all(_is_long_dot(closer, loads, outputs[-1]) for closer in sums)))):
         return False
     for axis in (axis for block in blocks for axis in block.src[1:]):
-        draft.apply(OptOps.UNROLL, axis.arg.number, extent(axis).hi)
+        builder.apply(OptOps.UNROLL, axis.arg.number, extent(axis).hi)
     for closer in () if blocks else sums:
-        _as_vectors(draft, closer.src[1], matrix.dtype.itemsize)
+        _as_vectors(builder, closer.src[1], matrix.dtype.itemsize)
     for axis in rows if are_few else ():
-        draft.widen(axis.arg.number, extent(axis).hi)
-    most = max(draft.info.compute_units * _ITEMS_PER_UNIT // turns(outputs), WARP)
-    amount = _group(draft, [closer.src[1] for closer in sums], most)
-    _add_items(draft, OptOps.LOCAL, outputs[-1].arg.number, _GROUP // 2 // amount)
+        builder.widen(axis.arg.number, extent(axis).hi)
+    most = max(builder.info.compute_units * _ITEMS_PER_UNIT // turns(outputs), WARP)
+    amount = _group(builder, [closer.src[1] for closer in sums], most)
+    _add_items(builder, OptOps.LOCAL, outputs[-1].arg.number, _GROUP // 2 // amount)
     return True
 
 
@@ -91,12 +91,12 @@ def _is_long_dot(total: UOp, loads: list[UOp], outputs: UOp) -> bool:
     return is_long and total.src[0].op is Op.MUL and any(outputs not in load.ranges for load in along)
 
 
-def _group(draft: Draft, axes: list[UOp], most: int) -> int:
+def _group(builder: OptsBuilder, axes: list[UOp], most: int) -> int:
     """Deals the turns of these reductions out to so many work-items at most, and returns to how many."""
-    first, *others = sorted((axis.arg.number for axis in axes), key=draft.size, reverse=True)
-    amount = _add_items(draft, OptOps.GROUP, first, min(most, _power_below(draft.size(first))))
+    first, *others = sorted((axis.arg.number for axis in axes), key=builder.size, reverse=True)
+    amount = _add_items(builder, OptOps.GROUP, first, min(most, _power_below(builder.size(first))))
     for number in others:
-        draft.apply(OptOps.GROUP, number, amount)
+        builder.apply(OptOps.GROUP, number, amount)
     return amount
 
 
@@ -112,43 +112,45 @@ def _sides_of_product(analysis: KernelAnalysis) -> tuple[UOp, UOp] | None:
     return pairs[-1] if pairs and not analysis.of_type(AxisType.LOOP) else None
 
 
-def _use_tensor_cores(draft: Draft, rows: UOp, columns: UOp) -> bool:
-    inner = max(draft.analysis.reductions[0].src[1:], key=lambda axis: extent(axis).hi)
-    if min(extent(axis).hi for axis in (rows, columns, inner)) < 16 or not draft.apply(OptOps.TC, inner.arg.number, 0):
+def _use_tensor_cores(builder: OptsBuilder, rows: UOp, columns: UOp) -> bool:
+    inner = max(builder.analysis.reductions[0].src[1:], key=lambda axis: extent(axis).hi)
+    if min(extent(axis).hi for axis in (rows, columns, inner)) < 16 or not builder.apply(
+        OptOps.TC, inner.arg.number, 0
+    ):
         return False
     for axis, copies in ((columns, 4), (rows, 2)):
-        if (left := draft.analysis.axis(axis.arg.number)) is not None:
-            _upcast(draft, left, copies)
-        _add_items(draft, OptOps.LOCAL, axis.arg.number, 2)
+        if (left := builder.analysis.axis(axis.arg.number)) is not None:
+            _upcast(builder, left, copies)
+        _add_items(builder, OptOps.LOCAL, axis.arg.number, 2)
     return True
 
 
-def _tile_product(draft: Draft, rows: UOp, columns: UOp) -> None:
+def _tile_product(builder: OptsBuilder, rows: UOp, columns: UOp) -> None:
     """Each work-item has a tile of results in registers, and its group has tiles of the operands in local memory."""
-    reductions = draft.analysis.reductions
+    reductions = builder.analysis.reductions
     # A side of a tile has at most 64 elements, of at most 8 bytes.
-    room = draft.info.local_memory // (64 * 8 * len(inner_loads(draft.analysis)))
+    room = builder.info.local_memory // (64 * 8 * len(inner_loads(builder.analysis)))
     for axis in (columns, rows):
-        _upcast(draft, axis, _LANES)
-    sides = [_add_items(draft, OptOps.LOCAL, axis.arg.number, 16) for axis in (columns, rows)]
+        _upcast(builder, axis, _LANES)
+    sides = [_add_items(builder, OptOps.LOCAL, axis.arg.number, 16) for axis in (columns, rows)]
     is_uniform = not any(extent(axis).ranges for reduction in reductions for axis in reduction.src[1:])
     for reduction in reductions if is_uniform and max(sides) > 1 else ():
         if reduction.ranges >= {rows, columns} and turns(reduction.src[1:]) >= _DEPTH:
-            _stage(draft, reduction.src[1:], min(room, 2 * _DEPTH))
+            _stage(builder, reduction.src[1:], min(room, 2 * _DEPTH))
 
 
-def _stage(draft: Draft, axes: tuple[UOp, ...], room: int) -> None:
+def _stage(builder: OptsBuilder, axes: tuple[UOp, ...], room: int) -> None:
     """Takes whole trailing axes, such as a convolution's window, and a run of the axis before them."""
     for at, axis in enumerate(axes):
         if all(map(static_extent, axes[at + 1 :])) and 2 * (inside := turns(axes[at + 1 :])) <= room:
             amount = min(max(_power_below(min(room, _DEPTH) // inside), 2), extent(axis).hi)
-            draft.apply(OptOps.STAGE, axis.arg.number, amount)
+            builder.apply(OptOps.STAGE, axis.arg.number, amount)
             return
 
 
-def _share_reductions(draft: Draft) -> bool:
+def _share_reductions(builder: OptsBuilder) -> bool:
     """Has a group share each reduction, if it runs along memory or there are too few results to fill the device."""
-    analysis, info = draft.analysis, draft.info
+    analysis, info = builder.analysis, builder.info
     loads, grid, rows = inner_loads(analysis), analysis.of_type(AxisType.GLOBAL), analysis.of_type(AxisType.LOOP)
     own = [closer for closer in analysis.reductions if closer.ranges.issubset(grid)]
 
@@ -165,25 +167,25 @@ def _share_reductions(draft: Draft) -> bool:
         return False
     if not is_along and grid and not rows:
         # Neighbours take neighbouring columns, and the rest of the group shares each column.
-        _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, WARP)
+        _add_items(builder, OptOps.LOCAL, grid[-1].arg.number, WARP)
     for axis in [*axes, *rows[-1:]] if is_along and longest >= _LANES * WARP else ():
-        _as_vectors(draft, axis, max(load.dtype.itemsize for load in loads))
-    amount = _group(draft, axes, _GROUP)
+        _as_vectors(builder, axis, max(load.dtype.itemsize for load in loads))
+    amount = _group(builder, axes, _GROUP)
     for axis in rows[-1:]:
-        draft.apply(OptOps.GROUP, axis.arg.number, amount)
+        builder.apply(OptOps.GROUP, axis.arg.number, amount)
     if grid and is_along:
-        _add_items(draft, OptOps.LOCAL, grid[-1].arg.number, _GROUP // 2 // amount)
+        _add_items(builder, OptOps.LOCAL, grid[-1].arg.number, _GROUP // 2 // amount)
     return True
 
 
-def _spread_elements(draft: Draft) -> None:
-    analysis = draft.analysis
+def _spread_elements(builder: OptsBuilder) -> None:
+    analysis = builder.analysis
     along = [axis for axis in analysis.of_type(AxisType.GLOBAL, AxisType.LOOP) if contiguity(analysis.stores, axis) > 0]
     if along and contiguity(analysis.accesses, axis := along[-1]) > 0:
         _as_vectors(
-            draft, axis, max(access.dtype.itemsize for access in analysis.loads + [s.src[2] for s in analysis.stores])
+            builder, axis, max(access.dtype.itemsize for access in analysis.loads + [s.src[2] for s in analysis.stores])
         )
-    grid = grid_of(draft.analysis.ast).groups
-    is_transposing = len(grid) > 1 and contiguity(draft.analysis.loads, grid[1]) > 0
+    grid = grid_of(builder.analysis.ast).groups
+    is_transposing = len(grid) > 1 and contiguity(builder.analysis.loads, grid[1]) > 0
     for at, axis in enumerate(grid):
-        _add_items(draft, OptOps.LOCAL, axis.arg.number, 16 if is_transposing and not at else _GROUP)
+        _add_items(builder, OptOps.LOCAL, axis.arg.number, 16 if is_transposing and not at else _GROUP)

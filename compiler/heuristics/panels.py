@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tgd.compiler.heuristics.draft import Draft, contiguity, inner_loads, is_narrow, is_native, shared_bytes
+from tgd.compiler.heuristics.builder import OptsBuilder, contiguity, inner_loads, is_narrow, is_native, shared_bytes
 from tgd.compiler.ir.ops import AxisType, OptOps
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.analysis import condition, extent, static_extent, step_along
@@ -30,44 +30,44 @@ class _Layout(NamedTuple):
     is_packed: bool = False  # its buffer is in panels already
 
 
-def tile_in_panels(draft: Draft, lanes: int, registers: int) -> bool:
+def tile_in_panels(builder: OptsBuilder, lanes: int, registers: int) -> bool:
     """Whether the kernel is one for this."""
-    analysis = draft.analysis
+    analysis = builder.analysis
     reduced, grid = analysis.of_type(AxisType.REDUCE), analysis.of_type(AxisType.GLOBAL)
     if not all(map(static_extent, reduced)) or any(not closer.ranges.issubset(grid) for closer in analysis.reductions):
         return False
     depth = sum(turns(closer.src[1:]) for closer in analysis.reductions)
-    if depth < _LEAST_DEPTH or depth * turns(grid) < _LEAST_WORK or (layout := _find_layout(draft, lanes)) is None:
+    if depth < _LEAST_DEPTH or depth * turns(grid) < _LEAST_WORK or (layout := _find_layout(builder, lanes)) is None:
         return False
     columns, rows, is_packed = layout
     # The panel shares the cache with the rows that pass through it.
     itemsize = max(closer.dtype.itemsize for closer in analysis.reductions)
-    room = draft.info.target.cache * 5 // 8 // (depth * lanes * max(itemsize, 4))
-    if not room or draft.widen(columns.arg.number, lanes, as_lanes=True) == 1:
+    room = builder.info.target.cache * 5 // 8 // (depth * lanes * max(itemsize, 4))
+    if not room or builder.widen(columns.arg.number, lanes, as_lanes=True) == 1:
         return False
     # Where each step of the sum is on another page of the rows, no CPU foresees it. A tall tile uses more of a line.
     steps = [step_along(load, reduced[-1]) or 0 for load in inner_loads(analysis) if rows[-1] in load.ranges]
-    is_tall = not is_narrow(draft.info) and max(steps, default=0) >= _PAGE
-    vectors = draft.widen(columns.arg.number, min(2 if is_tall else registers // 8, room))
+    is_tall = not is_narrow(builder.info) and max(steps, default=0) >= _PAGE
+    vectors = builder.widen(columns.arg.number, min(2 if is_tall else registers // 8, room))
     height = min((registers - 4) // max(vectors, 2), 16 if is_tall else 8)
-    if is_native(draft.info):  # the panel's vectors and a row's element need registers too, or clang spills the sums
+    if is_native(builder.info):  # the panel's vectors and a row's element need registers too, or clang spills the sums
         height = min((registers - max(vectors, 2) - 2) // max(vectors, 2), 16 if is_tall else 8)
     for axis in reversed(rows):
-        height //= draft.widen(axis.arg.number, height)
+        height //= builder.widen(axis.arg.number, height)
     if is_tall:
-        draft.apply(OptOps.PREFETCH, reduced[-1].arg.number, _AHEAD)
+        builder.apply(OptOps.PREFETCH, reduced[-1].arg.number, _AHEAD)
     for closer in () if is_packed else analysis.reductions:
-        draft.apply(OptOps.STAGE, closer.src[1].arg.number, extent(closer.src[1]).hi)
-    _loop_over_rows(draft, [axis.arg.number for axis in rows], turns(rows))
+        builder.apply(OptOps.STAGE, closer.src[1].arg.number, extent(closer.src[1]).hi)
+    _loop_over_rows(builder, [axis.arg.number for axis in rows], turns(rows))
     return True
 
 
-def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
-    analysis, narrow = draft.analysis, is_narrow(draft.info)
+def _find_layout(builder: OptsBuilder, lanes: int) -> _Layout | None:
+    analysis, narrow = builder.analysis, is_narrow(builder.info)
     loads, grid, reduced = inner_loads(analysis), analysis.of_type(AxisType.GLOBAL), analysis.of_type(AxisType.REDUCE)
 
     # With few registers any other tile is small, and in C a panel is filled with vectors whichever way it lies.
-    is_eager = narrow or is_native(draft.info)
+    is_eager = narrow or is_native(builder.info)
 
     def filled(axis: UOp) -> float:
         return extent(axis).hi / (extent(axis).hi + -extent(axis).hi % lanes)
@@ -95,22 +95,22 @@ def _find_layout(draft: Draft, lanes: int) -> _Layout | None:
             continue
         steps = [(step_along(load, axis), min(step_along(load, r) or math.inf for r in reduced)) for load in panel]
         if extent(axis).hi <= 4 * lanes and all(step == (1, extent(axis).hi) for step in steps):
-            is_plain = contiguity(analysis.stores, axis) > 0 and not is_native(draft.info)
+            is_plain = contiguity(analysis.stores, axis) > 0 and not is_native(builder.info)
             return None if is_plain else _Layout(axis, rows, is_packed=True)
-        is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= draft.info.target.cache
+        is_large = reuse >= _MANY_ROWS and shared_bytes(loads, rows[-1]) >= builder.info.target.cache
         pays = is_large or (is_eager and reuse >= _SOME_ROWS)
         if is_window or not has_vectors or (pays and contiguity(analysis.stores, axis) > 0):
             found.append(_Layout(axis, rows))
     return max(found, key=lambda layout: contiguity(analysis.stores, layout.columns), default=None)
 
 
-def _loop_over_rows(draft: Draft, numbers: list[int], rows: int) -> None:
+def _loop_over_rows(builder: OptsBuilder, numbers: list[int], rows: int) -> None:
     """A work-item takes as many rows as leaves enough work-items for the cores, since each packs its own panel."""
-    tiles = math.prod(map(draft.size, numbers))
-    panels, cores = turns(draft.analysis.of_type(AxisType.GLOBAL)) // tiles, draft.info.compute_units
+    tiles = math.prod(map(builder.size, numbers))
+    panels, cores = turns(builder.analysis.of_type(AxisType.GLOBAL)) // tiles, builder.info.compute_units
     blocks = max(min(-(-4 * cores // panels), rows // _MANY_ROWS), min(-(-cores // panels), rows // _LEAST_ROWS), 1)
     wanted = -(-tiles // blocks)
     for number in reversed(numbers):
-        if (amount := min(wanted, draft.size(number))) > 1:
-            draft.apply(OptOps.LOOP, number, amount)
+        if (amount := min(wanted, builder.size(number))) > 1:
+            builder.apply(OptOps.LOOP, number, amount)
         wanted = -(-wanted // max(amount, 1))

@@ -37,7 +37,7 @@ class Stored(NamedTuple):
     computed_at: int = 0  # a later result has a greater one; 0 if it was given rather than computed
 
 
-class Lattice(NamedTuple):
+class StridedSlice(NamedTuple):
     starts: Shape
     steps: tuple[int, ...]
     sizes: Shape  # of the result; for an UPDATE, of the part

@@ -57,8 +57,8 @@ class Op(IntEnum):
     RESHAPE = auto()  # x; Shape
     EXPAND = auto()  # x; Shape
     PERMUTE = auto()  # x; the order of the axes
-    SLICE = auto()  # x; Lattice: element i is x's at start + step * i
-    PAD = auto()  # x; Lattice: x's element i lands at start + step * i, among zeros
+    SLICE = auto()  # x; StridedSlice: element i is x's at start + step * i
+    PAD = auto()  # x; StridedSlice: x's element i lands at start + step * i, among zeros
     WINDOW = auto()  # x; Windows: element (..., i, ..., k) is x's at i * stride + k * dilation
     UNWINDOW = auto()  # x; Windows: x's (..., i, ..., k) lands at (..., i * stride + k * dilation, ..., k)
     GATHER = auto()  # x, indices; the axis. An index out of range gives zero
@@ -67,7 +67,7 @@ class Op(IntEnum):
     SHARD = auto()  # x; Sharding
     JOIN = auto()  # a tensor on each device; Sharding: they are the parts of the result
     ASSIGN = auto()  # old, new: the new value, in the old one's memory if that is free
-    UPDATE = auto()  # old, new; Lattice: the old value, with the new one in that part of it
+    UPDATE = auto()  # old, new; StridedSlice: the old value, with the new one in that part of it
     SCATTER = auto()  # old, indices, new; Scatter. An index out of range is skipped
     OWN = auto()  # old; a note that keeps it apart: the old value, in memory that its one user may overwrite
     CUSTOM = auto()  # tensors; Custom: one of them, as a user's kernel leaves it. It is scheduled as the next two

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import cached_property
 
+from tgd.compiler.affine import Linear, stride
 from tgd.compiler.ir.ops import CLOSERS, INDEX, AxisType, Op
 from tgd.compiler.ir.uop import UOp, base_of, toposort
-from tgd.compiler.linear import Linear, stride
 from tgd.compiler.simplify import TRUE, simplify
 
 SIDE_BY_SIDE = (AxisType.UPCAST, AxisType.UNROLL)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tgd.compiler.affine import Linear
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.analysis import static_extent
-from tgd.compiler.linear import Linear
 
 
 class PlainCopy(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 
-from tgd.compiler.algebra import ALGEBRA
+from tgd.compiler.constant_folding import ALGEBRA
 from tgd.compiler.ir.ops import ARITHMETIC, BITWISE, CLOSERS, INDEX, AxisType, KernelInfo, Op
 from tgd.compiler.ir.uop import UOp, base_of, substitute, toposort
 from tgd.compiler.kernel.analysis import SIDE_BY_SIDE, KernelAnalysis, extent, pointer, separates, static_extent

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tgd.compiler.affine import stride
 from tgd.compiler.ir.ops import CLOSERS, VOID, AxisType, Op, Opt, OptOps
 from tgd.compiler.ir.uop import UOp, substitute
 from tgd.compiler.kernel.analysis import SIDE_BY_SIDE, KernelAnalysis, extent, pointer
@@ -11,7 +12,6 @@ from tgd.compiler.kernel.groups import turns
 from tgd.compiler.kernel.ranges import rebuild
 from tgd.compiler.kernel.splits import divides, pad, split, split_among
 from tgd.compiler.kernel.tensor_cores import use_tensor_cores
-from tgd.compiler.linear import stride
 from tgd.compiler.simplify import simplify
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import KernelOptError

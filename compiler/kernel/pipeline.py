@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tgd.compiler.heuristics import choose_opts
-from tgd.compiler.heuristics.draft import is_native
+from tgd.compiler.heuristics.builder import is_native
 from tgd.compiler.ir.ops import AxisType, KernelInfo, Opt
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.analysis import SCRATCH_ALIGNMENT, KernelAnalysis, extent, static_extent
@@ -15,13 +15,13 @@ from tgd.compiler.kernel.groups import lower_groups
 from tgd.compiler.kernel.launch import check_limits, fit_grid, grid_of
 from tgd.compiler.kernel.matmuls import describe_matmul
 from tgd.compiler.kernel.options import apply_opt
+from tgd.compiler.kernel.passes.devectorize import SCALARS
 from tgd.compiler.kernel.passes.expand import expand
 from tgd.compiler.kernel.passes.images import use_images
-from tgd.compiler.kernel.passes.recomputing import keep_summed_row
-from tgd.compiler.kernel.passes.scalars import SCALARS
-from tgd.compiler.kernel.passes.squares import load_by_squares
+from tgd.compiler.kernel.passes.legalize import LOWER_TYPES
+from tgd.compiler.kernel.passes.register_transposes import load_by_squares
+from tgd.compiler.kernel.passes.row_cache import keep_summed_row
 from tgd.compiler.kernel.passes.staging import stage_operands
-from tgd.compiler.kernel.passes.types import LOWER_TYPES
 from tgd.compiler.kernel.ranges import tidy_ranges
 from tgd.compiler.render.printer import Function, Parameter, parameters_of, program_source, render
 from tgd.compiler.rewrite import graph_rewrite

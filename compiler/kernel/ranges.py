@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+from tgd.compiler.affine import Linear
 from tgd.compiler.ir.ops import CLOSERS, INDEX, AxisType, Op
 from tgd.compiler.ir.uop import UOp, as_index, substitute
 from tgd.compiler.kernel.analysis import KernelAnalysis, extent, static_extent
-from tgd.compiler.linear import Linear
 from tgd.compiler.simplify import simplify
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tgd.compiler.algebra import identity
+from tgd.compiler.constant_folding import identity
 from tgd.compiler.ir.ops import AxisType, Op
 from tgd.compiler.ir.uop import UOp, as_index, toposort
 from tgd.compiler.kernel.analysis import extent, guarded

@@ -29,7 +29,7 @@ class Dialect(NamedTuple):
     lanes: str
     bitcast: str
     convert: str  # these five are for vectors
-    spread: str
+    splat: str
     select: str
     load: str
     store: str

@@ -84,7 +84,7 @@ class ExpressionPrinter:
         mark = ("u" if dtype.kind == "uint" else "") + ("l" if dtype.itemsize == 8 else "")
         return f"({value + 1}{mark} - 1)" if value == dtype.min < 0 else f"{value}{mark}"
 
-    def spread(self, text: str, node: UOp, lanes: int) -> str:
+    def splat(self, text: str, node: UOp, lanes: int) -> str:
         """A value as a vector of so many lanes."""
         return text if lanes == 1 or node.shape else self.vector(node.dtype, lanes, [text])
 
@@ -92,7 +92,7 @@ class ExpressionPrinter:
         """From a scalar for each lane, or one for all."""
         parts = [f"-(int){text}" if dtype is dtypes.bool else text for text in texts]
         if len(parts) == 1 and self.dialect.computes_on_vectors:
-            return self.dialect.spread.format(type=self.type(dtype, lanes), value=parts[0])
+            return self.dialect.splat.format(type=self.type(dtype, lanes), value=parts[0])
         parts *= lanes // len(parts)
         return self.dialect.literal.format(type=self.type(dtype, lanes), values=", ".join(parts))
 
@@ -101,7 +101,7 @@ class ExpressionPrinter:
 
     def lanes(self, text: str, vector: UOp, start: int, width: int) -> str:
         if not vector.shape:
-            return self.spread(text, vector, width)
+            return self.splat(text, vector, width)
         picked = self.dialect.lanes.format(vector=text, digits="0123456789abcdef"[start : start + width])
         return f"({picked} != 0)" if vector.dtype is dtypes.bool and width == 1 else picked
 
@@ -139,8 +139,8 @@ class ExpressionPrinter:
     def arithmetic(self, node: UOp, texts: Sequence[str]) -> str:
         lanes, source = lanes_of(node), node.src[-1].dtype
         if node.op is Op.WHERE and not node.src[0].shape:
-            return "{} ? {} : {}".format(texts[0], *(self.spread(t, s, lanes) for t, s in zip(texts[1:], node.src[1:])))
-        operands = [self.spread(text, operand, lanes) for text, operand in zip(texts, node.src)]
+            return "{} ? {} : {}".format(texts[0], *(self.splat(t, s, lanes) for t, s in zip(texts[1:], node.src[1:])))
+        operands = [self.splat(text, operand, lanes) for text, operand in zip(texts, node.src)]
         match node.op:
             case Op.WHERE:
                 mask = self._mask(operands[0], 4, self._bytes(source), lanes)

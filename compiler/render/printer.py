@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tgd.compiler.algebra import identity
+from tgd.compiler.constant_folding import identity
 from tgd.compiler.ir.ops import INDEX, AxisType, Op
 from tgd.compiler.ir.uop import UOp, is_wide
 from tgd.compiler.kernel.analysis import SCRATCH_ALIGNMENT, KernelAnalysis, condition, is_aligned, pointer
@@ -164,7 +164,7 @@ class _Printer:
         if isinstance(statement, Declare):
             node = statement.reduction
             start = node.like(identity(node.arg, node.dtype))
-            return self._define(node, "acc", spell.spread(spell.constant(start.arg, node.dtype), start, lanes_of(node)))
+            return self._define(node, "acc", spell.splat(spell.constant(start.arg, node.dtype), start, lanes_of(node)))
         if isinstance(statement, Accumulate):
             node, term = statement.reduction, statement.reduction.src[0]
             if term.op is Op.MMA and term in self._fused:
@@ -210,7 +210,7 @@ class _Printer:
 
     def _store(self, store: UOp) -> str:
         address, index, value = (self._texts[source] for source in store.src[:3])
-        value = self.expressions.spread(value, store.src[2], store.arg)
+        value = self.expressions.splat(value, store.src[2], store.arg)
         if _is_image(pointer(store)):
             return f"write_imagef({address}, {_pixel(index)}, {value});"
         if place := self._place(store):

@@ -19,7 +19,7 @@ from tgd.compiler.schedule.memory import Placeholder, plan_memory
 from tgd.compiler.schedule.ordering import order_work, reads_elsewhere, surviving
 from tgd.compiler.schedule.prepare import prepare
 from tgd.compiler.schedule.structure import Structure, rebuild, scalar_name, storage_of
-from tgd.compiler.shard.pieces import Spread, home, size_in_bytes
+from tgd.compiler.shard.pieces import Shards, home, size_in_bytes
 from tgd.compiler.sizes import capacity, span, tidy
 from tgd.compiler.tracking import note_schedule, track_rewrites
 from tgd.runtime.buffer import Buffer, Owner, Program
@@ -61,21 +61,21 @@ def compile_schedule(structure: Structure, kernel_cache: KernelCache) -> Schedul
     roots, held = ([nodes[at] for at in positions] for positions in (structure.roots, structure.held))
     # A collective is finished on all of its devices if anything may still want it, or it would be run again.
     wanted = dict.fromkeys([*map(storage_of, roots), *(node for node in held if node.op is Op.SHARD)])
-    spreads, order = prepare(list(toposort(roots)), wanted)
-    origins = _origins(dict(zip(nodes, structure.origins)), spreads)
+    shards, order = prepare(list(toposort(roots)), wanted)
+    origins = _origins(dict(zip(nodes, structure.origins)), shards)
     simplified: dict[UOp, UOp] = {}
-    fusion = _fuse(order, must_store(order) | {part for node in wanted for part in spreads[node].parts}, simplified)
+    fusion = _fuse(order, must_store(order) | {part for node in wanted for part in shards[node].parts}, simplified)
 
     def is_stored(node: UOp) -> bool:
-        is_whole = storage_of(node) is node and node in spreads and not spreads[node].pending
-        return node.op is Op.BUFFER or (is_whole and fusion.stored.issuperset(spreads[node].parts))
+        is_whole = storage_of(node) is node and node in shards and not shards[node].pending
+        return node.op is Op.BUFFER or (is_whole and fusion.stored.issuperset(shards[node].parts))
 
     kept = surviving([*roots, *held], is_stored)
     inputs = {at: node for at, node in enumerate(nodes) if node.op is Op.BUFFER}
-    buffers = {part: _placeholder(part, origins) for node in inputs.values() for part in spreads[node].parts}
-    work = order_work(order, fusion, {part for node in kept for part in spreads[node].parts})
+    buffers = {part: _placeholder(part, origins) for node in inputs.values() for part in shards[node].parts}
+    work = order_work(order, fusion, {part for node in kept for part in shards[node].parts})
     steps = list(_steps(work, fusion, buffers, origins, simplified))
-    claimed = {buffers[part] for node in kept if node.op is Op.BUFFER for part in spreads[node].parts}
+    claimed = {buffers[part] for node in kept if node.op is Op.BUFFER for part in shards[node].parts}
 
     def own_buffer(part: UOp) -> Buffer:
         """Parts of different tensors can be one and the same, but each tensor has to own its memory."""
@@ -87,7 +87,7 @@ def compile_schedule(structure: Structure, kernel_cache: KernelCache) -> Schedul
         return buffer
 
     def slot(node: UOp, find: Callable[[UOp], Buffer]) -> Slot:
-        parts, split, _ = spreads[node]
+        parts, split, _ = shards[node]
         return Slot(tuple(map(find, parts)), split, node.shape if split else None)
 
     given = {at: slot(node, buffers.__getitem__) for at, node in inputs.items()}
@@ -131,12 +131,12 @@ def _fuse(order: list[UOp], forced: set[UOp], simplified: dict[UOp, UOp]) -> Fus
     return Fusion(order, forced | clashing, simplified) if clashing - forced else fusion
 
 
-def _origins(lines: Mapping[UOp, str], spreads: Mapping[UOp, Spread]) -> defaultdict[UOp, str]:
+def _origins(lines: Mapping[UOp, str], shards: Mapping[UOp, Shards]) -> defaultdict[UOp, str]:
     """The user's line for each part. What the compiler has put in takes that of the first tensor that needs it."""
     origins: defaultdict[UOp, str] = defaultdict(str)
     for node, line in lines.items():
-        if line and node in spreads:
-            for part in toposort(spreads[node].parts, lambda part: part not in origins):
+        if line and node in shards:
+            for part in toposort(shards[node].parts, lambda part: part not in origins):
                 origins.setdefault(part, line)
     return origins
 

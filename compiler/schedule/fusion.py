@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from tgd.compiler.ir.ops import IDENTITIES, INDEX, MOVEMENTS, OVERWRITES, AxisType, Hole, Op
 from tgd.compiler.ir.uop import Shape, Size, UOp, as_index
-from tgd.compiler.schedule.indexing import Index, broadcast_index, lattice_index, source_index
+from tgd.compiler.schedule.indexing import Index, broadcast_index, region_index, source_index
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.schedule.traits import Traits, find_traits
 from tgd.compiler.shard.pieces import home
@@ -134,7 +134,7 @@ class Fusion:
             return
         kernel.sources = tuple(self._ask(kernel, s, broadcast_index(at, s.shape), TRUE) for s in node.src[1:])
         if node.op is Op.UPDATE:
-            kernel.store_at = tuple(simplify(i, self._simplified) for i in lattice_index(node.arg, at))
+            kernel.store_at = tuple(simplify(i, self._simplified) for i in region_index(node.arg, at))
         elif node.op is Op.SCATTER:
             # Indices may repeat, so one work-item goes through them in order.
             axis = node.arg.axis

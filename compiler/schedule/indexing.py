@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tgd.compiler.ir.arguments import Lattice
+from tgd.compiler.ir.arguments import StridedSlice
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import Shape, Size, UOp, as_index
 from tgd.compiler.sizes import product, strides, upper
@@ -26,7 +26,7 @@ def source_index(node: UOp, index: Index) -> tuple[Index, list[UOp]]:
         case Op.PERMUTE:
             return tuple(index[arg.index(axis)] for axis in range(len(arg))), []
         case Op.SLICE:
-            return lattice_index(arg, index), []
+            return region_index(arg, index), []
         case Op.PAD:
             conditions: list[UOp] = []
             places = zip(index, arg.starts, arg.steps, source.shape)
@@ -44,8 +44,8 @@ def source_index(node: UOp, index: Index) -> tuple[Index, list[UOp]]:
     return (*lead, *found, *offsets), conditions
 
 
-def lattice_index(lattice: Lattice, index: Index) -> Index:
-    return tuple(i * step + start for i, start, step in zip(index, lattice.starts, lattice.steps))
+def region_index(region: StridedSlice, index: Index) -> Index:
+    return tuple(i * step + start for i, start, step in zip(index, region.starts, region.steps))
 
 
 def broadcast_index(index: Index, shape: Shape) -> Index:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from tgd.compiler.algebra import ALGEBRA, identity
+from tgd.compiler.affine import Linear
+from tgd.compiler.constant_folding import ALGEBRA, identity
 from tgd.compiler.ir.ops import IDENTITIES, INDEX, MOVEMENTS, AxisType, Bounded, Op, Param
 from tgd.compiler.ir.uop import UOp, as_index, substitute
 from tgd.compiler.kernel.custom import outputs_of
-from tgd.compiler.linear import Linear
 from tgd.compiler.rewrite import PatternMatcher, UPat, graph_rewrite
 from tgd.compiler.schedule.fusion import Kernel, Step, Use
 from tgd.compiler.schedule.indexing import Index, offset

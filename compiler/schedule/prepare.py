@@ -7,38 +7,43 @@ from collections.abc import Callable, Collection, Mapping
 from tgd.compiler.ir.arguments import Place
 from tgd.compiler.ir.ops import VOID, Op
 from tgd.compiler.ir.uop import UOp, toposort
-from tgd.compiler.schedule.rewrites.blocks import find_chains, in_blocks
+from tgd.compiler.schedule.rewrites.blockwise import find_chains, in_blocks
+from tgd.compiler.schedule.rewrites.broadcast_reductions import BroadcastReductions
 from tgd.compiler.schedule.rewrites.matmuls import for_library, little_read
 from tgd.compiler.schedule.rewrites.padding import with_stored_padding
-from tgd.compiler.schedule.rewrites.repeats import Repeats
-from tgd.compiler.schedule.rewrites.stages import in_stages
+from tgd.compiler.schedule.rewrites.split_reductions import split_reduction
 from tgd.compiler.schedule.rewrites.transposes import along_sum
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.distribute import distribute
-from tgd.compiler.shard.pieces import Spread, home
+from tgd.compiler.shard.pieces import Shards, home
 
 
-def prepare(order: list[UOp], wanted: Collection[UOp]) -> tuple[dict[UOp, Spread], list[UOp]]:
+def prepare(order: list[UOp], wanted: Collection[UOp]) -> tuple[dict[UOp, Shards], list[UOp]]:
     """Each tensor's parts, as the nodes that hold their bytes, and all that has to be computed, in order."""
-    spreads = distribute(order, wanted)
-    if chains := find_chains(_parts(spreads), {storage_of(part) for node in wanted for part in spreads[node].parts}):
-        spreads = _rewritten(spreads, lambda node, done: in_blocks(chains[node], done) if node in chains else None)
-    repeats = Repeats()
-    partial = little_read(_parts(spreads), [part for node in wanted for part in spreads[node].parts])
+    shards = distribute(order, wanted)
+    if chains := find_chains(_parts(shards), {storage_of(part) for node in wanted for part in shards[node].parts}):
+        shards = _rewritten(shards, lambda node, done: in_blocks(chains[node], done) if node in chains else None)
+    partial = little_read(_parts(shards), [part for node in wanted for part in shards[node].parts])
+    broadcast_reductions = BroadcastReductions()
 
-    def shaped(node: UOp, done: Mapping[UOp, UOp]) -> UOp:
-        new = along_sum(with_stored_padding(repeats.folded(_as_call(_on(node, done)))))
-        return in_stages(new if node in partial else for_library(new))
+    def rewrite(old: UOp, done: Mapping[UOp, UOp]) -> UOp:
+        """Applies each rewrite in turn. One takes a node whose sources are done, and gives that or a replacement."""
+        node = _as_call(_on(old, done))
+        node = broadcast_reductions.folded(node)
+        node = with_stored_padding(node)
+        node = along_sum(node)
+        node = node if old in partial else for_library(node)
+        return split_reduction(node)
 
-    spreads = _rewritten(spreads, shaped)
-    order = _parts(spreads)
-    spreads = {node: spread._replace(parts=tuple(map(storage_of, spread.parts))) for node, spread in spreads.items()}
-    needed = toposort(part for node in wanted for part in spreads[node].parts)
-    return spreads, [node for node in order if node in needed]
+    shards = _rewritten(shards, rewrite)
+    order = _parts(shards)
+    shards = {node: each._replace(parts=tuple(map(storage_of, each.parts))) for node, each in shards.items()}
+    needed = toposort(part for node in wanted for part in shards[node].parts)
+    return shards, [node for node in order if node in needed]
 
 
-def _parts(spreads: Mapping[UOp, Spread]) -> list[UOp]:
-    return list(toposort(part for spread in spreads.values() for part in spread.parts))
+def _parts(shards: Mapping[UOp, Shards]) -> list[UOp]:
+    return list(toposort(part for each in shards.values() for part in each.parts))
 
 
 def _on(node: UOp, done: Mapping[UOp, UOp]) -> UOp:
@@ -46,14 +51,12 @@ def _on(node: UOp, done: Mapping[UOp, UOp]) -> UOp:
 
 
 def _rewritten(
-    spreads: Mapping[UOp, Spread], change: Callable[[UOp, Mapping[UOp, UOp]], UOp | None]
-) -> dict[UOp, Spread]:
+    shards: Mapping[UOp, Shards], change: Callable[[UOp, Mapping[UOp, UOp]], UOp | None]
+) -> dict[UOp, Shards]:
     done: dict[UOp, UOp] = {}
-    for node in _parts(spreads):
+    for node in _parts(shards):
         done[node] = _on(node, done) if (changed := change(node, done)) is None else changed
-    return {
-        node: spread._replace(parts=tuple([done[part] for part in spread.parts])) for node, spread in spreads.items()
-    }
+    return {node: each._replace(parts=tuple([done[part] for part in each.parts])) for node, each in shards.items()}
 
 
 def _as_call(node: UOp) -> UOp:

@@ -14,23 +14,23 @@ from collections.abc import Collection, Sequence
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.shard.collectives import all_reduce
-from tgd.compiler.shard.pieces import Spread, cut, join, reshape, size_in_bytes, starts_of
+from tgd.compiler.shard.pieces import Shards, cut, join, reshape, size_in_bytes, starts_of
 from tgd.compiler.shard.rules import distribute_node, keeps_pending
 from tgd.compiler.sizes import capacity, is_static
 
 _BUCKET_PER_DEVICE = 1 << 20  # bytes, so that a ring's chunks stay large however many devices there are
 
 
-def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Spread]:
+def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Shards]:
     """Each node's parts, in a good order to compute them in. `wanted` nodes are left with nothing pending."""
     if not any(isinstance(node.device, tuple) for node in order):
-        return {node: Spread((node,)) for node in order}
-    return _Distribution(order, wanted).spreads
+        return {node: Shards((node,)) for node in order}
+    return _Distribution(order, wanted).shards
 
 
 class _Distribution:
     def __init__(self, order: Sequence[UOp], wanted: Collection[UOp]) -> None:
-        self.spreads: dict[UOp, Spread] = {}
+        self.shards: dict[UOp, Shards] = {}
         self._capacity = _BUCKET_PER_DEVICE * max(4, *(len(n.device) for n in order if isinstance(n.device, tuple)))
         self._bucket: dict[UOp, None] = {}
         self._deferred: list[tuple[int, int]] = []
@@ -48,15 +48,15 @@ class _Distribution:
                 self._exchange()
                 continue
             node = order[heapq.heappop(self._ready)[1]]
-            sources = [self.spreads[source] for source in node.src]
-            if pending := [source for source, spread in zip(node.src, sources) if spread.pending]:
+            sources = [self.shards[source] for source in node.src]
+            if pending := [source for source, each in zip(node.src, sources) if each.pending]:
                 is_sole_user = all(len(users[source]) == 1 and source not in wanted for source in pending)
                 if not (is_sole_user and keeps_pending(node, sources)):
                     self._bucket |= dict.fromkeys(pending)
                     self._deferred.append(ranks[node])
                     continue
-            self.spreads[node] = spread = _rewrite(node, sources)
-            if spread.pending and node in wanted:
+            self.shards[node] = each = _rewrite(node, sources)
+            if each.pending and node in wanted:
                 self._bucket[node] = None
             for user in users[node]:
                 waiting[user] -= 1
@@ -67,29 +67,29 @@ class _Distribution:
         groups: defaultdict[object, list[UOp]] = defaultdict(list)
         for node in self._bucket:
             is_alone = not is_static(node.shape) or size_in_bytes(node) >= self._capacity
-            groups[node.device, node.dtype, self.spreads[node].pending, node if is_alone else None].append(node)
+            groups[node.device, node.dtype, self.shards[node].pending, node if is_alone else None].append(node)
         for nodes in groups.values():
-            spreads = [self.spreads.pop(node) for node in nodes]
-            self.spreads |= dict(zip(nodes, _all_reduce_together(spreads)))
+            shards = [self.shards.pop(node) for node in nodes]
+            self.shards |= dict(zip(nodes, _all_reduce_together(shards)))
         for rank in self._deferred:
             heapq.heappush(self._ready, rank)
         self._bucket, self._deferred = {}, []
 
 
-def _rewrite(node: UOp, sources: list[Spread]) -> Spread:
+def _rewrite(node: UOp, sources: list[Shards]) -> Shards:
     if any(isinstance(other.device, tuple) for other in (node, *node.src)):
         return distribute_node(node, sources)
-    return Spread((node.with_src(tuple(source.parts[0] for source in sources)),))
+    return Shards((node.with_src(tuple(source.parts[0] for source in sources)),))
 
 
-def _all_reduce_together(spreads: list[Spread]) -> list[Spread]:
-    op = spreads[0].pending
+def _all_reduce_together(shards: list[Shards]) -> list[Shards]:
+    op = shards[0].pending
     assert isinstance(op, Op)
-    if len(spreads) == 1:
-        return [Spread(tuple(all_reduce(spreads[0].parts, op)))]
-    shapes = [spread.parts[0].shape for spread in spreads]
+    if len(shards) == 1:
+        return [Shards(tuple(all_reduce(shards[0].parts, op)))]
+    shapes = [each.parts[0].shape for each in shards]
     sizes = list(map(capacity, shapes))
-    on_each_device = zip(*(spread.parts for spread in spreads))
+    on_each_device = zip(*(each.parts for each in shards))
     totals = all_reduce([join([reshape(p, (n,)) for p, n in zip(parts, sizes)], 0) for parts in on_each_device], op)
     places = zip(starts_of(sizes), sizes, shapes)
-    return [Spread(tuple(reshape(cut(total, 0, at, size), shape) for total in totals)) for at, size, shape in places]
+    return [Shards(tuple(reshape(cut(total, 0, at, size), shape) for total in totals)) for at, size, shape in places]

@@ -9,14 +9,14 @@ from tgd.compiler.ir.ops import OVERWRITES, Op
 from tgd.compiler.ir.uop import UOp, substitute, toposort
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard import collectives
-from tgd.compiler.shard.pieces import Spread, copy, cuts, empty, home, part_shapes
+from tgd.compiler.shard.pieces import Shards, copy, cuts, empty, home, part_shapes
 from tgd.runtime.buffer import Owner
 
 _SOURCES = (Op.IOTA, Op.FILL)
 _DATA = frozenset({Op.BUFFER, Op.EMPTY, Op.COPY, Op.CONTIGUOUS, Op.FOLD, Op.CUSTOM}) | OVERWRITES
 
 
-def conform(value: Spread, devices: Sequence[Owner], split: Split | None) -> Spread:
+def conform(value: Shards, devices: Sequence[Owner], split: Split | None) -> Shards:
     parts, is_in_place = value.parts, [part.device for part in value.parts] == list(devices)
     if is_in_place and (value.split, value.pending) == (split, None):
         return value
@@ -32,7 +32,7 @@ def conform(value: Spread, devices: Sequence[Owner], split: Split | None) -> Spr
         moved = collectives.all_gather(parts, value.split.axis, devices)
     else:
         moved = _from_whole(parts, devices, split)
-    return Spread(tuple(moved), split)
+    return Shards(tuple(moved), split)
 
 
 def _from_whole(replicas: Sequence[UOp], devices: Sequence[Owner], split: Split | None) -> list[UOp]:

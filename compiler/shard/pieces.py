@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tgd.compiler.ir.arguments import Lattice, Place, Split
+from tgd.compiler.ir.arguments import Place, Split, StridedSlice
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import Shape, UOp
 from tgd.compiler.sizes import capacity
 from tgd.runtime.buffer import Owner
 
 
-class Spread(NamedTuple):
+class Shards(NamedTuple):
     """With no split and nothing pending, each part is the whole value."""
 
     parts: tuple[UOp, ...]
@@ -46,8 +46,8 @@ def size_in_bytes(node: UOp) -> int:
     return capacity(node.shape) * node.dtype.itemsize
 
 
-def _run(shape: Shape, axis: int, start: int, size: int) -> Lattice:
-    return Lattice(put((0,) * len(shape), axis, start), (1,) * len(shape), put(shape, axis, size))
+def _run(shape: Shape, axis: int, start: int, size: int) -> StridedSlice:
+    return StridedSlice(put((0,) * len(shape), axis, start), (1,) * len(shape), put(shape, axis, size))
 
 
 def cut(node: UOp, axis: int, start: int, size: int) -> UOp:

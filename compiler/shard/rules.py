@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tgd.compiler.ir.arguments import Lattice, Place, Split, Stored
+from tgd.compiler.ir.arguments import Place, Split, Stored, StridedSlice
 from tgd.compiler.ir.ops import ARITHMETIC, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.layouts import conform
-from tgd.compiler.shard.pieces import Spread, home, part_shapes, put, starts_of
+from tgd.compiler.shard.pieces import Shards, home, part_shapes, put, starts_of
 from tgd.compiler.sizes import capacity, exact_quotient, product
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Owner
@@ -21,7 +21,7 @@ from tgd.runtime.buffer import Owner
 _LINEAR = frozenset({Op.RESHAPE, Op.PERMUTE, Op.MARK})
 
 
-def keeps_pending(node: UOp, sources: Sequence[Spread]) -> bool:
+def keeps_pending(node: UOp, sources: Sequence[Shards]) -> bool:
     """Whether the node can be worked out on parts that are yet to be combined, which puts off their exchange."""
     if node.op in (Op.SHARD, Op.COPY) and sources[0].pending:
         return node.op is Op.COPY or node.arg.split is not None  # a cheaper collective than an all-reduce will do
@@ -29,7 +29,7 @@ def keeps_pending(node: UOp, sources: Sequence[Spread]) -> bool:
     return node.op in _LINEAR or is_sum
 
 
-def distribute_node(node: UOp, sources: Sequence[Spread]) -> Spread:
+def distribute_node(node: UOp, sources: Sequence[Shards]) -> Shards:
     if node.op is Op.COPY:
         return conform(sources[0], [node.arg], None)
     assert isinstance(node.device, tuple)
@@ -37,16 +37,16 @@ def distribute_node(node: UOp, sources: Sequence[Spread]) -> Spread:
 
 
 class _Rules:
-    def __init__(self, node: UOp, sources: Sequence[Spread], devices: tuple[Owner, ...]) -> None:
+    def __init__(self, node: UOp, sources: Sequence[Shards], devices: tuple[Owner, ...]) -> None:
         self.node = node
         self.sources = sources
         self.devices = devices
 
-    def apply(self) -> Spread:
+    def apply(self) -> Shards:
         node, op, devices = self.node, self.node.op, self.devices
         if any(source.pending for source in self.sources) and op is not Op.SHARD:
             parts = zip(*(source.parts for source in self.sources))
-            return Spread(tuple(node.with_src(src) for src in parts), None, self.sources[0].pending)
+            return Shards(tuple(node.with_src(src) for src in parts), None, self.sources[0].pending)
         if op in ARITHMETIC:
             split = self._leading_split(range(len(node.src)))
             return self._each(split, [self._operand(which, split) for which in range(len(node.src))])
@@ -54,13 +54,13 @@ class _Rules:
             case Op.BUFFER:
                 shapes = enumerate(zip(part_shapes(node.shape, node.arg.split, len(devices)), devices))
                 parts_ = (UOp(op, node.dtype, (), Stored(s, d, (node.arg.storage, at))) for at, (s, d) in shapes)
-                return Spread(tuple(parts_), node.arg.split)
+                return Shards(tuple(parts_), node.arg.split)
             case Op.EMPTY | Op.IOTA | Op.FILL:
-                return Spread(tuple(UOp(op, node.dtype, node.src, node.arg._replace(device=d)) for d in devices))
+                return Shards(tuple(UOp(op, node.dtype, node.src, node.arg._replace(device=d)) for d in devices))
             case Op.SHARD:
                 return conform(self.sources[0], devices, node.arg.split)
             case Op.JOIN:
-                return Spread(tuple(source.parts[0] for source in self.sources), node.arg.split)
+                return Shards(tuple(source.parts[0] for source in self.sources), node.arg.split)
             case Op.ASSIGN:
                 split = self.sources[0].split
                 return self._each(split, [self._operand(0, split), self._operand(1, split)])
@@ -78,10 +78,10 @@ class _Rules:
 
     def _each(
         self, split: Split | None, operands: Sequence[Sequence[UOp]], args: Sequence[Any] | None = None
-    ) -> Spread:
+    ) -> Shards:
         """The same operation on each device."""
         node, args = self.node, args or [self.node.arg] * len(self.devices)
-        return Spread(tuple(UOp(node.op, node.dtype, tuple(src), arg) for arg, *src in zip(args, *operands)), split)
+        return Shards(tuple(UOp(node.op, node.dtype, tuple(src), arg) for arg, *src in zip(args, *operands)), split)
 
     def _laid_out(self, which: int, split: Split | None) -> Sequence[UOp]:
         if self.node.src[which].device is None:
@@ -104,13 +104,13 @@ class _Rules:
                     return Split(axis, split.sizes)
         return None
 
-    def _of_one_source(self) -> Spread:
+    def _of_one_source(self) -> Shards:
         node, [source] = self.node, self.sources
         if (old := source.split) is None:
             return self._each(None, [source.parts])
         if node.op is Op.FOLD and old.axis in node.arg.axes:
             folds = zip(source.parts, self._each(None, [source.parts]).parts)
-            return Spread(tuple(part if part.shape == fold.shape else fold for part, fold in folds), None, node.arg.op)
+            return Shards(tuple(part if part.shape == fold.shape else fold for part, fold in folds), None, node.arg.op)
         if node.op in (Op.SLICE, Op.PAD):
             if local := (_sliced if node.op is Op.SLICE else _padded)(node.arg, old):
                 return self._each(
@@ -128,19 +128,19 @@ class _Rules:
         wide = dtypes.int32 if dtypes.promote(self.node.src[1].dtype, dtypes.int32) is dtypes.int32 else dtypes.int64
         return [part.cast(wide) - start for part, start in zip(self._laid_out(1, None), starts_of(split.sizes))]
 
-    def _gather(self) -> Spread:
+    def _gather(self) -> Shards:
         table, axis = self.sources[0], self.node.arg
         if table.split and table.split.axis == axis:
             indices = self._local_indices(table.split)
             found = zip(self._each(None, [table.parts, indices]).parts, indices, table.split.sizes)
             # The other devices add -0.0, which alone leaves every float as it is.
             masked = (((at >= 0) & (at < size)).where(part, part.like(-0.0)) for part, at, size in found)
-            return Spread(tuple(masked), None, Op.ADD)
+            return Shards(tuple(masked), None, Op.ADD)
         split = self._leading_split([0, 1])
         whole_table = split and split.axis == axis
         return self._each(split, [self._operand(0, None if whole_table else split), self._operand(1, split)])
 
-    def _scatter(self) -> Spread:
+    def _scatter(self) -> Shards:
         node, (old, _, new), (axis, op) = self.node, self.sources, self.node.arg
         if old.split and old.split.axis == axis:
             return self._each(old.split, [old.parts, self._local_indices(old.split), self._laid_out(2, None)])
@@ -155,7 +155,7 @@ class _Rules:
         zeros = (UOp(Op.FILL, node.dtype, (node.like(0),), Place(node.shape, home(other))) for other in others)
         return self._each(None, [[first, *zeros], self._laid_out(1, new.split), new.parts])._replace(pending=Op.ADD)
 
-    def _update(self) -> Spread:
+    def _update(self) -> Shards:
         split = self.sources[0].split
         if split and (local := _sliced(self.node.arg, split)):
             sizes = tuple(int(part.sizes[split.axis]) for part in local)
@@ -187,32 +187,32 @@ def _carried(node: UOp, old: Split) -> Split | None:
     return old
 
 
-def _along(lattice: Lattice, axis: int) -> tuple[int, int, int] | None:
-    start, step, size = lattice.starts[axis], lattice.steps[axis], lattice.sizes[axis]
+def _along(region: StridedSlice, axis: int) -> tuple[int, int, int] | None:
+    start, step, size = region.starts[axis], region.steps[axis], region.sizes[axis]
     return (start, step, size) if isinstance(start, int) and isinstance(size, int) and step > 0 else None
 
 
-def _local(lattice: Lattice, axis: int, start: int, size: int) -> Lattice:
-    return lattice._replace(starts=put(lattice.starts, axis, start), sizes=put(lattice.sizes, axis, size))
+def _local(region: StridedSlice, axis: int, start: int, size: int) -> StridedSlice:
+    return region._replace(starts=put(region.starts, axis, start), sizes=put(region.sizes, axis, size))
 
 
-def _sliced(lattice: Lattice, split: Split) -> list[Lattice] | None:
-    """The points of the lattice that fall in each part."""
-    if (line := _along(lattice, split.axis)) is None:
+def _sliced(region: StridedSlice, split: Split) -> list[StridedSlice] | None:
+    """The points of the region that fall in each part."""
+    if (line := _along(region, split.axis)) is None:
         return None
     start, step, count = line
     local = []
     for offset, size in zip(starts_of(split.sizes), split.sizes):
         first, end = (min(max(-((start - edge) // step), 0), count) for edge in (offset, offset + size))
-        local.append(_local(lattice, split.axis, start + first * step - offset if end > first else 0, end - first))
+        local.append(_local(region, split.axis, start + first * step - offset if end > first else 0, end - first))
     return local
 
 
-def _padded(lattice: Lattice, split: Split) -> list[Lattice] | None:
+def _padded(region: StridedSlice, split: Split) -> list[StridedSlice] | None:
     """Each part keeps its elements and the padding after them. The first has what comes before, too."""
-    if (line := _along(lattice, split.axis)) is None:
+    if (line := _along(region, split.axis)) is None:
         return None
     start, step, total = line
     landings = [start + step * offset for offset in starts_of(split.sizes)]
     edges = [0, *(min(max(landing, 0), total) for landing in landings[1:]), total]
-    return [_local(lattice, split.axis, at - low, high - low) for at, low, high in zip(landings, edges, edges[1:])]
+    return [_local(region, split.axis, at - low, high - low) for at, low, high in zip(landings, edges, edges[1:])]

@@ -59,7 +59,7 @@ template <class T> __device__ T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x ==
     lanes="{vector}.s[0x{digits}]",
     bitcast="as<{type}>({value})",
     convert="",
-    spread="",
+    splat="",
     select="",
     load="",
     store="",

@@ -10,7 +10,7 @@ from support.reference import assert_same, floats
 
 import tgd
 from tgd import Tensor
-from tgd.compiler.schedule.rewrites import blocks
+from tgd.compiler.schedule.rewrites import blockwise
 
 
 def kernels(tensor):
@@ -189,9 +189,9 @@ def test_attention_on_a_long_sequence_stores_few_of_its_scores(new, shape):
 
 
 def test_attention_in_blocks_gives_the_same(cluster, monkeypatch):
-    monkeypatch.setattr(blocks, "_HUGE", 1 << 14)
-    monkeypatch.setattr(blocks, "_BLOCK", 1 << 14)
-    monkeypatch.setattr(blocks, "_scale", lambda _: 1)
+    monkeypatch.setattr(blockwise, "_HUGE", 1 << 14)
+    monkeypatch.setattr(blockwise, "_BLOCK", 1 << 14)
+    monkeypatch.setattr(blockwise, "_scale", lambda _: 1)
     arrays = [floats(1, 2, 150, 16), floats(1, 1, 170, 16), floats(1, 1, 170, 8)]
     ours, theirs = ([make(array, requires_grad=True) for array in arrays] for make in (Tensor, torch.tensor))
     result = Tensor.scaled_dot_product_attention(*ours, is_causal=True, enable_gqa=True)

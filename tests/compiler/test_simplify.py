@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tgd import UOp, Variable
 from tgd.compiler import Op
 from tgd.compiler.ir.uop import as_index, toposort
-from tgd.compiler.kernel.passes.types import LOWER_TYPES
+from tgd.compiler.kernel.passes.legalize import LOWER_TYPES
 from tgd.compiler.rewrite import graph_rewrite
 from tgd.compiler.simplify import simplify
 

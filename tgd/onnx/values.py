@@ -14,7 +14,7 @@ import onnx
 
 from tgd.client.cluster import Device
 from tgd.client.jit.splitting import is_constant
-from tgd.client.lazy.tracing import RECORDER
+from tgd.client.lazy.tracing import TRACER
 from tgd.client.lazy.values import stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.arguments import Split
@@ -112,7 +112,7 @@ def on_device(value: Value, home: Home) -> Tensor:
 
 def on_client(value: Value) -> Array:
     if isinstance(value, Tensor):
-        if not RECORDER.get():
+        if not TRACER.get():
             return value.numpy()
         if not is_constant(node := value._node):
             raise NotKnown(value)

@@ -66,12 +66,12 @@ def _pointer(position: int, node: UOp, shape: Shape) -> UOp:
 
 def _splits(nodes: tuple[UOp, ...]) -> tuple[Split | None, ...]:
     """As the tensors would come out. One with no value yet follows the first that it has the sizes for."""
-    spreads = distribute(list(toposort(nodes)), nodes)
-    known = [(node, split) for node in nodes if (split := spreads[node].split)]
+    shards = distribute(list(toposort(nodes)), nodes)
+    known = [(node, split) for node in nodes if (split := shards[node].split)]
 
     def split_of(node: UOp) -> Split | None:
-        if spreads[node].split or storage_of(node).op not in (Op.EMPTY, Op.FILL):
-            return spreads[node].split
+        if shards[node].split or storage_of(node).op not in (Op.EMPTY, Op.FILL):
+            return shards[node].split
         return next((s for other, s in known if node.shape[: s.axis + 1] == other.shape[: s.axis + 1]), None)
 
     return tuple(map(split_of, nodes))

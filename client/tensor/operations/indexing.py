@@ -19,7 +19,7 @@ from tgd.client.tensor.base import TensorBase
 from tgd.client.tensor.mixin import Self
 from tgd.client.tensor.promotion import Operand
 from tgd.compiler.ir import derive
-from tgd.compiler.ir.arguments import Lattice, Scatter
+from tgd.compiler.ir.arguments import Scatter, StridedSlice
 from tgd.compiler.ir.ops import INDEX, Op
 from tgd.compiler.ir.uop import Shape, Size, UOp, as_index
 from tgd.compiler.sizes import product, tidy, upper
@@ -37,8 +37,8 @@ class _Selection(Struct):
     is_scattered: bool = False  # whether slices stand between the arrays, whose axes then go first
 
     @property
-    def lattice(self) -> Lattice:
-        return Lattice(*zip(*self.spans)) if self.spans else Lattice((), (), ())
+    def region(self) -> StridedSlice:
+        return StridedSlice(*zip(*self.spans)) if self.spans else StridedSlice((), (), ())
 
 
 class Indexing:
@@ -52,7 +52,7 @@ class Indexing:
 
     def __getitem__(self: Self, key: Any) -> Self:
         selection = self._parse_key(key)
-        x = self._slice(selection.lattice).reshape(selection.shape)
+        x = self._slice(selection.region).reshape(selection.shape)
         if not selection.arrays:
             return x
         axes = list(selection.arrays)
@@ -71,14 +71,14 @@ class Indexing:
             self._assign(mask.where(new.reshape(), old)._node)
             return
         selection = self._parse_key(key)
-        lattice = selection.lattice
-        is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)
+        region = selection.region
+        is_whole = region.sizes == self.shape and all(start == 0 for start in region.starts)
         if not selection.arrays:
-            part = new._broadcast_for(tuple(selection.shape)).reshape(lattice.sizes)
+            part = new._broadcast_for(tuple(selection.shape)).reshape(region.sizes)
             if is_whole:
                 self._assign(part._node)
             else:
-                self._update(old._apply(Op.UPDATE, lattice, part._node)._node)
+                self._update(old._apply(Op.UPDATE, region, part._node)._node)
         elif is_whole and len(selection.arrays) == 1 and tuple(selection.shape) == self.shape:
             [(axis, array)] = selection.arrays.items()
             positions = self._flat_positions([array], [self.shape[axis]])

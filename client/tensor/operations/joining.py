@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tgd.client.lazy.strips import as_strip, note_join
+from tgd.client.lazy.concatenation import joined_by_copies, note_join
 from tgd.client.tensor.arguments import unpack_args
 from tgd.client.tensor.base import Axes, TensorBase
 from tgd.client.tensor.mixin import Self
-from tgd.compiler.ir.arguments import Lattice
+from tgd.compiler.ir.arguments import StridedSlice
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import Size
 from tgd.compiler.sizes import tidy
@@ -48,7 +48,7 @@ class Joining:
     def _pad_constant(self: Self, starts: tuple[Size, ...], sizes: tuple[Size, ...], value: Number) -> Self:
         if sizes == self.shape and all(start == 0 for start in starts):
             return self.clone()
-        padded = self._apply(Op.PAD, Lattice(starts, (1,) * self.ndim, sizes))
+        padded = self._apply(Op.PAD, StridedSlice(starts, (1,) * self.ndim, sizes))
         if value == 0:
             return padded
         return padded.masked_fill(~self.ones_like(dtype=bool)._pad_constant(starts, sizes, 0), value)
@@ -84,8 +84,8 @@ class Joining:
         if len(parts) == 1:
             return parts[0].clone()
         nodes, whole = [part._node for part in parts], first._range_along(axis, 0, total).sizes
-        if (strip := as_strip(nodes, axis, whole)) is not None:
-            result = first._wrap(strip)
+        if (joined := joined_by_copies(nodes, axis, whole)) is not None:
+            result = first._wrap(joined)
         else:
             places = [part._range_along(axis, start, part.shape[axis]) for part, start in zip(parts, starts)]
             result, *rest = (part._pad_constant(place.starts, whole, 0) for part, place in zip(parts, places))

@@ -14,7 +14,7 @@ from tgd.client.lazy.values import OVERWRITTEN, DifferentiableForm, is_computed,
 from tgd.client.tensor.arguments import unpack_args
 from tgd.client.tensor.base import Axes
 from tgd.client.tensor.mixin import Self
-from tgd.compiler.ir.arguments import Lattice, Windows
+from tgd.compiler.ir.arguments import StridedSlice, Windows
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import Shape, Size, UOp
 from tgd.compiler.sizes import exact_quotient, product, tidy
@@ -119,18 +119,18 @@ class Movement:
 
         return wrap(mark(self._node, DifferentiableForm(twin, self._node.lineage)))
 
-    def _slice(self: Self, lattice: Lattice) -> Self:
-        is_whole = lattice.sizes == self.shape and all(start == 0 for start in lattice.starts)
-        return self.clone() if is_whole else self._apply(Op.SLICE, lattice)
+    def _slice(self: Self, region: StridedSlice) -> Self:
+        is_whole = region.sizes == self.shape and all(start == 0 for start in region.starts)
+        return self.clone() if is_whole else self._apply(Op.SLICE, region)
 
-    def _range_along(self: Self, axis: int, start: Size, size: Size, step: int = 1) -> Lattice:
+    def _range_along(self: Self, axis: int, start: Size, size: Size, step: int = 1) -> StridedSlice:
         """All of the other axes, and this much of one."""
 
         def placed(value: Any, others: tuple[Any, ...]) -> tuple[Any, ...]:
             return (*others[:axis], value, *others[axis + 1 :])
 
         rank = self.ndim
-        return Lattice(placed(tidy(start), (0,) * rank), placed(step, (1,) * rank), placed(tidy(size), self.shape))
+        return StridedSlice(placed(tidy(start), (0,) * rank), placed(step, (1,) * rank), placed(tidy(size), self.shape))
 
     def narrow(self: Self, dim: int, start: Size, length: Size) -> Self:
         """The `length` elements from `start` along the axis `dim`."""
@@ -230,7 +230,7 @@ class Movement:
         if self.ndim != 1:
             raise ValueError(f"diag needs a vector, not shape {self.shape}")
         size = self._static_size(0, "diag")
-        return self._apply(Op.PAD, Lattice((0,), (size + 1,), (size * size,))).reshape(size, size)
+        return self._apply(Op.PAD, StridedSlice((0,), (size + 1,), (size * size,))).reshape(size, size)
 
     def meshgrid(self: Self, *others: Self, indexing: str = "ij") -> tuple[Self, ...]:
         """A grid for each of the vectors, which holds its value at each combination of their positions.

@@ -9,7 +9,7 @@ import numpy as np
 
 from tgd.client.tensor.arguments import as_shape
 from tgd.client.tensor.mixin import Self
-from tgd.compiler.algebra import identity
+from tgd.compiler.constant_folding import identity
 from tgd.compiler.ir import derive
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp

@@ -7,7 +7,7 @@ import operator
 from typing import Any, Unpack
 
 from tgd.client.lazy.seeds import random_state, set_seed
-from tgd.client.lazy.tracing import RECORDER, forbid_in_capture
+from tgd.client.lazy.tracing import TRACER, forbid_in_capture
 from tgd.client.tensor.arguments import Options, as_shape, read_options
 from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir.arguments import Place
@@ -31,8 +31,8 @@ class Random:
 
     @classmethod
     def _random_bits(cls: type[Self], shape: Shape, device: Home) -> Self:
-        recorder = RECORDER.get()
-        key = recorder.random_key() if recorder else UOp(Op.SCALAR, dtypes.uint64, (), random_state().next_key())
+        tracer = TRACER.get()
+        key = tracer.random_key() if tracer else UOp(Op.SCALAR, dtypes.uint64, (), random_state().next_key())
         counter = UOp(Op.IOTA, dtypes.uint64, (), Place((product(shape),), device))
         return cls._wrap(UOp(Op.THREEFRY, dtypes.uint64, (key, counter))).reshape(shape)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from tgd.client.tensor.arguments import Sizes, per_axis
 from tgd.client.tensor.mixin import Self
-from tgd.compiler.ir.arguments import Lattice
+from tgd.compiler.ir.arguments import StridedSlice
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import Shape
 from tgd.compiler.sizes import product
@@ -81,7 +81,7 @@ class Spatial:
             reach = d * (weight._static_size(axis, "conv") - 1)
             starts.append(reach - before)
             sizes.append((self._static_size(axis, "conv") - 1) * s + 1 + 2 * reach - before - after + extra)
-        spread = self._apply(Op.PAD, Lattice((0, 0, *starts), (1, 1, *strides), (*self.shape[:2], *sizes)))
+        spread = self._apply(Op.PAD, StridedSlice((0, 0, *starts), (1, 1, *strides), (*self.shape[:2], *sizes)))
         filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
         return spread.conv2d(filters, bias, groups, dilation=dilation)
 

@@ -10,13 +10,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
+from tgd.compiler.affine import stride
 from tgd.compiler.ir.ops import ARITHMETIC, INDEX, AxisType, Op, Scratch
 from tgd.compiler.ir.uop import UOp, substitute, toposort
 from tgd.compiler.kernel.analysis import SIDE_BY_SIDE, KernelAnalysis, extent, pointer, static_extent
 from tgd.compiler.kernel.groups import position, share_out, turns, work_items
-from tgd.compiler.kernel.passes.squares import fill_by_squares
+from tgd.compiler.kernel.passes.register_transposes import fill_by_squares
 from tgd.compiler.kernel.ranges import rebuild
-from tgd.compiler.linear import stride
 from tgd.compiler.simplify import simplify
 from tgd.runtime.devices import NATIVE_C, Target
 from tgd.runtime.errors import KernelOptError

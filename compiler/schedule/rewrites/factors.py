@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from tgd.compiler.affine import stride
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import Shape, UOp, as_index
-from tgd.compiler.linear import stride
 from tgd.compiler.schedule.indexing import Index, broadcast_index, offset, source_index
 from tgd.compiler.shard.pieces import cut, reshape
 from tgd.compiler.simplify import simplify

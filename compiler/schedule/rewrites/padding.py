@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tgd.compiler.heuristics.draft import is_native
+from tgd.compiler.heuristics.builder import is_native
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.shard.pieces import home

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from tgd.compiler.heuristics.draft import is_narrow, is_native
+from tgd.compiler.heuristics.builder import is_narrow, is_native
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.rewrites.factors import VIEWS, copied, ranges_over, view_of

@@ -45,7 +45,7 @@ C = Dialect(
     lanes="{vector}.s{digits}",
     bitcast="AS({type}, {value})",
     convert="CONVERT({type}, {value})",
-    spread="({type})({value})",
+    splat="({type})({value})",
     select="{mask} ? {then} : {otherwise}",
     load="*({type} *)({address})",
     store="*({type} *)({address}) = {value};",

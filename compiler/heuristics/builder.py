@@ -18,7 +18,7 @@ from tgd.runtime.devices import NATIVE_C, DeviceInfo
 from tgd.runtime.errors import KernelOptError
 
 
-class Draft:
+class OptsBuilder:
     def __init__(self, ast: UOp, info: DeviceInfo) -> None:
         self.info = info
         self.analysis = KernelAnalysis(ast)

@@ -15,7 +15,7 @@ _PART = 1 << 9
 _MAX_PARTIALS = 1 << 22
 
 
-def in_stages(node: UOp, longest: int = _LONG) -> UOp:
+def split_reduction(node: UOp, longest: int = _LONG) -> UOp:
     if node.op is not Op.FOLD:
         return node
     (op, axes, _), source_shape = node.arg, node.src[0].shape
@@ -29,4 +29,4 @@ def in_stages(node: UOp, longest: int = _LONG) -> UOp:
     first = next(at for at in range(len(axes)) if math.prod(sizes[at + 1 :]) <= part)
     block = part // math.prod(sizes[first + 1 :])
     partial = UOp(Op.FOLD, node.dtype, node.src, Fold(op, axes[first:], block))
-    return in_stages(UOp(Op.FOLD, node.dtype, (partial,), Fold(op, axes[: first + 1])), _PART)
+    return split_reduction(UOp(Op.FOLD, node.dtype, (partial,), Fold(op, axes[: first + 1])), _PART)

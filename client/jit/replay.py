@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tgd.client.cluster.host_graph import UnchangingBindings
 from tgd.client.jit.precomputed import Precomputed, bring_up_to_date
-from tgd.client.jit.recorder import Argument, Draw, GradientOf, Route, kind_of
-from tgd.client.jit.snapshot import Snapshot
-from tgd.client.jit.trees import Leaf, rebuild
+from tgd.client.jit.pytrees import Leaf, rebuild
+from tgd.client.jit.static_inputs import StaticInputs
+from tgd.client.jit.tracer import Argument, Draw, GradientOf, Route, kind_of
 from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import Plan, bound_to, value_of
 from tgd.client.lazy.seeds import random_state
@@ -28,14 +28,14 @@ from tgd.runtime.dtypes import DType, Number
 from tgd.runtime.expr import Expr, evaluate
 
 _MAX_PREFETCHED = 16
-_ACROSS = Detached(Lineage.CAPTURED)
+_CROSSES_CAPTURE = Detached(Lineage.CAPTURED)
 
 
 Tensors: TypeAlias = dict[int, Tensor]  # a call's, by the numbers of their Refs
 
 
 class _Found(Tensors):
-    """A steady input is looked up only if it is needed."""
+    """A static input is looked up only if it is needed."""
 
     def __init__(self, references: dict[int, Any]) -> None:
         self._references = references
@@ -82,7 +82,7 @@ class Effect(NamedTuple):
 
 
 @dataclass
-class Captured:
+class CapturedGraph:
     plan: Plan | None  # None if the call computes no tensors
     inputs: list[Input]
     constants: dict[Slot, UOp]
@@ -98,27 +98,27 @@ class Captured:
 
     def __post_init__(self) -> None:
         outputs = {effect.value.slot for effect in self.effects if effect.value}
-        # An input is steady if it is only closed over, and the call leaves its node as it is.
-        is_steady = [
+        # An input is static if it is only closed over, and the call leaves its node as it is.
+        is_static_input = [
             len(routes) == 1 and isinstance(routes[0], weakref.ref) and not had_no_grad and slot not in outputs
             for routes, _, had_no_grad, slot, _ in self.inputs
         ]
-        self._steady = list(compress(enumerate(self.inputs), is_steady))
-        self._others = [(at, source) for at, source in enumerate(self.inputs) if not is_steady[at]]
-        self._references: dict[int, Any] = {at: source.routes[0] for at, source in self._steady}
+        self._static = list(compress(enumerate(self.inputs), is_static_input))
+        self._others = [(at, source) for at, source in enumerate(self.inputs) if not is_static_input[at]]
+        self._references: dict[int, Any] = {at: source.routes[0] for at, source in self._static}
         self._overwritten = [at for at, source in enumerate(self.inputs) if source.is_overwritten]
-        self._snapshot: Snapshot | None = None
+        self._static_inputs: StaticInputs | None = None
 
     def find(self, leaves: Sequence[Leaf]) -> Tensors | None:
         """The call's input tensors, or None if the graph was captured under conditions that no longer hold."""
-        snapshot, tensors = self._snapshot, _Found(self._references)
-        known = snapshot.ids if snapshot and snapshot.unchanging else None
-        doubtful = self._steady + self._others if known is None else self._others
-        for at, source in doubtful:
+        cached, tensors = self._static_inputs, _Found(self._references)
+        known = cached.ids if cached and cached.unchanging else None
+        to_check = self._static + self._others if known is None else self._others
+        for at, source in to_check:
             if (tensor := _follow(source.routes[0], leaves, tensors)) is None or id(tensor) in (known or ()):
                 return None
             tensors[at] = tensor
-        for at, (routes, kind, had_no_grad, _, _) in doubtful:
+        for at, (routes, kind, had_no_grad, _, _) in to_check:
             tensor = tensors[at]
             if (had_no_grad and tensor._grad is not None) or (kind is not None and kind_of(tensor) != kind):
                 return None
@@ -126,8 +126,8 @@ class Captured:
                 return None
         return tensors if len(set(map(id, tensors.values()))) == len(tensors) else None
 
-    def replay(self, tensors: Tensors, bound: dict[UOp, UOp], survivors: dict[int, Tensor] | None = None) -> Any:
-        """`bound` maps the stand-ins of variables to the call's own. `survivors` serve as tensors that it makes."""
+    def replay(self, tensors: Tensors, bound: dict[UOp, UOp], escaped: dict[int, Tensor] | None = None) -> Any:
+        """`bound` maps the stand-ins of variables to the call's own. `escaped` serve as tensors that it makes."""
         given = {stand_in.arg.name: value_of(variable) for stand_in, variable in bound.items()}
         for size, complaint, error in self.guards:
             if evaluate(size, given) < 0:
@@ -138,27 +138,29 @@ class Captured:
             for name, node in self.arguments.items()
         }
         if self.plan is None:
-            return self._finish(tensors, {}, {}, bound, survivors or {})
+            return self._finish(tensors, {}, {}, bound, escaped or {})
 
         def run(plan: Plan = self.plan) -> Any:
-            unchanging = self._stand(tensors)
+            unchanging = self._prepare_inputs(tensors)
             bindings, nodes = self._bind(tensors)
             prefetch = [bindings.get(slot) or unchanging.buffers[slot] for slot in self.prefetched[:_MAX_PREFETCHED]]
             plan.replay(bindings, values, prefetch, unchanging if unchanging.buffers else None)
-            return self._finish(tensors, bindings, nodes, bound, survivors or {})
+            return self._finish(tensors, bindings, nodes, bound, escaped or {})
 
         return self.plan.planner.lock.run(run)  # so a call has all of its effects, or none
 
-    def _stand(self, tensors: Tensors) -> UnchangingBindings:
-        """Makes all inputs ready, and returns the buffers of the steady ones."""
-        doubtful = self._others if self._snapshot and self._snapshot.unchanging else self._others + self._steady
-        if lazy := [tensors[at] for at, source in doubtful if source.slot and not is_computed(tensors[at]._own_node)]:
+    def _prepare_inputs(self, tensors: Tensors) -> UnchangingBindings:
+        """Makes all inputs ready, and returns the buffers of the static ones."""
+        to_check = (
+            self._others if self._static_inputs and self._static_inputs.unchanging else self._others + self._static
+        )
+        if lazy := [tensors[at] for at, source in to_check if source.slot and not is_computed(tensors[at]._own_node)]:
             Tensor.realize(*lazy)
         for at in self._overwritten:
             tensors[at]._make_private()
-        while not (unchanging := self._snapshot and self._snapshot.unchanging):
-            steady = [tensors[at] for at, _ in self._steady]
-            self._snapshot = Snapshot(steady, _bindings(_nodes(self._steady, tensors)))
+        while not (unchanging := self._static_inputs and self._static_inputs.unchanging):
+            static = [tensors[at] for at, _ in self._static]
+            self._static_inputs = StaticInputs(static, _bindings(_nodes(self._static, tensors)))
         return unchanging
 
     def _bind(self, tensors: Tensors) -> tuple[dict[Buffer, Buffer], dict[Slot, UOp]]:
@@ -176,7 +178,7 @@ class Captured:
         bindings: dict[Buffer, Buffer],
         nodes: dict[Slot, UOp],
         bound: dict[UOp, UOp],
-        survivors: dict[int, Tensor],
+        escaped: dict[int, Tensor],
     ) -> Any:
         def sized(size: UOp) -> Any:
             return tidy(substitute(size, bound))
@@ -194,16 +196,16 @@ class Captured:
                     is_result=True,
                 )
             node = reshaped(nodes[slot], shape)
-            return mark(node, _ACROSS) if value.had_gradient else node
+            return mark(node, _CROSSES_CAPTURE) if value.had_gradient else node
 
         known = len(self.inputs)
         for number in range(known, known + self.made):
-            tensors[number] = survivors.get(number, object.__new__(Tensor))
+            tensors[number] = escaped.get(number, object.__new__(Tensor))
         for number, value, requires_grad, sets_grad, grad in self.effects:
             tensor = tensors[number]
             if number >= known:
                 assert value
-                if number in survivors:
+                if number in escaped:
                     tensor._own_node.release(tensor)
                 tensor._start(as_lazy(node_for(value)))
                 tensor._requires_grad = requires_grad

@@ -37,17 +37,17 @@ class Sealed:
     __slots__ = ()
 
 
-_INERT = (Tensor, Sealed, logging.Logger, Executor, type(threading.Lock()), type(threading.RLock()))
+_IDENTITY_ONLY = (Tensor, Sealed, logging.Logger, Executor, type(threading.Lock()), type(threading.RLock()))
 
 
-def is_inert(value: object) -> bool:
+def is_identity_only(value: object) -> bool:
     """Whether a graph can depend only on which object it is. A tensor's value is bound at each replay."""
     kind = value if isinstance(value, type) else type(value)
     is_fixed_class = kind is value and bool(kind.__flags__ & _IS_IMMUTABLE)
-    return is_fixed_class or issubclass(kind, _INERT) or str(kind.__module__).startswith(_OURS)
+    return is_fixed_class or issubclass(kind, _IDENTITY_ONLY) or str(kind.__module__).startswith(_OURS)
 
 
-def is_plain(value: object) -> bool:
+def is_pure_python(value: object) -> bool:
     """Whether its classes are written in Python, so that all of its state is in attributes."""
     return type(value) is not object and not any(
         kind.__flags__ & _IS_IMMUTABLE or isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
@@ -64,7 +64,7 @@ def own_attributes(value: object) -> dict[str, Any]:
 
 
 def reader_of(value: Any) -> Reader | None:
-    """For an object that is not plain. None if there is no way to tell whether it has changed."""
+    """For an object that is not pure Python. None if there is no way to tell whether it has changed."""
     if isinstance(value, type | ModuleType):
         return attrgetter("__class__", "__name__", *_member_names(value))
     for kinds, reader in _READERS:
@@ -123,7 +123,7 @@ def _nothing(value: object) -> Sequence[Any]:
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
-        return id(value) if isinstance(value, type | FunctionType) or is_inert(value) else None
+        return id(value) if isinstance(value, type | FunctionType) or is_identity_only(value) else None
 
 
 def _pickled(value: object) -> Sequence[Any]:

@@ -23,10 +23,13 @@ _PARTIAL = (Op.UPDATE, Op.SCATTER, Op.CUSTOM)
 _MAX_MESH = 8  # hosts. More hear only from those that they exchange data with
 
 
-def guard(
+def make_updates_atomic(
     schedule: Schedule, flat: FlatGraph, updates: Mapping[UOp, UOp], outputs: Iterable[UOp]
 ) -> tuple[Schedule, frozenset[Buffer]]:
-    """And the buffers to guard. `updates` has the old and new node of each tensor that is changed, among `outputs`."""
+    """Also gives the guarded buffers.
+
+    `updates` has the old and new node of each tensor that is changed, among `outputs`.
+    """
     at, stay = flat.positions, set(map(storage_of, outputs))
     news = {old: storage_of(new) for old, new in updates.items() if old in at}
     news = {old: new for old, new in news.items() if at[new] in schedule.results}
@@ -39,7 +42,7 @@ def guard(
     state = frozenset(old for before, after in slots for old, new in zip(before.buffers, after.buffers) if old is new)
     if is_step:
         order = _with_updates_last(schedule.items, state)
-        calls = _roll_call([schedule.items[position] for position in order], state)
+        calls = _liveness_checks([schedule.items[position] for position in order], state)
         schedule = replace(
             schedule,
             items=[*calls, *(schedule.items[position] for position in order)],
@@ -98,7 +101,7 @@ def _dependencies(items: Sequence[ExecItem]) -> list[set[int]]:
     return found
 
 
-def _roll_call(items: Sequence[ExecItem], state: frozenset[Buffer]) -> list[ExecItem]:
+def _liveness_checks(items: Sequence[ExecItem], state: frozenset[Buffer]) -> list[ExecItem]:
     """Empty transfers to each host with state, from those that it would not hear from before it overwrites any."""
     hosts = _hosts_of(items)
     routes = [(item.reads[0].device.host, item.writes[0].device.host) for item in items if item.kind == "transfer"]

@@ -1,6 +1,6 @@
 """Most tensors that a graph closes over are as they were at its last replay, and need not be looked at one by one.
 
-After a model's kernels have run, no tensor is in a cache of the CPU. So each tells its snapshots when it changes.
+After a model's kernels have run, no tensor is in a cache of the CPU. So each tells its graphs when it changes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from tgd.compiler.ir.ops import Lineage
 from tgd.runtime.buffer import Buffer
 
 
-class Snapshot:
+class StaticInputs:
     """Computed tensors as they are now, and their buffers. It keeps no memory from being freed, or overwritten."""
 
     def __init__(self, tensors: Sequence[Tensor], bindings: dict[Buffer, Buffer]) -> None:

@@ -86,18 +86,18 @@ class CallTracer:
         self.stand_ins: list[Tensor] = []
         self.guards: dict[UOp, tuple[str, type[Exception]]] = {}
         self.draws = 0
-        self.born: list[weakref.ref[Tensor]] = []
+        self.created: list[weakref.ref[Tensor]] = []
         self._sizes = sizes
         self._numbers: dict[int, int] = {}  # by the id of each original, and of each stand-in
         self._closed_over: set[int] = set()
         self._lock = threading.RLock()  # a thread that is given the function's context takes part in the capture
         self.is_over = False
-        self.outsider: CaptureError | None = None  # raised on another thread, where it may go unnoticed
+        self.thread_error: CaptureError | None = None  # raised on another thread, where it may go unnoticed
 
     def adopt(self, tensor: Any) -> None:
         if self.is_over:
             raise CaptureError(f"a thread or a task that {self.name} started uses tensors after its end: wait for it")
-        self.born.append(weakref.ref(tensor))
+        self.created.append(weakref.ref(tensor))
 
     def stand_in(self, tensor: Any) -> Any:
         with self._lock:
@@ -150,15 +150,15 @@ class CallTracer:
         if self.is_over:
             raise CaptureError(f"this tensor was left over from a capture of {self.name} that failed, and has no value")
         if node in self._without_value([node]):
-            self.outsider = CaptureError(
+            self.thread_error = CaptureError(
                 f"{self.name} hands a tensor to another thread ({_users_line()}), whose work the capture cannot see: "
                 "have that thread run it through contextvars.copy_context().run"
             )
-            raise self.outsider
+            raise self.thread_error
 
     def abandon(self) -> None:
         """Tensors that the function made and kept stay usable, unless they depend on what only a replay has."""
-        tensors = [tensor for ref in self.born if (tensor := ref()) is not None]
+        tensors = [tensor for ref in self.created if (tensor := ref()) is not None]
         unknown = self._without_value([tensor._own_node for tensor in tensors])
         for tensor in tensors:
             if tensor._own_node not in unknown:

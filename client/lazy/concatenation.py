@@ -1,6 +1,6 @@
 """Tensors that are joined by copying each into its place, and how those grow in a loop such as `x = x.cat(row)`.
 
-Joins within joins would each have a shape, and so a kernel, of their own. So a strip that is yet to be computed takes
+Joins within joins would each have a shape, and so a kernel, of their own. So a join that is yet to be computed takes
 more parts. A long one is a slice of a larger tensor, whose margins save laying it out anew for each.
 """
 
@@ -10,9 +10,9 @@ import itertools
 from collections.abc import Sequence
 
 from tgd.client.lazy.nodes import LazyNode, as_lazy
-from tgd.client.lazy.tracing import RECORDER
+from tgd.client.lazy.tracing import TRACER
 from tgd.client.lazy.values import is_computed
-from tgd.compiler.ir.arguments import Lattice, Place
+from tgd.compiler.ir.arguments import Place, StridedSlice
 from tgd.compiler.ir.ops import Home, Lineage, Op
 from tgd.compiler.ir.uop import Shape, Size, UOp
 from tgd.compiler.schedule.structure import storage_of
@@ -26,18 +26,18 @@ def note_join(result: LazyNode, parts: Sequence[UOp], axis: int) -> None:
     result.joined = axis, sum(_count(part, axis) for part in parts)
 
 
-def as_strip(parts: Sequence[UOp], axis: int, shape: Shape) -> UOp | None:
+def joined_by_copies(parts: Sequence[UOp], axis: int, shape: Shape) -> UOp | None:
     """The parts side by side, or None if they are better fused into what uses them."""
     home = parts[0].device
     assert home
     *starts, _ = map(tidy, itertools.accumulate((part.shape[axis] for part in parts), initial=0))
     placed, counts = list(zip(parts, starts)), [_count(part, axis) for part in parts]
-    # A strip on several devices is replicated, and margins need fixed sizes.
+    # A join on several devices is replicated, and margins need fixed sizes.
     is_plain = not isinstance(home, tuple) and all(part.device is home and is_static(part.shape) for part in parts)
     longest = counts.index(max(counts))
     if is_plain and counts[longest] > 1 and parts[longest].op is not Op.WHERE:
-        strip, start = placed.pop(longest)
-        return _extended(strip, int(start), placed, axis, shape, sum(counts) > _LONG)
+        joined, start = placed.pop(longest)
+        return _extended(joined, int(start), placed, axis, shape, sum(counts) > _LONG)
     if is_plain and _is_appended_to_result(parts, axis, shape):
         placed = [(p if is_computed(p) else LazyNode(Op.CONTIGUOUS, p.dtype, (p,)), start) for p, start in placed]
     elif (sum(counts) if is_plain else len(parts)) <= _FUSED_PARTS:
@@ -53,23 +53,23 @@ def _count(node: UOp, axis: int) -> int:
 
 def _is_appended_to_result(parts: Sequence[UOp], axis: int, shape: Shape) -> bool:
     """As in a loop that reads at each turn. Along the outermost axis, copies do that with no kernel."""
-    if RECORDER.get() or any(size != 1 for size in shape[:axis]) or any(p.lineage is Lineage.LIVE for p in parts):
+    if TRACER.get() or any(size != 1 for size in shape[:axis]) or any(p.lineage is Lineage.LIVE for p in parts):
         return False
     return any(is_computed(p) and storage_of(p).arg.computed_at and 2 * p.shape[axis] > shape[axis] for p in parts)
 
 
-def _extended(strip: UOp, start: int, others: list[tuple[UOp, Size]], axis: int, shape: Shape, is_long: bool) -> UOp:
-    """`start` is where the strip goes in the result."""
-    assert strip.device
-    whole, margin = (strip.src[0], strip.arg.starts[axis]) if strip.op is Op.SLICE else (strip, 0)
+def _extended(joined: UOp, start: int, others: list[tuple[UOp, Size]], axis: int, shape: Shape, is_long: bool) -> UOp:
+    """`start` is where the earlier join goes in the result."""
+    assert joined.device
+    whole, margin = (joined.src[0], joined.arg.starts[axis]) if joined.op is Op.SLICE else (joined, 0)
     size, shift = int(shape[axis]), margin - start
     if shift < 0 or shift + size > int(whole.shape[axis]):
         inner = _contents(whole, axis)
-        others = ([(strip, start)] if inner is None else [(part, at - shift) for part, at in inner]) + others
+        others = ([(joined, start)] if inner is None else [(part, at - shift) for part, at in inner]) + others
         shift = size // 4 if is_long else 0
-        whole = _empty(strip, _with(shape, axis, size + 2 * shift), strip.device)
+        whole = _empty(joined, _with(shape, axis, size + 2 * shift), joined.device)
     whole = _filled(whole, [(part, at + shift) for part, at in others], axis)
-    return whole if whole.shape == shape else LazyNode(Op.SLICE, whole.dtype, (whole,), _lattice(shape, axis, shift))
+    return whole if whole.shape == shape else LazyNode(Op.SLICE, whole.dtype, (whole,), _region(shape, axis, shift))
 
 
 def _contents(whole: UOp, axis: int) -> list[tuple[UOp, Size]] | None:
@@ -87,12 +87,12 @@ def _empty(part: UOp, shape: Shape, home: Home) -> UOp:
 
 def _filled(whole: UOp, placed: Sequence[tuple[UOp, Size]], axis: int) -> UOp:
     for part, start in placed:
-        whole = LazyNode(Op.UPDATE, whole.dtype, (whole, part), _lattice(part.shape, axis, start))
+        whole = LazyNode(Op.UPDATE, whole.dtype, (whole, part), _region(part.shape, axis, start))
     return whole
 
 
-def _lattice(shape: Shape, axis: int, start: Size) -> Lattice:
-    return Lattice(_with((0,) * len(shape), axis, start), (1,) * len(shape), shape)
+def _region(shape: Shape, axis: int, start: Size) -> StridedSlice:
+    return StridedSlice(_with((0,) * len(shape), axis, start), (1,) * len(shape), shape)
 
 
 def _with(shape: Shape, axis: int, size: Size) -> Shape:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tgd.compiler.ir.arguments import Fold, Lattice
+from tgd.compiler.ir.arguments import Fold, StridedSlice
 from tgd.compiler.ir.ops import ARITHMETIC, Op
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.sizes import lower, product
@@ -12,7 +12,7 @@ _AXIS_BY_AXIS = ARITHMETIC | {Op.EXPAND, Op.MARK, Op.FILL, Op.SLICE}
 _SEEN_THROUGH = _AXIS_BY_AXIS | {Op.PERMUTE, Op.RESHAPE, Op.WINDOW}
 
 
-class Repeats:
+class BroadcastReductions:
     def __init__(self) -> None:
         self._varying: dict[UOp, frozenset[int]] = {}  # the axes along which a node may change, counted from the end
 
@@ -27,7 +27,7 @@ class Repeats:
         if not same:
             return node
         sizes = tuple(1 if at in same else size for at, size in enumerate(shape))
-        result = UOp(Op.SLICE, node.dtype, (source,), Lattice((0,) * len(shape), (1,) * len(shape), sizes))
+        result = UOp(Op.SLICE, node.dtype, (source,), StridedSlice((0,) * len(shape), (1,) * len(shape), sizes))
         if others := tuple(at for at in node.arg.axes if at not in same):
             result = UOp(Op.FOLD, node.dtype, (result,), Fold(node.arg.op, others))
         if node.arg.op is not Op.ADD or node.dtype is dtypes.bool:
