@@ -191,12 +191,17 @@ class _CreditLock:
     def __enter__(self) -> None:
         pool = self._pool
         while True:
-            with pool.lock:
+            pool.lock.__enter__()
+            try:
                 for connection in self._connections:
                     pool.check(connection)
                     connection.flush_if_crowded()
                 if not (short := [connection for connection in self._connections if not connection.has_credit()]):
-                    return pool.lock.__enter__()
+                    return
+            except BaseException:
+                pool.lock.__exit__()
+                raise
+            pool.lock.__exit__()
             unlocked(partial(pool.wait, short[0], short[0].has_credit))
 
     def __exit__(self, *exception: object) -> None:
