@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from tgd.client.lazy.dlpack import HOST, to_dlpack
-from tgd.client.tensor.base import split_of_value
+from tgd.client.tensor.base import TensorBase, split_of_value
 from tgd.client.tensor.mixin import Self
 from tgd.runtime.errors import FormatError
 
@@ -88,7 +88,7 @@ class Exchange:
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = self.detach()
         twin.requires_grad, twin.grad = self._own()._requires_grad, deepcopy(self.grad, memo)
-        for name, value in getattr(self, "__dict__", {}).items():  # of a subclass
+        for name, value in _attributes(self).items():
             setattr(twin, name, deepcopy(value, memo))
         return twin
 
@@ -101,7 +101,7 @@ class Exchange:
             "split": split and tuple(split),
             "requires_grad": self._requires_grad,
             "grad": self.grad,
-            "attributes": getattr(self, "__dict__", {}),
+            "attributes": _attributes(self),
         }
 
     def __setstate__(self: Self, state: dict[str, Any]) -> None:
@@ -117,6 +117,12 @@ class Exchange:
         self.requires_grad, self._grad = state["requires_grad"], state["grad"]
         for name, value in state["attributes"].items():
             setattr(self, name, value)
+
+
+def _attributes(tensor: TensorBase) -> dict[str, Any]:
+    """Those that a subclass has added, in its `__dict__` or in slots."""
+    added, slots = cast(Any, object.__getstate__(tensor))
+    return {name: value for name, value in slots.items() if name not in TensorBase.__slots__} | (added or {})
 
 
 def _read(value: Any) -> Any:

@@ -36,7 +36,7 @@ def check_fits(value: object, dtype: DType) -> None:
     """Arithmetic wraps, but a number that is only stored has to fit. As in PyTorch, -1 may stand for all bits set."""
     if dtype.is_integer and isinstance(value, int | float | np.number):
         number = value.item() if isinstance(value, np.number) else value
-        if not (dtype.min or -dtype.max) <= number <= dtype.max:
+        if not (dtype.min or -dtype.max) - 1 < number < dtype.max + 1:  # a fraction is cut off
             raise ValueError(f"{number} does not fit {dtype}")
 
 

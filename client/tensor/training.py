@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _in_block: ContextVar[bool | None] = ContextVar("training", default=None)
-_elsewhere = False
 
 
 def is_training() -> bool:
-    return _elsewhere if (mode := _in_block.get()) is None else mode
+    return WithTraining.outside_blocks if (mode := _in_block.get()) is None else mode
 
 
 @contextmanager
@@ -30,6 +29,7 @@ class WithTraining(ABCMeta):
     """Makes `Tensor.training` a property of the class. A subclass of Tensor may be an abstract class too."""
 
     __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__  # ABCMeta's are slow
+    outside_blocks = False  # what `Tensor.training` was last set to, outside any `train` block
 
     @property
     def training(cls) -> bool:
@@ -37,9 +37,8 @@ class WithTraining(ABCMeta):
 
     @training.setter
     def training(cls, mode: bool) -> None:
-        global _elsewhere
         if _in_block.get() is None:
-            _elsewhere = mode
+            WithTraining.outside_blocks = mode
         else:
             _in_block.set(bool(mode))
 

@@ -44,6 +44,18 @@ def test_a_tensor_keeps_its_value_type_place_and_gradient(hosts, twin_of):
     assert_same(twin.grad, M * 2)
 
 
+class Tagged(Tensor):
+    __slots__ = ("__dict__", "tag")
+
+
+@both_ways
+def test_a_subclass_keeps_its_attributes(cluster, twin_of):
+    tensor = Tagged([1.0])
+    tensor.tag, tensor.notes = "in a slot", ["in its dict"]
+    twin = twin_of(tensor)
+    assert (type(twin), twin.tag, twin.notes, twin.tolist()) == (Tagged, "in a slot", ["in its dict"], [1])
+
+
 @both_ways
 def test_a_trainer_goes_on_by_itself(hosts, twin_of):
     trainer = Trainer(hosts[1])

@@ -172,3 +172,9 @@ def test_a_parameter_counts_only_the_steps_at_which_it_has_a_gradient(wrap):
     expected = trained(theirs, torch.optim.Adam(theirs, 0.1), lambda step: step)
     for mine, correct in zip(trained(ours, nn.optim.Adam(ours, 0.1), wrap), expected):
         assert_same(mine, correct)
+
+
+def test_clipping_keeps_a_float16_gradient_whose_scale_that_type_cannot_hold():
+    w = Tensor([1.0], dtype="float16", requires_grad=True)
+    w.grad = Tensor([2.0**15], dtype="float16")
+    assert nn.clip_grad_norm_(w, 2.0**-12).item() == 2**15 and w.grad.tolist() == [2**-12]

@@ -219,7 +219,7 @@ def clip_grad_norm_(params: Iterable[Tensor] | Tensor, max_norm: float, norm_typ
     total = Tensor.stack(*(grad.cast(_state_type(grad)).norm(norm_type).to(home) for _, grad in graded)).norm(norm_type)
     scale = (max_norm / (total + 1e-6)).minimum(1)
     for tensor, grad in graded:
-        tensor.grad = (grad * scale.to(grad.device)).cast(grad.dtype)
+        tensor.grad = (grad.cast(_state_type(grad)) * scale.to(grad.device)).cast(grad.dtype)
     return total
 
 

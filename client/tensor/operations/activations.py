@@ -24,6 +24,8 @@ class Activations:
 
     def hardtanh(self: Self, min_val: float = -1, max_val: float = 1) -> Self:
         """Each element, limited to the range from `min_val` to `max_val`."""
+        if self.dtype.is_integer:  # a bound need not fit the type, and there is no gradient at it to choose
+            return self.clamp(min_val, max_val)
         return (self <= min_val).where(min_val, (self >= max_val).where(max_val, self))
 
     def hardsigmoid(self: Self, alpha: float = 1 / 6, beta: float = 0.5) -> Self:

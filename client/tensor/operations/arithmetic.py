@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import numpy as np
 
 from tgd.client.tensor.base import TensorBase
@@ -40,6 +42,10 @@ class Arithmetic:
         """An operand as a tensor of that type."""
         node = as_node(self._operand(value, dtype), dtype)
         return self._wrap(node if node.device else UOp(Op.FILL, dtype, (node,), Place((), self.device)))
+
+    def _ensure_tensor(self: Self, value: Any) -> Self:
+        """A tensor as it is, or an array or a list as one of its own type, on this tensor's device."""
+        return cast(Self, value) if isinstance(value, TensorBase) else self._from_data(value, self.device)
 
     def _as_stored(self: Self, value: Operand) -> Self:
         """A value that is to be stored in this tensor's elements."""

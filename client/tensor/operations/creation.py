@@ -17,13 +17,6 @@ from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, Number
 
 
-def _numeric_options(options: Options, default: DType, operation: str) -> tuple[DType, Home]:
-    dtype, device = read_options(options, default)
-    if dtype is dtypes.bool:
-        raise TypeError(f"{operation} makes numbers, not bools")
-    return dtype, device
-
-
 class Creation:
     __slots__ = ()
 
@@ -105,7 +98,7 @@ class Creation:
         if isinstance(start, UOp) or isinstance(stop, UOp):
             if step != 1:
                 raise ValueError("arange between Variables needs a step of 1")
-            dtype, device = _numeric_options(options, dtypes.int32, "arange")
+            dtype, device = read_options(options, dtypes.int32)
             return cls._iota(tidy(stop - start), device)._binary(Op.ADD, start)._as_leaf(dtype, options)
         if all(hasattr(number, "__index__") for number in (start, stop, step)):
             count, exact = (
@@ -114,14 +107,18 @@ class Creation:
             )
         else:
             count, exact = max(0, math.ceil((stop - start) / step)), dtypes.float32
-        dtype, device = _numeric_options(options, exact, "arange")
+        dtype, device = read_options(options, exact)
+        if dtype is dtypes.bool and count > 2:  # as in NumPy
+            raise TypeError(f"arange cannot make {count} different bools")
         exact = dtypes.float64 if exact.is_float and dtype is dtypes.float64 else exact
         return (cls._iota(count, device).cast(exact) * step)._binary(Op.ADD, start)._as_leaf(dtype, options)
 
     @classmethod
     def linspace(cls: type[Self], start: float, stop: float, steps: int, **options: Unpack[Options]) -> Self:
         """`steps` evenly spaced numbers from `start` to `stop`, with both ends."""
-        dtype, device = _numeric_options(options, dtypes.float32, "linspace")
+        dtype, device = read_options(options, dtypes.float32)
+        if dtype is dtypes.bool:
+            raise TypeError("linspace makes numbers, not bools")
         [count] = as_shape((steps,))
         at = cls._iota(count, device).cast(dtypes.float64 if dtype is dtypes.float64 else dtypes.float32)
         step = (stop - start) / max(steps - 1, 1)

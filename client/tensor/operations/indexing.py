@@ -199,7 +199,7 @@ class Indexing:
         if isinstance(src, TensorBase) and src.dtype is not self.dtype:
             raise TypeError(f"cannot scatter {src.dtype} into a tensor of {self.dtype}: cast it first")
         corner = self._cropped_to(index, axis, "scatter")
-        new = self._as_stored(src)
+        new = self._as_stored(src) if op is None else self._as_tensor(src, self.dtype)
         new = new._cropped_to(index, None, "scatter") if new.ndim else new.expand(index.shape)
         done = corner._scatter(axis, index, new, op)
         return (
@@ -220,10 +220,12 @@ class Indexing:
     def scatter_reduce(self: Self, dim: int, index: Self, src: Self, reduce: str, include_self: bool = True) -> Self:
         """Like `scatter`, but combines all that lands on one element, by "sum", "prod", "mean", "amax" or "amin".
 
-        With `include_self`, this tensor's own element is one of them.
+        With `include_self`, this tensor's own element is one of them. `src` has this tensor's type, or a narrower one.
         """
         if reduce not in _COMBINE:
             raise ValueError(f"reduce is one of {', '.join(_COMBINE)}, not {reduce!r}")
+        if isinstance(src, TensorBase) and dtypes.promote(src.dtype, self.dtype) is self.dtype:
+            src = src.astype(self.dtype, copy=False)
         neutral = {"prod": 1, "amax": self.dtype.min, "amin": self.dtype.max}.get(reduce, 0)
         start = self if include_self else self.scatter(dim, index, neutral)
         result = start._scatter_part(dim, index, src, _COMBINE[reduce])

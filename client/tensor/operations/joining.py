@@ -96,6 +96,8 @@ class Joining:
 
     def stack(self: Self, *others: Self, dim: int = 0) -> Self:
         """Tensors of one shape, joined along a new axis `dim`: `a.stack(b, c)` or `Tensor.stack([a, b, c])`."""
+        if others and not isinstance(self, TensorBase):
+            raise TypeError("stack takes tensors in one list, or one by one, but not both; give the axis as dim=")
         parts: list[Self] = _parts(self, others)
         first, *rest = (part.unsqueeze(dim) for part in parts)
         if odd := [part for part in rest if part.shape != first.shape]:
@@ -121,9 +123,7 @@ class Joining:
 
 def _parts(first: Any, others: Sequence[Any]) -> list[Any]:
     """Lets `Tensor.cat([a, b])` mean `a.cat(b)`."""
-    if isinstance(first, list | tuple) and others:
-        raise TypeError("the tensors come in one list, or one by one, but not both; give the axis as dim=")
-    parts = list(first) if isinstance(first, list | tuple) else [first, *others]
+    parts = [*first, *others] if isinstance(first, list | tuple) else [first, *others]
     if not parts or not all(isinstance(part, TensorBase) for part in parts):
         raise TypeError("only one or more tensors can be joined; give the axis as dim=")
     return parts

@@ -175,19 +175,19 @@ class Movement:
     def repeat(self: Self, *repeats: Any) -> Self:
         """Tiles the tensor, by a count for each axis. Further counts, which come first, add axes."""
         counts = unpack_args(repeats)
-        if len(counts) < self.ndim or -1 in counts:
-            raise ValueError(f"repeat needs a count of 0 or more for each axis of shape {self.shape}, not {counts}")
         shape = (1,) * (len(counts) - self.ndim) + self.shape
+        if len(counts) < self.ndim or not all(map(_can_repeat, shape, counts)):
+            raise ValueError(f"repeat needs a count of 0 or more for each axis of shape {self.shape}, not {counts}")
         spaced = self.reshape([part for size in shape for part in (1, size)])
         tiled = spaced.expand([part for pair in zip(counts, shape) for part in pair])
         return tiled.reshape([product(pair) for pair in zip(counts, shape)])
 
     def repeat_interleave(self: Self, repeats: int, dim: int | None = None) -> Self:
         """Repeats each element `repeats` times in a row along `dim`, or along the flattened tensor."""
-        if repeats == -1:  # which `expand` would take for "as it is"
-            raise ValueError("an element cannot be repeated -1 times")
         x, at = self.flatten() if dim is None or not self.ndim else self, self._axis(dim or 0)
         before, size, after = x.shape[:at], x.shape[at], x.shape[at + 1 :]
+        if not _can_repeat(size, repeats):
+            raise ValueError(f"an element cannot be repeated {repeats} times")
         return x.unsqueeze(at + 1).expand(*before, size, repeats, *after).reshape(*before, size * repeats, *after)
 
     def _windows(self: Self, sizes: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Self:
@@ -243,6 +243,11 @@ class Movement:
         shape = [line.shape[0] for line in lines]
         grids = [line.reshape(-1, *[1] * (len(lines) - 1 - at)).expand(shape) for at, line in enumerate(lines)]
         return tuple(grid.T if indexing == "xy" else grid for grid in grids)
+
+
+def _can_repeat(size: Size, count: Size) -> bool:
+    """A count of -1 leaves an axis of size 1 as it is, as in `expand`."""
+    return not isinstance(count, int) or count >= 0 or (size, count) == (1, -1)
 
 
 def _without_reshapes(node: UOp) -> UOp:

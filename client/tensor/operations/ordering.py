@@ -85,7 +85,7 @@ class Ordering:
 
         Given a `size`, it does not wait, and so can be jitted: the result is cut to that, or filled up.
         """
-        if mask.dtype is not dtypes.bool:
+        if (mask := self._ensure_tensor(mask)).dtype is not dtypes.bool:
             raise TypeError(f"masked_select needs a mask of bools, not of {mask.dtype}")
         shape = derive.broadcast(self.shape, mask.shape)
         values, mask = self.expand(shape).flatten(), mask.expand(shape).flatten()

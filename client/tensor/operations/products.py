@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import string
-from typing import Any, cast
+from typing import Any
 
 from tgd.client.lazy.values import reshaped
 from tgd.client.tensor.arguments import unpack_args
-from tgd.client.tensor.base import Axes, TensorBase
+from tgd.client.tensor.base import Axes
 from tgd.client.tensor.mixin import Self
 from tgd.compiler.ir import derive
 from tgd.compiler.ir.ops import Op
@@ -24,12 +24,9 @@ class Products:
         exact = dtypes.float32 if result.is_half else result
         return (self.cast(exact) * other.cast(exact))._reduce(Op.ADD, axis, keepdim=False).cast(result)
 
-    def _as_factor(self: Self, value: Any) -> Self:
-        return cast(Self, value) if isinstance(value, TensorBase) else self._from_data(value, self.device)
-
     def dot(self: Self, w: Any, dtype: DTypeLike | None = None) -> Self:
         """The matrix product `self @ w`, over batches that broadcast. 16-bit floats add up as float32."""
-        other = self._as_factor(w)
+        other = self._ensure_tensor(w)
         try:
             derive.broadcast(self.shape[:-2], other.shape[:-2])
             fits = self.shape[-1] == other.shape[-min(other.ndim, 2)] and other.ndim > 0
@@ -48,7 +45,7 @@ class Products:
 
     def matmul(self: Self, x: Any, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
         """The matrix product `self @ x`, or with `reverse`, `x @ self`. `dtype` is the type of the result."""
-        return self._as_factor(x).dot(self, dtype) if reverse else self.dot(x, dtype)
+        return self._ensure_tensor(x).dot(self, dtype) if reverse else self.dot(x, dtype)
 
     def linear(self: Self, weight: Self, bias: Self | None = None) -> Self:
         """`self @ weight + bias`, or `self * weight + bias` for a vector. Unlike PyTorch, it does not transpose."""
