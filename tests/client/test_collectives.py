@@ -35,7 +35,6 @@ def check_all(devices, rows):
     for got, expected in cases:
         assert [tensor.device for tensor in got] == list(devices)
         for ours, theirs in zip(got, expected):
-            assert ours.dtype == "int32"
             assert_same(ours, theirs)
 
 

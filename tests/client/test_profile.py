@@ -79,8 +79,10 @@ def test_every_entry_of_every_replay_is_there_with_its_figures_and_its_line(clus
     products = [event for event in kernels if event["args"]["line"] == f"matmul (test_profile.py:{line})"]
     assert [(event["pid"], event["tid"]) for event in products] == [(1, 0)] * 5
     for event in products:
-        assert (event["args"]["operations"], event["args"]["bytes"]) == pytest.approx((2 * 64**3, 3 * 4 * 64**2), 0.35)
-        assert event["args"]["gflops"] == pytest.approx(event["args"]["operations"] / event["dur"] / 1000, 0.1, 0.01)
+        # Both factors are one buffer, which counts once, as the result does.
+        assert (event["args"]["operations"], event["args"]["bytes"]) == (2 * 64**3, 2 * 4 * 64**2)
+        speed = event["args"]["operations"] / event["dur"] / 1000  # a trace's times are in eighths of a microsecond
+        assert event["args"]["gflops"] == pytest.approx(speed, rel=0.25 / event["dur"], abs=0.001)
         assert trace.own["sources"][event["name"]].count(" void ") == 1
     transfers = list(trace.transfers())
     assert [(send["pid"], receive["pid"], receive["args"]["bytes"]) for send, receive in transfers] == [

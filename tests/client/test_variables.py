@@ -12,10 +12,10 @@ X, W = floats(40, 24), floats(24, 20)
 N, START = Variable("n", 0, 40), Variable("start", 0, 39)
 
 
-def pipeline(x, w, start, n, kernel_cache):
+def pipeline(x, w, start, n, library):
     part = x[start : start + n]
     scores = (part @ part.T).softmax(-1)
-    ramp = kernel_cache.arange(start, start + n).reshape(-1, 1)
+    ramp = library.arange(start, start + n).reshape(-1, 1)
     return scores @ part @ w, (part * ramp).flatten().sum(), part.T.reshape(2, 12, n).sum(1), x[start].flip(0)
 
 

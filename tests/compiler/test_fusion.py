@@ -131,7 +131,7 @@ def test_folding_keeps_what_nan_and_infinity_give(cluster):
     Tensor.realize(*results)
     with np.errstate(all="ignore"):
         a = SPECIAL
-        for result, expected in zip(results, [a * 0, a - a, a / a, a == a, a <= a, 0 / a, a, np.zeros(3, int)]):
+        for result, expected in zip(results, [a * 0, a - a, a / a, a == a, a <= a, 0 / a, a, np.zeros(3, np.int32)]):
             assert_same(result, expected)
 
 
@@ -139,7 +139,7 @@ def test_arange_and_sums_along_an_expanded_axis_have_no_loop(cluster):
     x, n = Tensor(np.float32([1, np.nan, -2])), tgd.Variable("n", 1, 1 << 20).bind(10)
     wide = x.expand(1 << 20, 3)
     cases = [
-        (Tensor.arange(3, 4000, 7), np.arange(3, 4000, 7)),
+        (Tensor.arange(3, 4000, 7), np.arange(3, 4000, 7, np.int32)),
         (wide.sum(0), x.numpy() * (1 << 20)),
         (wide[:n].T.mean(1) + wide.max(0), x.numpy() * 2),
         (x + Tensor.full((1 << 20,), 0.5).sum(), x.numpy() + (1 << 19)),

@@ -35,8 +35,9 @@ class Case:
     ours: object
     theirs: object = None  # if it is spelled otherwise
     has_gradient: bool = True
-    rtol: float = 1e-5
-    atol: float = 1e-5
+    rtol: float | None = None
+    atol: float | None = None
+    int32: tuple = ()  # the results that are int64 in PyTorch, and by design int32 here: positions, and Python's ints
 
 
 def to_numpy(value):
@@ -48,14 +49,21 @@ def to_numpy(value):
     return value.astype(np.float32) if value.dtype.name == "bfloat16" else value
 
 
-def assert_same(ours, theirs, rtol=1e-5, atol=1e-5, label=""):
+def _type_of(value):
+    dtype = value.dtype if isinstance(value, Tensor | torch.Tensor) else np.asarray(value).dtype
+    return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype.name
+
+
+def assert_same(ours, theirs, rtol=None, atol=None, label=""):
+    """The same shape, type and values. A tolerance that is not given is 1e-5, or 0 if the other one is 0."""
+    default = 0 if 0 in (rtol, atol) else 1e-5
+    assert _type_of(ours) == _type_of(theirs), label
     ours, theirs = to_numpy(ours), to_numpy(theirs)
     assert ours.shape == theirs.shape, label
     if theirs.dtype.kind == "f":
-        assert ours.dtype == theirs.dtype, label
-        np.testing.assert_allclose(ours, theirs, rtol, atol, err_msg=label)
+        tolerances = (default if tolerance is None else tolerance for tolerance in (rtol, atol))
+        np.testing.assert_allclose(ours, theirs, *tolerances, err_msg=label)
     else:
-        assert (ours.dtype.kind == "b") == (theirs.dtype.kind == "b") and ours.dtype.kind != "f", label
         np.testing.assert_array_equal(ours, theirs, err_msg=label)
 
 
@@ -69,6 +77,9 @@ def _pairs(case):
     theirs = [torch.tensor(array, requires_grad=want) for array, want in zip(case.inputs, wants)]
     got, expected = _as_list(case.ours(*ours)), _as_list((case.theirs or case.ours)(*theirs))
     assert len(got) == len(expected)
+    for number in case.int32:
+        assert expected[number].dtype == torch.int64
+        expected[number] = expected[number].int()
     if any(wants):
         seed = floats(*expected[0].shape, low=0.5, dtype=to_numpy(expected[0]).dtype)
         targets = [[x for x, want in zip(tensors, wants) if want] for tensors in (ours, theirs)]

@@ -65,7 +65,9 @@ test_two_operands = agrees_with_torch(
         "masked_fill": Case([floats(4, 5)], lambda x: x.masked_fill(x > 0, -math.inf)),
         "lerp": Case([floats(5), floats(5), floats(5)], lambda a, b, w: a.lerp(b, w)),
         "logic": Case(
-            [LEFT > 0, RIGHT > 0], lambda a, b: (a & b, a | b, a ^ b, ~a, a + b, a * b, a < b, a.maximum(b), a + 1)
+            [LEFT > 0, RIGHT > 0],
+            lambda a, b: (a & b, a | b, a ^ b, ~a, a + b, a * b, a < b, a.maximum(b), a + 1),
+            int32=(8,),
         ),
         "empty": Case([floats(0, 3), floats(3)], operator.mul),
     }
@@ -81,9 +83,9 @@ def test_integer_extremes_behave_as_in_numpy(cluster, name):
     values = np.concatenate([values, np.array([-1, -7, 31]).astype(name)])
     a, b = (grid.ravel() for grid in np.meshgrid(values, values))  # 121: vectors, and a scalar tail
 
-    def everything(a, b, kernel_cache):
+    def everything(a, b, library):
         arithmetic = [a + b, a - b, a * b, -a, a // b, a % b, a // 7, a % 7, abs(a)]
-        return [*arithmetic, a & b, a | b, a ^ b, ~a, a << 3, a >> 3, a << b, a >> b, kernel_cache.maximum(a, b)]
+        return [*arithmetic, a & b, a | b, a ^ b, ~a, a << 3, a >> 3, a << b, a >> b, library.maximum(a, b)]
 
     with np.errstate(all="ignore"):
         expected = np.stack([*everything(a, b, np), (a < b).astype(name)])
@@ -210,6 +212,24 @@ def test_a_bound_has_to_fit_only_if_it_can_be_the_result(cluster):
     for beyond in (lambda: x.clamp(256), lambda: x.clamp(max=-1), lambda: x.maximum(256), lambda: x.minimum(-1)):
         with pytest.raises(ValueError, match="does not fit uint8"):
             beyond()
+
+
+def test_integers_are_bounded_as_in_numpy(cluster):
+    array = np.int8([-128, -3, 127])
+    x = Tensor(array)
+    assert_same(x.clamp(-2, 200), array.clip(-2, 200))
+    assert_same(x.hardtanh(-200, 5), array.clip(-200, 5))
+    assert_same(x.clamp(-0.5), array.astype(np.float32).clip(-0.5))
+    unbounded = x.minimum(200)
+    unbounded += 1
+    assert_same(x, array)
+
+
+def test_a_stored_number_may_round_to_infinity_lose_its_fraction_or_stand_for_all_bits(cluster):
+    x = Tensor(np.float16([1, 2]))
+    assert_same(x.masked_fill(x > 1, -1e9), np.float16([1, -np.inf]))
+    for number in (-1, 255.5):
+        assert_same(Tensor.full(2, number, dtype="uint8"), np.uint8([255, 255]))
 
 
 def test_arrays_and_numpy_scalars_are_operands(cluster):

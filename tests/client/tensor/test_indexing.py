@@ -111,12 +111,12 @@ test_gradients = agrees_with_torch(
 
 
 @pytest.mark.parametrize("array", [np.float32([[[0, np.nan, 2]], [[-0.0, 0, 1]]]), X[:0], np.int32(3), np.False_])
-def test_nonzero_is_pytorchs(cluster, array):
+def test_nonzero_is_pytorchs_in_int32(cluster, array):
     ours, theirs = Tensor(array), torch.tensor(array)
-    assert_same(ours.nonzero(), theirs.nonzero())
+    assert_same(ours.nonzero(), theirs.nonzero().int())
     for axis, reference in zip(ours.nonzero(as_tuple=True), theirs.nonzero(as_tuple=True), strict=True):
-        assert_same(axis, reference)
-    assert_same(ours.nonzero(size=4, fill_value=-1), theirs.nonzero_static(size=4, fill_value=-1))
+        assert_same(axis, reference.int())
+    assert_same(ours.nonzero(size=4, fill_value=-1), theirs.nonzero_static(size=4, fill_value=-1).int())
 
 
 def test_a_selection_of_a_given_size_can_be_jitted(cluster):
@@ -128,6 +128,12 @@ def test_a_selection_of_a_given_size_can_be_jitted(cluster):
 def test_a_mask_fits_a_size_that_varies(cluster):
     x = Tensor([1, 0, 2, 3])[: tgd.Variable("n", 1, 4).bind(3)]
     assert x[x > 0].tolist() == x.masked_select(x > 0).tolist() == [1, 2]
+
+
+def test_a_mask_may_be_an_array_and_a_scattered_sum_wraps(cluster):
+    x = Tensor(np.uint8([1, 2]))
+    assert x.masked_select(np.array([False, True])).tolist() == [2]
+    assert x.scatter(0, x - 1, 300, "add").tolist() == (x + 300).tolist() == [45, 46]
 
 
 def test_a_source_or_a_mask_of_another_type_is_refused(cluster):

@@ -72,20 +72,29 @@ def test_creation(cluster):
         (Tensor.full((2,), 2.5), torch.full((2,), 2.5)),
         (Tensor.full((2,), True), torch.full((2,), True)),
         (Tensor(M).full_like(-math.inf), torch.full((4, 6), -math.inf)),
-        (Tensor.arange(5), torch.arange(5)),
-        (Tensor.arange(10, -3, -4), torch.arange(10, -3, -4)),
         (Tensor.arange(2**40, 2**40 + 3), torch.arange(2**40, 2**40 + 3)),
         (Tensor.arange(0.5, 2, 0.4), torch.arange(0.5, 2, 0.4)),
-        (Tensor.arange(0), torch.arange(0)),
         (Tensor.linspace(-1, 2, 7), torch.linspace(-1, 2, 7)),
         (Tensor.linspace(3, 4, 1), torch.linspace(3, 4, 1)),
         (Tensor.eye(3, 4), torch.eye(3, 4)),
-        (Tensor([2, 0]).one_hot(3), F.one_hot(torch.tensor([2, 0]), 3)),
+        # By design these are int32, where PyTorch's are int64.
+        (Tensor.arange(5), torch.arange(5).int()),
+        (Tensor.arange(10, -3, -4), torch.arange(10, -3, -4).int()),
+        (Tensor.arange(0), torch.arange(0).int()),
+        (Tensor([2, 0]).one_hot(3), F.one_hot(torch.tensor([2, 0]), 3).int()),
     ]
     Tensor.realize(*(ours for ours, _ in pairs))
     for ours, theirs in pairs:
         assert_same(ours, theirs)
     assert Tensor.empty(2, 3, dtype="int16").numpy().shape == (2, 3)
+
+
+def test_spellings_that_pytorch_refuses_keep_their_released_meaning(cluster):
+    row = Tensor([[1, 2]])
+    assert Tensor.cat([row, row], row).tolist() == [[1, 2]] * 3
+    assert row.repeat(-1, 2).tolist() == [[1, 2, 1, 2]] and row.repeat_interleave(-1, 0).tolist() == [[1, 2]]
+    assert Tensor.arange(2, dtype=bool).tolist() == [False, True]
+    assert Tensor([0.5]).scatter_reduce(0, Tensor([0, 0]), row[0], "sum").tolist() == [3.5]
 
 
 def test_a_thousand_tensors_stack(cluster):
@@ -106,13 +115,13 @@ def test_a_thousand_tensors_stack(cluster):
         (ValueError, lambda x: x.cat(x.T)),
         (ValueError, lambda x: x.split([1, 2])),
         (ValueError, lambda x: x.repeat(2)),
-        (ValueError, lambda x: x[:1].repeat(-1, 1)),
-        (ValueError, lambda x: x[:1].repeat_interleave(-1, 0)),
+        (ValueError, lambda x: x.repeat(-1, 1)),
+        (ValueError, lambda x: x.repeat_interleave(-1, 0)),
         (IndexError, lambda x: x[0, 0].repeat_interleave(2, 1)),
         (ValueError, lambda x: x.diagonal(0, 1, -1)),
         (ValueError, lambda x: x.unfold(0, 0, 0)),
         (TypeError, lambda x: Tensor.stack((x, x), x)),
-        (TypeError, lambda x: Tensor.cat([x, x], x)),
+        (TypeError, lambda x: Tensor.cat([x, x], 1)),
         (TypeError, lambda x: Tensor.linspace(0, 1, 3, dtype=bool)),
         (TypeError, lambda x: Tensor.arange(3, dtype=bool)),
         (ValueError, lambda x: Tensor.randperm(300, dtype="uint8")),

@@ -46,7 +46,8 @@ def conv(x, w, name="conv", **options):
 
 def pool(name, array, *args, **options):
     theirs = getattr(F, f"{name}{array.ndim - 2}d")
-    return Case([array], lambda x: getattr(x, f"{name}2d")(*args, **options), lambda x: theirs(x, *args, **options))
+    ours, indices = getattr(Tensor, f"{name}2d"), (1,) if options.get("return_indices") else ()
+    return Case([array], lambda x: ours(x, *args, **options), lambda x: theirs(x, *args, **options), int32=indices)
 
 
 def resize(size, mode, **options):
@@ -56,10 +57,10 @@ def resize(size, mode, **options):
 
 
 def unpool(*args, output_size=None, **options):
-    def both_ways(kernel_cache):
+    def both_ways(library):
         def run(x):
-            pooled = kernel_cache.max_pool2d(x, *args, **options, return_indices=True)
-            return kernel_cache.max_unpool2d(*pooled, *args, **options, output_size=output_size)
+            pooled = library.max_pool2d(x, *args, **options, return_indices=True)
+            return library.max_unpool2d(*pooled, *args, **options, output_size=output_size)
 
         return run
 
@@ -196,3 +197,10 @@ def test_a_large_matmul_in_every_layout(cluster):
 def test_a_mistake_raises_at_its_line(cluster, mistake):
     with pytest.raises(ValueError):
         mistake(Tensor.ones(2, 3))
+
+
+@pytest.mark.parametrize("labels", [np.array([True, False]), np.int32([1, 0]), np.float64([1, 0])])
+def test_binary_crossentropy_takes_an_array_of_any_type_as_its_target(cluster, labels):
+    expected = -(np.log(0.25) + np.log(0.5)) / 2
+    loss = Tensor([0.25, 0.5]).binary_crossentropy(labels)
+    assert_same(loss, np.array(expected, np.float64 if labels.dtype == np.float64 else np.float32))

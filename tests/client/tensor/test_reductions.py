@@ -13,8 +13,8 @@ ODD = np.float32([[1, math.nan, 3, math.nan], [-math.inf] * 4, [math.inf, 0, mat
 EMPTY = floats(3, 0)
 
 
-def values_only(inputs, ours, theirs=None):
-    return Case(inputs, ours, theirs, has_gradient=False)
+def values_only(inputs, ours, theirs=None, int32=()):
+    return Case(inputs, ours, theirs, has_gradient=False, int32=int32)
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
@@ -41,8 +41,10 @@ test_reductions = agrees_with_torch(
         "norms of zeros": Case(
             [TIES[:, :2].copy()], lambda x: (x.norm(3, 1), x.norm(0, 1), x.norm(-math.inf, 1), x.norm(-1, 1))
         ),
-        "argmax takes the first": values_only([TIES], lambda x: (x.argmax(1), x.argmin(0, keepdim=True), x.argmax())),
-        "argmax finds nan": values_only([ODD], lambda x: (x.argmax(1), x.argmin(1))),
+        "argmax takes the first": values_only(
+            [TIES], lambda x: (x.argmax(1), x.argmin(0, keepdim=True), x.argmax()), int32=(0, 1, 2)
+        ),
+        "argmax finds nan": values_only([ODD], lambda x: (x.argmax(1), x.argmin(1)), int32=(0, 1)),
         "any and all": values_only([TIES], lambda x: (x.any(0), x.all(0), (x < 5).all())),
         "logsumexp": Case([X * 50], lambda x: x.logsumexp(1)),
         "logsumexp's edges": values_only([ODD], lambda x: x.logsumexp(1)),
@@ -52,7 +54,7 @@ test_reductions = agrees_with_torch(
         "softmax's edges": values_only([ODD], lambda x: x.softmax(1)),
         "empty axes": values_only([EMPTY], lambda x: (x.sum(1), x.prod(1), x.mean(1), x.any(1), x.all(1), x.sum(0))),
         "empty gradient": Case([EMPTY], lambda x: x.logsumexp(1)),
-        "no axes": Case([floats()], lambda x: (x.sum(), x.sum(0), x.softmax(0), x.cumsum(0), x.argmax())),
+        "no axes": Case([floats()], lambda x: (x.sum(), x.sum(0), x.softmax(0), x.cumsum(0), x.argmax()), int32=(4,)),
         "halves add up wide": values_only([np.ones(5000, np.float16)], lambda x: (x.sum(), x.mean())),
     }
 )
@@ -62,16 +64,19 @@ test_scans_and_sorts = agrees_with_torch(
         "cumsum": Case([floats(3, 37)], lambda x: (x.cumsum(1), x.cumsum(0))),
         "cumsum of integers": Case([integers(300, dtype=np.int8)], lambda x: x.cumsum(0)),
         "cumprod with zeros": Case([TIES[:, :5].copy()], lambda x: x.cumprod(1)),
-        "cummax": Case([TIES], lambda x: tuple(x.cummax(1))),
-        "cummin's edges": values_only([ODD], lambda x: (*x.cummin(1), x.cumsum(1))),
+        "cummax": Case([TIES], lambda x: tuple(x.cummax(1)), int32=(1,)),
+        "cummin's edges": values_only([ODD], lambda x: (*x.cummin(1), x.cumsum(1)), int32=(1,)),
         "logcumsumexp": Case([floats(2, 4) * 100], lambda x: x.logcumsumexp(1)),
-        "sort is stable": Case([TIES], lambda x: x.sort(1), lambda x: tuple(x.sort(dim=1, stable=True))),
+        "sort is stable": Case([TIES], lambda x: x.sort(1), lambda x: tuple(x.sort(dim=1, stable=True)), int32=(1,)),
         "sort descending": values_only(
-            [ODD], lambda x: x.sort(1, descending=True), lambda x: tuple(x.sort(dim=1, descending=True, stable=True))
+            [ODD],
+            lambda x: x.sort(1, descending=True),
+            lambda x: tuple(x.sort(dim=1, descending=True, stable=True)),
+            int32=(1,),
         ),
-        "sort 64 bits": Case([np.int64([2**40, -(2**63), 5, 2**63 - 1, -5])], lambda x: tuple(x.sort(0))),
-        "topk": Case([floats(21, 6)], lambda x: (*x.topk(3, 0), *x.topk(2, 0, largest=False))),
-        "empty": values_only([EMPTY], lambda x: (x.cumsum(1), *x.sort(1))),
+        "sort 64 bits": Case([np.int64([2**40, -(2**63), 5, 2**63 - 1, -5])], lambda x: tuple(x.sort(0)), int32=(1,)),
+        "topk": Case([floats(21, 6)], lambda x: (*x.topk(3, 0), *x.topk(2, 0, largest=False)), int32=(1, 3)),
+        "empty": values_only([EMPTY], lambda x: (x.cumsum(1), *x.sort(1)), int32=(2,)),
     }
 )
 
@@ -99,7 +104,7 @@ def test_a_long_sum_of_a_size_that_varies_stays_accurate(cluster):
 
 def test_a_long_sort(cluster):
     array = floats(50_000)
-    assert_same(Tensor(array).argsort(), torch.tensor(array).argsort(stable=True))
+    assert_same(Tensor(array).argsort(), torch.tensor(array).argsort(stable=True).int())  # positions are int32
 
 
 @pytest.mark.parametrize("operation", [Tensor.cumsum, Tensor.argsort])
