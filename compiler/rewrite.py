@@ -48,13 +48,16 @@ class UPat:
 
     @staticmethod
     def var(name: str, dtype: DType | Iterable[DType] | None = None) -> UPat:
+        """Matches any node, or any of the given types, and passes it to the rule as `name`."""
         return UPat(dtype=dtype, name=name)
 
     @staticmethod
     def cvar(name: str) -> UPat:
+        """Matches a constant, and passes it to the rule as `name`."""
         return UPat(Op.CONST, name=name)
 
     def match(self, node: UOp, captured: dict[str, UOp]) -> bool:
+        """Whether the node fits this pattern. The nodes that it names are added to `captured`."""
         if (self.ops and node.op not in self.ops) or (self.dtypes and node.dtype not in self.dtypes):
             return False
         if self.arg is not _ANY and node.arg != self.arg:
@@ -92,6 +95,7 @@ class PatternMatcher:
         return PatternMatcher(self.rules + other.rules)
 
     def rewrite(self, node: UOp, ctx: Any = None, report: Report | None = None) -> UOp | None:
+        """The result of the first rule that changes this one node, or None if no rule does."""
         for pattern, replace, takes_context in self._by_op.get(node.op, ()):
             captured: dict[str, UOp] = {}
             if pattern.match(node, captured):

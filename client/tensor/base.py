@@ -34,7 +34,7 @@ _UNNAMED = frozenset({Op.BUFFER, Op.RESHAPE, Op.MARK})  # they take no memory an
 class TensorBase(metaclass=WithTraining):
     __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_own_node", "_requires_grad", "_tracer")
 
-    training: ClassVar[bool] = cast(bool, property(lambda _: is_training()))
+    training: ClassVar[bool] = cast(bool, property(lambda _: is_training(), doc=is_training.__doc__))
     train = staticmethod(train)
 
     _own_node: LazyNode  # which the tensor holds. Operations read `_node`, so that a capture sees them

@@ -11,6 +11,7 @@ _in_block: ContextVar[bool | None] = ContextVar("training", default=None)
 
 
 def is_training() -> bool:
+    """Whether dropout and batch statistics are on. Set `Tensor.training` for all threads, or use `Tensor.train()`."""
     return WithTraining.outside_blocks if (mode := _in_block.get()) is None else mode
 
 

@@ -72,6 +72,7 @@ class Node(Fields):
     __setattr__ = __delattr__ = _refuse_change
 
     def with_src(self, src: tuple[Self, ...]) -> Self:
+        """A node like this one, with other sources."""
         return self if src == self.src else type(self)(self.op, self.dtype, src, self.arg)
 
     def __deepcopy__(self, memo: object = None) -> Self:

@@ -205,11 +205,15 @@ class OptOps(Enum):
 
 
 class Opt(NamedTuple):
+    """An option: a change to how one of a kernel's ranges is run. docs/compiler.md lists them."""
+
     op: OptOps
     axis: int  # a range's number. The outer part of a split keeps it, and the inner part takes the next free one
     amount: int  # the new part's extent. For SWAP, the other axis; for TC, the instruction's depth, or 0 for the best
 
 
 class KernelInfo(NamedTuple):
+    """A custom kernel's name and options. The compiler picks whichever is None."""
+
     name: str | None = None
     opts: tuple[Opt, ...] | None = None  # None leaves them to the heuristics

@@ -36,6 +36,7 @@ def _binary(op: Op, is_reflected: bool = False) -> Callable[[UOp, Operand], UOp]
                 self = _with_room_for(self, other)
         return self.like(other).apply(op, self) if is_reflected else self.apply(op, other)
 
+    apply.__doc__ = f"The operation `Op.{op.name}` on this value and another."
     return apply
 
 
@@ -55,6 +56,7 @@ def _function(name: str) -> Callable[[UOp], UOp]:
         x = self if self.dtype.is_float else self.cast(dtypes.float32)
         return UOp(Op.MATH, x.dtype, (x,), name)
 
+    apply.__doc__ = f"The function `{name}` of this value. An integer is cast to float32 first."
     return apply
 
 
@@ -66,6 +68,11 @@ def _in_common_type(a: UOp, b: UOp) -> tuple[UOp, UOp]:
 
 
 class UOp(Node):
+    """An immutable node of the IR, with an `op`, a `dtype`, its sources `src`, and an argument `arg`.
+
+    Its operators and methods build new nodes. docs/custom-kernels.md shows how to write a kernel with them.
+    """
+
     __slots__ = ()
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to this class
     __iter__ = None
@@ -74,6 +81,7 @@ class UOp(Node):
 
     @staticmethod
     def const(dtype: DType, value: Number) -> UOp:
+        """A constant of the given type."""
         return UOp(Op.CONST, dtype, (), operator.index(value) if dtype is INDEX else dtype.convert(value))  # type: ignore[arg-type]
 
     @staticmethod
@@ -86,6 +94,7 @@ class UOp(Node):
         return value if isinstance(value, UOp) else UOp.const(self.dtype, value)
 
     def apply(self, op: Op, other: Operand) -> UOp:
+        """The binary operation `op` on this value and another, in their common type."""
         left, right = self, self.like(other)
         if left.dtype is not right.dtype:
             left, right = _in_common_type(left, right)
@@ -118,6 +127,7 @@ class UOp(Node):
     erf, sigmoid = _function("erf"), _function("sigmoid")
 
     def floor(self) -> UOp:
+        """Rounds down to a whole number, in the same type."""
         return UOp(Op.MATH, self.dtype, (self,), "floor") if self.dtype.is_float else self
 
     def __neg__(self) -> UOp:
@@ -127,6 +137,7 @@ class UOp(Node):
         return self ^ (True if self.dtype is dtypes.bool else -1)
 
     def abs(self) -> UOp:
+        """The absolute value."""
         if self.dtype.kind in ("uint", "bool"):
             return self
         return UOp(Op.MATH, self.dtype, (self,), "fabs") if self.dtype.is_float else self.maximum(-self)
@@ -134,6 +145,7 @@ class UOp(Node):
     __abs__ = abs
 
     def where(self, then: Operand, otherwise: Operand) -> UOp:
+        """`then` if this value is true, and else `otherwise`."""
         if not isinstance(then, UOp):
             model = otherwise if isinstance(otherwise, UOp) else UOp.const(dtypes.int32, 0)
             then = _with_room_for(_with_room_for(model, then), otherwise).like(then)
@@ -143,11 +155,13 @@ class UOp(Node):
         return UOp(Op.WHERE, then.dtype, (self.cast(dtypes.bool), then, otherwise))
 
     def cast(self, dtype: DTypeLike) -> UOp:
+        """This value converted to another type."""
         if dtype is self.dtype or (kind := as_dtype(dtype)) is self.dtype:
             return self
         return type(self)(Op.CAST, kind, (self,))
 
     def bitcast(self, dtype: DTypeLike) -> UOp:
+        """This value's bits, read as another type of the same size."""
         return self if (kind := as_dtype(dtype)) is self.dtype else UOp(Op.BITCAST, kind, (self,))
 
     # Memory and loops. A pointer with a shape is a RESHAPE of one without.
@@ -164,6 +178,7 @@ class UOp(Node):
         return UOp(Op.RESHAPE, scratch.dtype, (scratch,), sizes)
 
     def numel(self) -> Size:
+        """The number of elements in this pointer's shape."""
         return functools.reduce(operator.mul, self.shape) if self.shape else 1
 
     def reshape(self, *shape: Size) -> UOp:
@@ -174,6 +189,7 @@ class UOp(Node):
         return view
 
     def flatten(self) -> UOp:
+        """The same memory, with one axis."""
         return self.reshape(self.numel())
 
     def __getitem__(self, key: UOp | int | tuple[UOp | int, ...]) -> UOp:
@@ -193,6 +209,7 @@ class UOp(Node):
         return self.load(offset, functools.reduce(operator.and_, conditions) if conditions else None)
 
     def load(self, index: UOp | int, condition: UOp | None = None) -> UOp:
+        """The element at a flat index, whose range is not checked. It is zero unless `condition` holds."""
         return UOp(Op.LOAD, self.dtype, (self, as_index(index), *([] if condition is None else [condition])), 1)
 
     def store(self, value: Operand, where: UOp | None = None) -> UOp:
@@ -217,12 +234,14 @@ class UOp(Node):
         return UOp(Op.AFTER, self.dtype, (self, *_nodes(earlier)))
 
     def reduce(self, *ranges: UOp, op: Op = Op.ADD) -> UOp:
+        """Combines this value over all iterations of the ranges, by default as a sum."""
         if op not in (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR):
             raise ValueError(f"a reduction combines by Op.ADD, MUL, MAX, MIN, AND or OR, not by {op!r}")
         value = self.cast(dtypes.int64) if self.dtype is INDEX else self
         return UOp(Op.REDUCE, value.dtype, (value, *_nodes(ranges)), op) if ranges else self
 
     def end(self, *ranges: UOp) -> UOp:
+        """Puts this store inside the loops of the ranges, the outermost first."""
         return UOp(Op.END, VOID, (_as_effect(self), *_nodes(ranges))) if ranges else _as_effect(self)
 
     def group(self, *others: UOp) -> UOp:
@@ -230,6 +249,7 @@ class UOp(Node):
         return UOp(Op.GROUP, VOID, tuple(map(_as_effect, _nodes((self, *others)))))
 
     def sink(self, arg: KernelInfo | None = None) -> UOp:
+        """Finishes a kernel that consists of this store or loop."""
         if not isinstance(info := KernelInfo() if arg is None else arg, KernelInfo):
             raise TypeError(f"sink takes a KernelInfo, not {arg!r}: join several stores with UOp.group first")
         opts = None if info.opts is None else tuple(info.opts)
@@ -246,6 +266,7 @@ class UOp(Node):
         return UOp(Op.VARIABLE, INDEX, (), self.arg._replace(value=value))
 
     def to_expr(self) -> Expr:
+        """This size as an expression that a daemon can evaluate."""
         if self.op is Op.CONST:
             return int(self.arg)
         if self.op is Op.VARIABLE:

@@ -41,15 +41,18 @@ class Decoder(ABC):
 
     @property
     def device(self) -> Home:
+        """The device of the embedding and the output layer, or their devices if they are sharded."""
         home: Home = self.embedding.device
         return home
 
     @property
     def first_device(self) -> Device:
+        """That device, or the first of them."""
         return self.device[0] if isinstance(self.device, tuple) else self.device
 
     @abstractmethod
-    def embed(self, tokens: Tensor, start: Size) -> Tensor: ...
+    def embed(self, tokens: Tensor, start: Size) -> Tensor:
+        """The first block's input for tokens, the first of which is at position `start`."""
 
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor:
@@ -69,6 +72,7 @@ class Decoder(ABC):
         return self.logits(self.hidden(tokens, start, caches).to(self.device))
 
     def new_caches(self, capacity: int, batch: int = 1) -> list[Cache]:
+        """An empty KV cache for each block, on its device, with room for `capacity` positions."""
         shape = (batch, self.cache_shape[0], capacity, self.cache_shape[1])
 
         def new_cache(home: Home) -> Cache:

@@ -21,6 +21,8 @@ _TIDY_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_ou
 
 
 class Tokenizer:
+    """Turns text into a model's tokens, and tokens into text. `load_tokenizer` returns one."""
+
     def __init__(self, model: ModelFiles) -> None:
         self._model = model
         self._tokenizer, self._special_tokens = build_tokenizer(model)
@@ -56,6 +58,7 @@ class Tokenizer:
         return ids
 
     def stop_tokens(self) -> set[int]:
+        """The tokens that end a text, for the `stop` argument of `Generator.generate`."""
         given = self._model.generation_config().get("eos_token_id")
         if given is None and (unused := self._model.settings("config.json").get("eos_token_id")) is not None:
             log.warning(
