@@ -13,13 +13,17 @@ ON_CUDA := TGD_BACKEND=cuda $(if $(STAND_IN),LD_LIBRARY_PATH=$(STAND_IN) STAND_I
 # Tests and benchmarks start many processes, and each would compile all of tgd anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-opencl test-cuda gpu-check stand-in test-slow soak lint bench peers clean
+.PHONY: run test test-docs test-opencl test-cuda gpu-check stand-in test-slow soak lint bench peers clean
 
 run: .venv/installed
 	$(BIN)/tgd generate $(MODEL) "The capital of France is" --local 2
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+# The manual's examples, with those that need several machines. `make test-slow` has the ones that download.
+test-docs: .venv/installed-dev
+	$(BIN)/pytest -q -m '' -k 'not download' tests/docs
 
 # The tests of what reaches a driver, with OpenCL in the place of the CPU back end.
 test-opencl: .venv/installed-dev

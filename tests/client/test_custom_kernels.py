@@ -1,7 +1,6 @@
 """Kernels that a user writes, against NumPy."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -400,10 +399,3 @@ def test_a_missing_or_wrong_gradient_is_named(cluster):
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
             x.custom_kernel(fxn=double, grad_fxn=grad_fxn)[0].sum().backward()
-
-
-def test_the_examples_of_the_guide(cluster):
-    guide = (Path(__file__).parents[2] / "docs" / "custom-kernels.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
-    assert len(examples) == 4
-    exec("\n".join(examples), {})
