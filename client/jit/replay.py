@@ -207,12 +207,12 @@ class CapturedGraph:
                 assert value
                 if number in escaped:
                     tensor._own_node.release(tensor)
-                tensor._start(as_lazy(node_for(value)))
+                tensor._initialize(as_lazy(node_for(value)))
                 tensor._requires_grad = requires_grad
-                tensor._become(tensor._own_node)
+                tensor._set_value(tensor._own_node)
             elif value:
                 tensor._requires_grad, tensor._assigned_at = requires_grad, None
-                tensor._become(node_for(value))
+                tensor._set_value(node_for(value))
             if sets_grad:
                 tensor._grad = None if grad is None else tensors[grad]
 

@@ -53,7 +53,7 @@ class Source:
 
 def kind_of(tensor: Tensor, sizes: Variables | None = None) -> tuple[Any, ...]:
     """What a graph assumes about a tensor: its shape, its split, and more. `sizes` takes the values out of those."""
-    node, layout = tensor._real()._own_node, None
+    node, layout = tensor._outside_capture()._own_node, None
     if isinstance(node.device, tuple):
         if not is_computed(node):
             tensor._realize((), is_read=False)  # its split is not known until then

@@ -26,7 +26,7 @@ class Assignment:
         return self
 
     def _in_place(self: Self, op: Op, other: Operand) -> Self:
-        self._current()
+        self._node_to_update()
         result = self._binary(op, other)
         if CATEGORY[result.dtype.kind] > CATEGORY[self.dtype.kind]:
             raise TypeError(f"the result is {result.dtype}, which cannot be stored in a tensor of {self.dtype}")

@@ -76,9 +76,9 @@ class Autograd:
         """
         with lock_of(self._node):  # a node that was computed meanwhile would lose its place in the order
             order = _ancestry(self._node)
-            if not any(map(_is_watched, order)) and self._node.lineage is Lineage.NONE:
+            if not any(map(_is_gradient_leaf, order)) and self._node.lineage is Lineage.NONE:
                 raise ValueError("backward() found no tensor with requires_grad=True behind this one")
-            found = self._differentiate(order, _is_watched, gradient)
+            found = self._differentiate(order, _is_gradient_leaf, gradient)
             if not retain_graph:
                 ours = toposort([*order, *(grad._node for grad in found.values())], is_differentiable)
                 # Another forward pass shares the nodes that it has in common with this one.
@@ -86,7 +86,7 @@ class Autograd:
                     (node for node in tensors_built_on(ours, is_differentiable) if node not in ours), is_differentiable
                 )
                 for node in ours.keys() - theirs.keys():
-                    _spend(node)
+                    _free_history(node)
         leaves = [
             (leaf, grad)
             for node, grad in found.items()
@@ -220,12 +220,12 @@ def _is_result(node: UOp) -> bool:
     return node.op is Op.BUFFER and bool(node.arg.computed_at)
 
 
-def _is_watched(node: UOp) -> bool:
+def _is_gradient_leaf(node: UOp) -> bool:
     return node.op is Op.MARK and isinstance(node.arg, GradientLeaf)
 
 
-def _spend(node: UOp) -> None:
-    if node.lineage is Lineage.LIVE and not _is_watched(node):
+def _free_history(node: UOp) -> None:
+    if node.lineage is Lineage.LIVE and not _is_gradient_leaf(node):
         as_lazy(node).replace_form(
             node.op, node.src, Detached(Lineage.SPENT) if node.op is Op.MARK else node.arg, Lineage.SPENT
         )

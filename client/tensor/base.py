@@ -68,11 +68,11 @@ class TensorBase(metaclass=WithTraining):
             node = node if device is None else placed(node, pick_device(device))
         if not (node := as_lazy(node)).origin and node.op not in _UNNAMED:
             node.origin = user_line()
-        self._start(node)
+        self._initialize(node)
         if requires_grad is not None:
             self.requires_grad = requires_grad
 
-    def _start(self, node: LazyNode) -> None:
+    def _initialize(self, node: LazyNode) -> None:
         node.hold(self)
         self._own_node, self._listeners = node, ()
         self._grad = self._requires_grad = self._assigned_at = None
@@ -85,7 +85,7 @@ class TensorBase(metaclass=WithTraining):
         if not (node := as_lazy(node)).origin and node.op not in _UNNAMED:
             node.origin = user_line(1)
         tensor = object.__new__(cls)
-        tensor._start(node)
+        tensor._initialize(node)
         return tensor
 
     @classmethod
@@ -103,14 +103,14 @@ class TensorBase(metaclass=WithTraining):
         """Where this tensor's state is. A capture works on stand-ins, and leaves the real tensors untouched."""
         if self._tracer is (tracer := TRACER.get()):
             return self
-        return self._real() if tracer is None else tracer.stand_in(self)
+        return self._outside_capture() if tracer is None else tracer.stand_in(self)
 
     def _described(self) -> Self:
         """As `_own`, for what any thread can tell of a capture's tensor, such as its shape."""
         tracer = TRACER.get()
         return self if tracer is None or self._tracer is tracer else tracer.stand_in(self)
 
-    def _real(self) -> Self:
+    def _outside_capture(self) -> Self:
         """This tensor, unless it depends on a capture's inputs, and so has no value."""
         if self._tracer:
             self._tracer.check_outside_use(self._own_node)
@@ -119,7 +119,7 @@ class TensorBase(metaclass=WithTraining):
     def _leave_capture(self) -> None:
         self._tracer = None
 
-    def _become(self, node: UOp) -> None:
+    def _set_value(self, node: UOp) -> None:
         own = self._own()
         own._set_node(mark(node, GradientLeaf(weakref.ref(own))) if own._requires_grad else as_lazy(node))
         if own._listeners:
@@ -212,7 +212,7 @@ class TensorBase(metaclass=WithTraining):
             raise TypeError(f"only floats have gradients, and this tensor is {own.dtype}")
         if not (wanted and own._own_node.lineage is Lineage.LIVE):
             own._requires_grad = wanted
-            own._become(own._own_node if wanted else own.detach()._own_node)
+            own._set_value(own._own_node if wanted else own.detach()._own_node)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Sets `requires_grad`, and returns this tensor."""

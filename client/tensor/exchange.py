@@ -113,7 +113,7 @@ class Exchange:
             tensor = tensor.shard(devices, axis, sizes if devices == home else None)
         else:
             tensor = self._from_data(state["array"], home)
-        self._start(tensor._node)
+        self._initialize(tensor._node)
         self.requires_grad, self._grad = state["requires_grad"], state["grad"]
         for name, value in state["attributes"].items():
             setattr(self, name, value)

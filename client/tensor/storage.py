@@ -48,7 +48,7 @@ class Storage:
                 if not (
                     is_computed(tensor._node) or tensor._own()._requires_grad or tensor._own()._assigned_at is not None
                 ):
-                    tensor._become(tensor.contiguous()._node)
+                    tensor._set_value(tensor.contiguous()._node)
         else:
             self._realize(others, is_read=False)
         return self
@@ -57,7 +57,7 @@ class Storage:
         """Returns this one's computed value, since another thread may give the tensor a new one at any time."""
         _cluster_of(self)._realizations += 1
         tensors: tuple[Tensor, ...] = self, *others
-        nodes = [tensor._real()._own_node for tensor in tensors]
+        nodes = [tensor._outside_capture()._own_node for tensor in tensors]
         value = Hold(nodes[0])
         lazy.realize(nodes, is_read)
         for tensor, node in zip(tensors, nodes):
@@ -131,22 +131,22 @@ class Storage:
         if self.grad is not None:
             self.grad._move(move)
         node = self._node
-        self._become(move(self._wrap(node.src[0] if self._own()._requires_grad else node))._node)
+        self._set_value(move(self._wrap(node.src[0] if self._own()._requires_grad else node))._node)
         return self
 
     def _replace(self: Self, node: UOp) -> None:
-        """Gives the tensor a new version, which was made from `self._current()`."""
+        """Gives the tensor a new version, which was made from `self._node_to_update()`."""
         own = self._own()
         node = as_lazy(node)
         node.origin = node.origin or user_line()
-        own._become(node)
+        own._set_value(node)
         own._assigned_at = _cluster_of(own)._realizations
 
     def _update(self: Self, node: UOp) -> None:
         """As `_replace`, but the tensor stays where it is, also if a sharded value went into the new version."""
         self._replace(self._wrap(node).to(self.device)._node)
 
-    def _current(self: Self) -> UOp:
+    def _node_to_update(self: Self) -> UOp:
         """The version that an assignment starts from."""
         own = self._own()
         # Something that is assigned to at every step and never read must not hold on to all of those steps.
@@ -156,7 +156,7 @@ class Storage:
         return own._own_node
 
     def _assign(self: Self, value: UOp) -> None:
-        old = self._current()
+        old = self._node_to_update()
         if self._own()._requires_grad is False:
             value = self._wrap(value).detach()._node
         if isinstance(old.device, tuple):  # the old value lends its memory, and its layout
@@ -190,7 +190,7 @@ class Storage:
             node, devices = storage_of(self._own_node), devices_of(self._own_node)
             copies = tuple(device.alloc(source.size) for device, source in zip(devices, buffers_of(node)))
             Cluster.of(devices[0]).run(map(ExecItem.copy, copies, buffers_of(node)))
-            self._become(reshaped(stored(copies, node.shape, node.dtype, node.device, node.arg.split), self.shape))
+            self._set_value(reshaped(stored(copies, node.shape, node.dtype, node.device, node.arg.split), self.shape))
 
     @classmethod
     def from_buffer(cls: type[Self], buffer: Buffer, shape: Shape, dtype: DTypeLike) -> Self:

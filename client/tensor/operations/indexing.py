@@ -63,7 +63,7 @@ class Indexing:
         return x._take(at, flat.flatten()).unflatten(at, flat.shape)
 
     def __setitem__(self: Self, key: Any, value: Operand) -> None:
-        new, old = self._as_stored(value), self._wrap(self._current())
+        new, old = self._as_stored(value), self._wrap(self._node_to_update())
         if isinstance(key, TensorBase) and key.dtype is dtypes.bool and new.numel() == 1:
             if key.shape != self.shape[: key.ndim]:
                 raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
