@@ -117,8 +117,15 @@ class Joining:
             size = x._static_size(axis, "roll")
             # Element i goes to (i + distance) mod size, so the last `wrapped` of them come first.
             if (wrapped := tidy(distance % max(size, 1))) != 0:
-                x = x.narrow(axis, size - wrapped, wrapped).cat(x.narrow(axis, 0, size - wrapped), dim=axis)
+                kept = size - wrapped
+                first, rest = x._moved(axis, kept, wrapped, 0), x._moved(axis, 0, kept, wrapped)
+                x = (x._positions(axis) < wrapped).where(first, rest)
         return x.reshape(self.shape)
+
+    def _moved(self: Self, axis: int, start: Size, count: Size, destination: Size) -> Self:
+        """Zeros of this shape, but for `count` elements along an axis, which go from `start` to `destination`."""
+        part = self._apply(Op.SLICE, self._range_along(axis, start, count))
+        return part._apply(Op.PAD, self._range_along(axis, destination, self.shape[axis]))
 
 
 def _parts(first: Any, others: Sequence[Any]) -> list[Any]:

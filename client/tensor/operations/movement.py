@@ -51,6 +51,10 @@ class Movement:
             raise ValueError(f"cannot expand {self.shape} to {wanted}")
         return self.clone() if sizes == self.shape else self._apply(Op.EXPAND, sizes)
 
+    def _reshaped(self: Self, *shape: Size) -> Self:
+        """`reshape` without its checks, for sizes that are known to fit."""
+        return self._wrap(reshaped(self._node, shape))
+
     def permute(self: Self, *order: Any, dims: Sequence[int] | None = None) -> Self:
         """The axes in another order: axis `i` of the result is axis `order[i]` of this tensor."""
         order = order if dims is None else (*order, dims)

@@ -51,8 +51,10 @@ class Spatial:
         # y[n, g, o, p] is the sum, over c and k, of x[n, g, c, p * stride + k * dilation] * w[g, o, c, k].
         p, k = ascii_uppercase[:rank], ascii_uppercase[-rank:]
         x = self._pad_spatial(_pairs(padding, rank))._windows(kernel, per_axis(stride, rank), per_axis(dilation, rank))
-        x, w = x.unflatten(1, (groups, channels)), weight.unflatten(0, (groups, outputs // groups))
-        y = x._sum_of_products(f"ngc{p}{k}", w, f"goc{k}", f"ngoc{p}{k}", f"c{k}", dtype).flatten(1, 2)
+        x = x._reshaped(self.shape[0], groups, channels, *x.shape[2:])
+        w = weight._reshaped(groups, outputs // groups, channels, *kernel)
+        y = x._sum_of_products(f"ngc{p}{k}", w, f"goc{k}", f"ngoc{p}{k}", f"c{k}", dtype)
+        y = y._reshaped(self.shape[0], outputs, *y.shape[3:])
         return y if bias is None else y + bias.reshape(outputs, *[1] * rank)
 
     def conv_transpose2d(
