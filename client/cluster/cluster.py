@@ -5,32 +5,32 @@ from __future__ import annotations
 import atexit
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, NoReturn, Self
 
 import msgspec
 
 from tgd.client.cluster.connections.pool import ConnectionPool
 from tgd.client.cluster.device import Device
-from tgd.client.cluster.events.debug import Printer
+from tgd.client.cluster.events.debug import DebugPrinter
 from tgd.client.cluster.events.recorder import EventRecorder
 from tgd.client.cluster.graph import Graph
 from tgd.client.cluster.hosts import Host
+from tgd.client.cluster.registry import registry
 from tgd.runtime import settings
 from tgd.runtime.errors import Error
 from tgd.runtime.items import ExecItem
 
 
-class ClusterListener(Protocol):
-    def opened(self, cluster: Cluster) -> None: ...
-    def closing(self, cluster: Cluster) -> None: ...
-
-
-OPEN: list[Cluster] = []  # oldest first; the last is the default
-WATCHERS: list[ClusterListener] = []
-
-
 class Cluster:
-    """Made by `tgd.connect` or `tgd.local`. It is the default cluster until it is closed, or another is opened."""
+    """The devices of one or more hosts, and this program's session on each host.
+
+    `tgd.connect` and `tgd.local` return one, and `devices` lists its devices in the order of the hosts. Use it in a
+    `with` block, or call `close()`.
+
+    A tensor that names no device goes to the default cluster. A cluster is the default of the thread or asyncio task
+    that opened it or entered its `with` block, until it is closed or that thread opens another. A thread that has
+    opened none uses the main thread's. Any number of threads may use one cluster.
+    """
 
     def __init__(
         self,
@@ -44,6 +44,8 @@ class Cluster:
         self._recorder = EventRecorder(pool)
         self._on_close = on_close
         self._compiles = 0
+        self._realizations = 0  # how often the program has asked for values
+        self._kernel_version = 0  # grows when a search may have found faster kernels, which plans then take up
         self._caches: dict[type, Any] = {}  # what the layers above keep for as long as the cluster is open
         self.devices: tuple[Device, ...] = ()
         for connection, picked in zip(pool.connections, (host.picks for host in hosts)):
@@ -51,27 +53,27 @@ class Cluster:
             if picked and max(picked) >= count:
                 pool.close()
                 raise ValueError(f"{connection.name} has no device {max(picked)}: it offers {count}, numbered from 0")
-            self.devices += tuple(Device(pool, connection, index) for index in picked or range(count))
-        self._printer = Printer(self._recorder, debug) if debug else None
-        OPEN.append(self)
+            self.devices += tuple(Device(self, connection, index) for index in picked or range(count))
+        self._printer = DebugPrinter(self._recorder, debug) if debug else None
+        registry.add(self)
         atexit.register(self.close)
-        for watcher in list(WATCHERS):
-            watcher.opened(self)
+        for listener in list(registry.listeners):
+            listener.on_open(self)
 
     @staticmethod
     def of(device: Device) -> Cluster:
-        for cluster in tuple(OPEN):  # another thread may close one
-            if cluster._pool is device._pool:
-                device._pool.check_usable(device.host)
-                return cluster
-        raise Error(f"the cluster of {device.host} is closed, and its tensors and buffers are gone")
+        """The cluster that a device belongs to. Raises `tgd.Error` if that is closed."""
+        if device._cluster not in registry:
+            raise Error(f"the cluster of {device.host} is closed, and its tensors and buffers are gone")
+        device._pool.check_usable(device.host)
+        return device._cluster
 
     def run(self, items: Iterable[ExecItem]) -> None:
-        """Sends items to their hosts, to run as if in order, and returns without waiting for them."""
+        """Sends items to their hosts, to run as if one after another, and returns without waiting for them."""
         self.capture(items).replay()
 
     def capture(self, items: Iterable[ExecItem]) -> Graph:
-        """Stores items on their hosts without running them."""
+        """Stores items on their hosts without running them. The graph's `replay` runs them, as often as needed."""
         return Graph(self._pool, items)
 
     def synchronize(self) -> None:
@@ -80,7 +82,12 @@ class Cluster:
         self._pool.raise_failures()
 
     def stats(self) -> dict[str, int]:
-        """Running totals, once all work sent so far is done. Keep-alives and this call's own messages don't count."""
+        """Waits for all work sent so far, and returns the totals since the cluster was opened.
+
+        `kernels` counts launches, and `compiles` the kernels that the client has generated. `messages_sent`,
+        `bytes_sent` and `bytes_received` are between the client and its hosts, without keep-alives and this call's own
+        messages. `peer_bytes` is what the hosts have sent each other, and `memory_used` what live buffers take now.
+        """
         answers = self._pool.sync(self._pool.connections, is_counted=False)
         return {
             "kernels": sum(answer.kernels for answer in answers),
@@ -92,9 +99,7 @@ class Cluster:
 
     def close(self) -> None:
         """Ends the sessions, which frees all of this cluster's memory and abandons its unfinished work."""
-        try:
-            OPEN.remove(self)
-        except ValueError:
+        if not registry.remove(self):
             return
         atexit.unregister(self.close)
         self._caches.clear()
@@ -106,10 +111,11 @@ class Cluster:
             stack.callback(self._pool.close)
             if self._printer:
                 stack.callback(self._printer.close)
-            for watcher in list(WATCHERS):
-                watcher.closing(self)
+            for listener in list(registry.listeners):
+                listener.on_close(self)
 
     def __enter__(self) -> Self:
+        registry.adopt(self)  # another thread may have opened it
         return self
 
     def __exit__(self, *exception: object) -> None:

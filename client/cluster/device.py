@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import operator
+from typing import TYPE_CHECKING
 
 from tgd.client.cluster import buffer_io
 from tgd.client.cluster.connections.engine import EngineConnection
-from tgd.client.cluster.connections.pool import ConnectionPool
+from tgd.client.cluster.connections.signals import uninterrupted
 from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.devices import LANGUAGES
 from tgd.runtime.origins import user_line
 from tgd.runtime.wire.base import MAX_LABEL
 from tgd.runtime.wire.commands import Alloc, Build
 
+if TYPE_CHECKING:
+    from tgd.client.cluster.cluster import Cluster
+
 
 class Device:
-    """`host`, `name`, `kind` and `backend` say what it is, and `info` holds its limits."""
+    """A CPU or a GPU of one host, from `Cluster.devices`. Pass it wherever a tensor takes a `device`.
 
-    def __init__(self, pool: ConnectionPool, connection: EngineConnection, index: int) -> None:
+    `host` names its daemon, and `index` is its number there. `name` is the hardware's, `kind` is "cpu" or "gpu", and
+    `backend` is what drives it, such as "cuda". `memory_total` is how many bytes this client may use. `info` holds
+    the device's limits.
+    """
+
+    def __init__(self, cluster: Cluster, connection: EngineConnection, index: int) -> None:
         self.host = connection.name
         self.index = index  # on its host
         self.info = connection.devices[index]
@@ -25,12 +34,13 @@ class Device:
         self.kind = self.info.kind
         self.backend = self.info.backend
         self.memory_total = self.info.memory_total
-        self._pool = pool
+        self._cluster = cluster
+        self._pool = cluster._pool
         self._connection = connection
 
     @property
     def memory_free(self) -> int:
-        """The total, less this client's live buffers and all that other clients hold."""
+        """The bytes left of `memory_total` after this client's buffers and other clients'. It asks the host."""
         [synced] = self._pool.sync([self._connection], wait=False, is_counted=False)
         return synced.memory_free[self.index]
 
@@ -39,14 +49,18 @@ class Device:
         return self._connection.failure is not None
 
     def alloc(self, size: int, origin: str = "") -> Buffer:
-        """A buffer of `size` bytes, with arbitrary contents. OutOfMemory names `origin`, or else the caller's line."""
+        """Allocates a buffer of `size` bytes, with arbitrary contents, and returns without waiting for the host.
+
+        If there is no room, a later read or `synchronize()` raises `OutOfMemory`. Its message names `origin`, or else
+        the caller's line.
+        """
         size = _checked_size(size)
         pool = self._pool
         with pool.lock:  # it needs no credit, since it leaves the engine no work
             pool.check(self._connection)
             self._connection.flush_if_crowded()
             handle = next(pool.handles)
-            self._connection.add(Alloc(handle, self.index, size, self._connection.shortened(origin or user_line())))
+            self._connection.add(Alloc(handle, self.index, size, self._connection.intern_origin(origin or user_line())))
             return Buffer(self, size, handle)
 
     def placeholder(self, size: int) -> Buffer:
@@ -54,9 +68,9 @@ class Device:
         return Buffer(self, _checked_size(size))
 
     def compile(self, source: str, language: str = "opencl", *, format: str | None = None) -> Program:
-        """Starts to build a program. A CompileError shows at the next read of its results, or `synchronize()`.
+        """Starts to build kernel source. A CompileError shows at the next read of its results, or `synchronize()`.
 
-        The language may also be one of `info.formats`. `format` is another name for it.
+        `language` is "opencl", "cuda", or one of `info.formats`. `format` is another name for that argument.
         """
         language = language if format is None else format
         program = Program(self, source, LANGUAGES.get(language, language))
@@ -67,7 +81,7 @@ class Device:
 
     def _build(self, program: Program, origin: str) -> int:
         if program.handle is None:
-            with self._pool.lock_with_room(self._connection):
+            with self._pool.lock_with_credit(self._connection):
                 if program.handle is None:
                     program.handle = next(self._pool.handles)
                     build = Build(program.handle, self.index, program.format, program.source, origin[:MAX_LABEL])
@@ -79,10 +93,11 @@ class Device:
 
     def _read(self, buffer: Buffer, into: memoryview) -> None:
         handle, ahead = buffer.handle, buffer._prefetched
-        if ahead and ahead[0] == (buffer.base or buffer)._version and len(into) == buffer.size:
-            buffer_io.take(self._pool, self._connection, ahead[1], into)
-        else:
-            buffer_io.download(self._pool, self._connection, handle, buffer.offset, into)
+        with uninterrupted:  # freeing a ZeroMQ frame would swallow a KeyboardInterrupt. Each wait lets signals through
+            if ahead and ahead[0] == (buffer.base or buffer)._version and len(into) == buffer.size:
+                buffer_io.take(self._pool, self._connection, ahead[1], into)
+            else:
+                buffer_io.download(self._pool, self._connection, handle, buffer.offset, into)
 
     def _release(self, handle: int) -> None:
         self._connection.released.append(handle)

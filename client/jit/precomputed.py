@@ -6,8 +6,10 @@ import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tgd.client.cluster.connections.locks import Lock, unlocked
-from tgd.client.jit.trees import Identity
+from tgd.client.cluster.connections.locks import unlocked
+from tgd.client.jit.pytrees import Identity
+from tgd.client.lazy.nodes import as_lazy
+from tgd.client.lazy.plans import Planner
 from tgd.client.lazy.values import Detached, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Lineage, Op
@@ -16,9 +18,6 @@ from tgd.compiler.schedule.structure import flatten, storage_of
 from tgd.compiler.shard.pieces import size_in_bytes
 
 _BATCHES = 16  # a batch's results take at most this share of a device's memory, as its sources need room beside them
-
-_shared: weakref.WeakValueDictionary[object, Precomputed] = weakref.WeakValueDictionary()
-_sharing = Lock()
 
 
 class Precomputed:
@@ -39,8 +38,12 @@ class Precomputed:
         leaves = [node for node in flat.positions if node.op is Op.BUFFER]
         origins = tuple([Identity(weights.get(leaf, leaf)) for leaf in leaves])
         fresh = Precomputed(recipe, leaves, weights)
-        with _sharing:
-            return _shared.setdefault((flat.entries, *flat.arguments.values(), origins), fresh)
+        planner = Planner.of(devices_of(recipe)[0])
+        with planner.lock:
+            shared: Precomputed = planner.precomputed.setdefault(
+                (flat.entries, *flat.arguments.values(), origins), fresh
+            )
+        return shared
 
     def tensors(self) -> list[Tensor]:
         """A graph is only replayed while they all exist."""
@@ -48,7 +51,7 @@ class Precomputed:
 
     def versions(self) -> list[object]:
         """A tensor changes by getting another node, or by a write to its memory."""
-        nodes = [*(tensor._uop for tensor in self.tensors()), *self._constants]
+        nodes = [*(tensor._own_node for tensor in self.tensors()), *self._constants]
         held = (leaf for leaf in map(storage_of, nodes) if leaf.op is Op.BUFFER and not is_unsent(leaf))
         return [*map(weakref.ref, nodes), *((b.base or b)._version for leaf in held for b in buffers_of(leaf))]
 
@@ -64,13 +67,13 @@ def bring_up_to_date(values: Iterable[Precomputed]) -> None:
 
 
 def _compute(stale: list[Precomputed]) -> None:
-    if lazy := [tensor for value in stale for tensor in value.tensors() if not is_computed(tensor._uop)]:
+    if lazy := [tensor for value in stale for tensor in value.tensors() if not is_computed(tensor._own_node)]:
         Tensor.realize(*lazy)
     for batch in _batches(sorted(stale, key=lambda value: -size_in_bytes(value.recipe))):
         results = _applied(batch)
         Tensor.realize(*results)
         for value, result in zip(batch, results):
-            value.node, value.made_from = storage_of(result._uop), value.versions()
+            value.node, value.made_from = as_lazy(storage_of(result._own_node)).make_read_only(), value.versions()
 
 
 def _batches(values: list[Precomputed]) -> Iterator[list[Precomputed]]:
@@ -90,7 +93,7 @@ def _applied(values: list[Precomputed]) -> list[Tensor]:
     done: dict[UOp, UOp] = {}
     for node in toposort(value.recipe for value in values):
         if node.op is Op.BUFFER:
-            leaf = _on_loan(storage_of(sources[node]._uop) if node in sources else node)
+            leaf = _uploaded_for_now(storage_of(sources[node]._own_node) if node in sources else node)
             # The mark keeps the result apart from its recipe, which computing it would otherwise overwrite.
             done[node] = reshaped(mark(leaf, Detached(Lineage.NONE)), node.shape)
         else:
@@ -99,7 +102,7 @@ def _applied(values: list[Precomputed]) -> list[Tensor]:
     return [Tensor(done[value.recipe]) for value in values]
 
 
-def _on_loan(leaf: UOp) -> UOp:
+def _uploaded_for_now(leaf: UOp) -> UOp:
     """What is still in a file goes to its device for this computation alone, and takes no memory there afterwards."""
     if not is_unsent(leaf):
         return leaf

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TYPE_CHECKING
 
-from tgd.client.tensor.networks import Networks
 from tgd.compiler.ir.arguments import Windows
 from tgd.compiler.ir.ops import Op
 
-Value: TypeAlias = Networks
+if TYPE_CHECKING:
+    from tgd.client.tensor.mixin import AnyTensor as Value
 
 _SLOPES: dict[str, Callable[[Value, Value], Value]] = {  # of y = f(x)
     "exp": lambda x, y: y,
@@ -45,7 +45,7 @@ _FLAT = ("floor", "ceil", "trunc", "rint", "sign")
 
 
 def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
-    op, arg = y.uop.op, y.uop.arg
+    op, arg = y._node.op, y._node.arg
     x = sources[which]
     match op:
         case Op.ADD | Op.CONTIGUOUS | Op.EXPAND | Op.ASSIGN | Op.COPY | Op.SHARD:
@@ -76,22 +76,22 @@ def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
         case Op.PERMUTE:
             return g.permute([arg.index(axis) for axis in range(g.ndim)])
         case Op.SLICE | Op.PAD:
-            return _adjoint_of_lattice(g, y, x)
+            return _adjoint_of_slice(g, y, x)
         case Op.WINDOW:
             rank = len(arg.strides)
-            landed = g._then(Op.UNWINDOW, Windows(arg.strides, arg.dilations, (*x.shape, *y.shape[-rank:])))
+            landed = g._apply(Op.UNWINDOW, Windows(arg.strides, arg.dilations, (*x.shape, *y.shape[-rank:])))
             return landed.sum(range(-rank, 0))
         case Op.UNWINDOW:
             # Each offset within the window reads its own layer of the gradient.
             rank = len(arg.strides)
             every = g.permute(*range(g.ndim - rank, g.ndim), *range(g.ndim - rank))
-            windows = every._then(Op.WINDOW, Windows(arg.strides, arg.dilations, (*x.shape[-rank:], *x.shape)))
+            windows = every._apply(Op.WINDOW, Windows(arg.strides, arg.dilations, (*x.shape[-rank:], *x.shape)))
             offsets = "KLMNOPQRST"[:rank]
             return g.einsum(f"{offsets}...{offsets}->...{offsets}", windows)
         case Op.GATHER:
             return x.zeros_like()._scatter(arg, sources[1], g, Op.ADD)
         case Op.UPDATE:
-            return g._then(Op.SLICE, arg) if which else g._then(Op.UPDATE, arg, sources[1].zeros_like().uop)
+            return g._apply(Op.SLICE, arg) if which else g._apply(Op.UPDATE, arg, sources[1].zeros_like()._node)
         case Op.SCATTER:
             return _of_scatter(g, y, sources, which)
         case Op.FOLD:
@@ -109,17 +109,17 @@ def _partial(name: str, y: Value, a: Value, b: Value, which: int) -> Value:
     return y.zeros_like() if which else a.sign() * y.sign()
 
 
-def _adjoint_of_lattice(g: Value, y: Value, x: Value) -> Value:
-    lattice = y.uop.arg._replace(sizes=x.shape)
-    if y.uop.op is Op.SLICE:
-        return g._then(Op.PAD, lattice)
+def _adjoint_of_slice(g: Value, y: Value, x: Value) -> Value:
+    region = y._node.arg._replace(sizes=x.shape)
+    if y._node.op is Op.SLICE:
+        return g._apply(Op.PAD, region)
     # Negative padding has cropped some elements. They need a place to be sliced from.
     margins = []
-    for start, step, size, padded in zip(*lattice, y.shape):
+    for start, step, size, padded in zip(*region, y.shape):
         low, high = (start, start + step * (size - 1))[:: 1 if step > 0 else -1]
         margins.append((_overhang(-low), _overhang(high + 1 - padded)))
-    starts = tuple(start + before if before else start for start, (before, _) in zip(lattice.starts, margins))
-    return g.pad(margins)._then(Op.SLICE, lattice._replace(starts=starts))
+    starts = tuple(start + before if before else start for start, (before, _) in zip(region.starts, margins))
+    return g.pad(margins)._apply(Op.SLICE, region._replace(starts=starts))
 
 
 def _overhang(size: object) -> int:
@@ -133,7 +133,7 @@ def _share_of_product(x: Value, zeros: Value, rest: Value) -> Value:
 
 
 def _of_fold(g: Value, y: Value, x: Value) -> Value:
-    op, axes, _ = y.uop.arg
+    op, axes, _ = y._node.arg
     if op is Op.ADD:
         return g.expand(x.shape)
     if op is Op.MUL:
@@ -143,10 +143,10 @@ def _of_fold(g: Value, y: Value, x: Value) -> Value:
 
 
 def _of_scatter(g: Value, y: Value, sources: list[Value], which: int) -> Value:
-    (axis, op), (old, index, new) = y.uop.arg, sources
+    (axis, op), (old, index, new) = y._node.arg, sources
 
     def at_source(x: Value) -> Value:
-        return x._then(Op.GATHER, axis, index.uop) if which else x
+        return x._apply(Op.GATHER, axis, index._node) if which else x
 
     if op is None and not which:
         return g._scatter(axis, index, new.zeros_like(), None)
@@ -156,6 +156,6 @@ def _of_scatter(g: Value, y: Value, sources: list[Value], which: int) -> Value:
         zeros = old.eq(0).int()._scatter(axis, index, new.eq(0).int(), Op.ADD)
         rest = old.eq(0).where(1, old)._scatter(axis, index, new.eq(0).where(1, new), Op.MUL)
         return at_source(g) * _share_of_product(sources[which], at_source(zeros), at_source(rest))
-    is_chosen = new.eq(y._then(Op.GATHER, axis, index.uop))
+    is_chosen = new.eq(y._apply(Op.GATHER, axis, index._node))
     ties = old.eq(y).cast(g.dtype)._scatter(axis, index, is_chosen.cast(g.dtype), Op.ADD)
     return (is_chosen if which else old.eq(y)).where(at_source(g / ties), 0)

@@ -22,7 +22,7 @@ class _Peer:
     is_heard: bool = True
 
 
-class Peers:
+class PeerChannels:
     def __init__(self, poller: zmq.Poller) -> None:
         self._poller = poller
         self._peers: dict[int, _Peer] = {}
@@ -36,30 +36,30 @@ class Peers:
     def __iter__(self) -> Iterator[tuple[int, Channel[Chunk | Grant]]]:
         return ((number, peer.channel) for number, peer in self._peers.items())
 
-    def on(self, route: Route) -> tuple[int, Channel[Chunk | Grant]] | None:
-        """The one whose stream runs over this connection."""
+    def on_route(self, route: Route) -> tuple[int, Channel[Chunk | Grant]] | None:
+        """The peer whose channel runs over this connection."""
         for number, peer in self._peers.items():
             if peer.channel.route == route:
                 return number, peer.channel
         return None
 
-    def dialling(self, socket: Socket) -> tuple[int, Channel[Chunk | Grant]]:
+    def owner_of(self, socket: Socket) -> tuple[int, Channel[Chunk | Grant]]:
         return next((number, peer.channel) for number, peer in self._peers.items() if socket in peer.channel.dialled)
 
     def meet(self, meet: Meet) -> None:
         channel = Channel(meet.key, _decode, meet.endpoint, meet.timeout, self._poller.register)
         self._peers[meet.peer] = _Peer(meet, channel)
-        channel.tend(0.0)
+        channel.tick(0.0)
 
     def forget(self, number: int) -> None:
         self._peers.pop(number).channel.close()
 
-    def tend(self, elapsed: float) -> Iterator[Hearing]:
+    def tick(self, elapsed: float) -> Iterator[Hearing]:
         """A driver may be holding a silent peer up, so the client gives up only when both ends hear nothing."""
         for number, peer in self._peers.items():
-            peer.channel.tend(elapsed)
+            peer.channel.tick(elapsed)
             # A cut that is just short of the timeout still gets its next attempt.
-            is_heard = peer.channel.silence < peer.meet.timeout + 2 * peer.channel.interval
+            is_heard = peer.channel.timers.silence < peer.meet.timeout + 2 * peer.channel.timers.interval
             if is_heard != peer.is_heard:
                 peer.is_heard = is_heard
                 yield Hearing(number, peer.meet.key, is_heard)

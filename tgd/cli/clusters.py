@@ -52,8 +52,8 @@ def open_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluste
     return cluster.Cluster.of(cluster.default_device())
 
 
-def open_cluster_in_view(hosts: str | None, local: int | None, timeout: float) -> Cluster:
-    """A terminal is shown the wait."""
+def open_cluster_with_progress(hosts: str | None, local: int | None, timeout: float) -> Cluster:
+    """On a terminal, a progress bar shows the wait."""
     with Bars() as bars:
         bars.report("connecting to the hosts" if _named(hosts, local) and not local else _STARTING)
         return open_cluster(hosts, local, timeout)
@@ -71,7 +71,7 @@ def opening(hosts: str | None, local: int | None, timeout: float) -> Iterator[Ca
         else:
             future = stack.enter_context(ThreadPoolExecutor(1)).submit(open_cluster, hosts, local, timeout)
             stack.callback(lambda: None if future.exception() else future.result().close())
-            yield future.result
+            yield lambda: stack.enter_context(future.result())
 
 
 @contextlib.contextmanager

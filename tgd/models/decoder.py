@@ -48,11 +48,13 @@ class Decoder(Layer, ABC):
 
     @property
     def device(self) -> Home:
+        """The device of the embedding and the output layer, or their devices if they are sharded."""
         home: Home = self.embedding.device
         return home
 
     @property
     def first_device(self) -> Device:
+        """That device, or the first of them."""
         return self.device[0] if isinstance(self.device, tuple) else self.device
 
     def take_tables(self, weights: Weights, name: str, width: int, home: Home, is_tied: bool) -> None:
@@ -81,7 +83,8 @@ class Decoder(Layer, ABC):
         return self.lm_head.adapted(x.times(self.head), x)
 
     @abstractmethod
-    def embed(self, tokens: Tensor, start: Size) -> Tensor: ...
+    def embed(self, tokens: Tensor, start: Size) -> Tensor:
+        """The first block's input for tokens, the first of which is at position `start`."""
 
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor:
@@ -108,7 +111,10 @@ class Decoder(Layer, ABC):
         return [min(length + -length % _RING_STEP, capacity) for length in needed]
 
     def new_caches(self, capacity: int, batch: int = 1, chunk: int | None = None) -> list[Cache]:
-        """Given the most tokens of one call as `chunk`, a block with a sliding window keeps only what it can see."""
+        """An empty KV cache for each block, on its device, with room for `capacity` positions.
+
+        Given the most tokens of one call as `chunk`, a block with a sliding window keeps only what it can see.
+        """
 
         def new_cache(home: Home, length: int) -> Cache:
             shape = batch, self.cache_shape[0], length, self.cache_shape[1]

@@ -52,7 +52,7 @@ def reinterpreted(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def _extent_of(tensor: Tensor) -> Extent | None:
-    node = storage_of(tensor.uop)
+    node = storage_of(tensor._node)
     is_whole = is_unsent(node) and isinstance(node.arg.storage, Extent) and not split_of(node)
     return node.arg.storage if is_whole else None
 

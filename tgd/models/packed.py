@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tgd.client.lazy.nodes import Hold
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import Shape, UOp
@@ -43,7 +44,7 @@ class Packed(Repacked):
         # These are noted, since a captured function that looked at a view would have it computed.
         self._code_type = self.codes.dtype
         self._panels: Panels | None = None
-        self._views: list[tuple[Tensor, UOp]] = []
+        self._views: list[tuple[Tensor, Hold]] = []
         self.shape: Shape = *self.codes.shape[:-2], self.codes.shape[-2] * self.format.block
 
     @property
@@ -86,13 +87,13 @@ class Packed(Repacked):
         self._views, self._code_type = [], self.codes.dtype
         self._panels = Panels.of(self.format, self.scales, self.codes, target.lanes)
         views = zip((self.scales, self.codes), self._parts())
-        self._views = [(tensor.replace(view), view.uop) for tensor, view in views]
+        self._views = [(tensor.replace(view), Hold(view._node)) for tensor, view in views]
         self._check_views()
 
     def _check_views(self) -> None:
         """A function that was captured with the panels is captured again once they are gone."""
         for tensor, view in self._views:
-            if tensor.requires_grad or storage_of(tensor.uop) is not storage_of(view):
+            if tensor.requires_grad or storage_of(tensor._node) is not storage_of(view.node):
                 self._panels, self._views = None, []
                 return
             tensor._tell_of_change(self._check_views)
@@ -106,7 +107,7 @@ class Packed(Repacked):
 
 def unpacked(format: Format, scales: Tensor, codes: Tensor) -> Tensor:
     """In float32. Each product here is exact, so no order of operations can change a bit."""
-    both = scales.float() if scales.dtype.is_float else Tensor(scale_of(scales.uop))
+    both = scales.float() if scales.dtype.is_float else Tensor(scale_of(scales._node))
     steps, weights = both[..., :1], _floats(format.codes, codes)
     if format.factors:
         steps = steps * _floats(format.factors, codes)
@@ -127,7 +128,7 @@ def _floats(integers: Integers, codes: Tensor) -> Tensor:
         below += bits.width
     numbers = functools.reduce(operator.or_, planes)
     if integers.table:
-        numbers = Tensor(UOp(Op.LOOKUP, dtypes.int32, (numbers.uop,), integers.table) << 24 >> 24)
+        numbers = Tensor(UOp(Op.LOOKUP, dtypes.int32, (numbers._node,), integers.table) << 24 >> 24)
     return numbers.float() - integers.zero if integers.zero else numbers.float()
 
 
@@ -148,5 +149,5 @@ def _plane(bits: Bits, codes: Tensor, is_signed: bool) -> Tensor:
             shifts = shift * Tensor.arange(size, dtype=dtypes.int32, device=codes.device)
             numbers = numbers >> shifts.reshape(size, *[1] * (len(axes) - axis))
     if bits.width < 8:
-        numbers = Tensor((numbers.uop >> bits.start % 8 if bits.start % 8 else numbers.uop) & (1 << bits.width) - 1)
+        numbers = Tensor((numbers._node >> bits.start % 8 if bits.start % 8 else numbers._node) & (1 << bits.width) - 1)
     return numbers.flatten(-len(axes))

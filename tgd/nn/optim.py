@@ -44,7 +44,7 @@ class Optimizer(ABC):
 
     @property
     def lr(self) -> Tensor:
-        """Set it to a number, or `assign` to it, at any time: a jitted step needs no new capture."""
+        """The learning rate. Set it to a number, or `assign` to it, at any time: a jitted step needs no new capture."""
         return self._lr
 
     @lr.setter
@@ -53,6 +53,7 @@ class Optimizer(ABC):
             self._lr.assign(rate.reshape(self._lr.shape) if isinstance(rate, Tensor) else rate)
 
     def zero_grad(self) -> None:
+        """Sets each parameter's gradient to None."""
         for param in self.params:
             param.grad = None
 
@@ -61,7 +62,7 @@ class Optimizer(ABC):
         graded = [(number, param, grad) for number, param in enumerate(self.params) if (grad := param.grad) is not None]
         if not graded:
             raise ValueError("no parameter has a gradient: call backward() before step()")
-        with lock_of(self.params[0].uop):  # no checkpoint is to hold half of a step
+        with lock_of(self.params[0]._node):  # no checkpoint is to hold half of a step
             self._advance()
             rate = self._lr.detach().reshape().cast(_state_type(self._lr))
             for number, param, grad in graded:
@@ -93,6 +94,7 @@ class Optimizer(ABC):
         return {name: tensor.clone() for name, tensor in get_state_dict(self._state()).items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores the learning rate and the running state from what `state_dict` gave."""
         load_state_dict(self._state(), state_dict)
 
     def _state(self) -> dict[str, object]:
@@ -105,7 +107,7 @@ class Optimizer(ABC):
         return self._per_param[-1]
 
     def _laid_out(self, state: Tensor, param: Tensor) -> Tensor:
-        if self.shard_state and isinstance(param.device, tuple) and param.ndim and not split_of(param.realize().uop):
+        if self.shard_state and isinstance(param.device, tuple) and param.ndim and not split_of(param.realize()._node):
             return state.shard(param.device, param.shape.index(max(map(int, param.shape))))
         return state.shard_like(param)
 
@@ -118,6 +120,8 @@ class Optimizer(ABC):
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum and weight decay, as in PyTorch."""
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -144,7 +148,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """`weight_decay` is added to the gradient here, and applied to the weights in AdamW."""
+    """Adam, as in PyTorch, whose `betas` are `b1` and `b2` here. `weight_decay` is added to the gradient."""
 
     def __init__(
         self,
@@ -187,6 +191,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """Adam whose `weight_decay` shrinks the weights themselves, and stays out of the running averages."""
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -213,7 +219,7 @@ def clip_grad_norm_(params: Iterable[Tensor] | Tensor, max_norm: float, norm_typ
     total = Tensor.stack(*(grad.cast(_state_type(grad)).norm(norm_type).to(home) for _, grad in graded)).norm(norm_type)
     scale = (max_norm / (total + 1e-6)).minimum(1)
     for tensor, grad in graded:
-        tensor.grad = (grad * scale.to(grad.device)).cast(grad.dtype)
+        tensor.grad = (grad.cast(_state_type(grad)) * scale.to(grad.device)).cast(grad.dtype)
     return total
 
 

@@ -16,14 +16,14 @@ class _Attempt(threading.local):
 
 
 class _StartAgain(BaseException):
-    """It carries a job that has to be done first."""
+    """Leaves `Lock.run`'s work. It carries a job that has to be done first."""
 
 
 _attempt = _Attempt()
 
 
 class Lock:
-    """It is reentrant."""
+    """A reentrant lock. Signal handlers are deferred while it is held."""
 
     def __init__(self) -> None:
         self.inner = threading.RLock()
@@ -51,7 +51,7 @@ class Lock:
                     jobs = list(request.args)
                 finally:
                     _attempt.is_open = False
-            jobs.pop()()  # no name keeps the job, whose values would count as held by someone
+            jobs.pop()()
 
 
 def unlocked(job: Callable[[], object]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import secrets
 import struct
 import threading
 import time
@@ -24,7 +25,6 @@ from tgd.runtime.expr import evaluate
 from tgd.runtime.wire.commands import Clock, Collect, Record, Recorded, Time
 
 _ROUND_TRIPS = 12
-_numbers = itertools.count()
 
 
 class Event(Struct):
@@ -44,7 +44,7 @@ class Event(Struct):
 
 
 class ClockOffset(NamedTuple):
-    """Of a host's clock from the client's, at a time on the host's."""
+    """How far a host's clock is ahead of the client's, at a time on the host's clock."""
 
     at: int
     ahead: int
@@ -65,7 +65,7 @@ class EventRecorder:
 
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
-        self._number = next(_numbers)  # a profile can outlast a cluster, whose id() then goes to the next
+        self._number = secrets.randbits(63)  # a profile can outlast a cluster, whose id() then goes to the next
         self._lock = threading.RLock()  # a signal handler may close the cluster
         self._collections: list[Collected] = []
         self._offsets: defaultdict[EngineConnection, list[ClockOffset]] = defaultdict(list)
@@ -99,7 +99,7 @@ class EventRecorder:
                 except Error:
                     for collected in self._collections:
                         collected.lost.add(connection.name)
-            replays.forget_most(known)
+            replays.forget_ended(known)
 
     def _switch(self, capacity: int) -> None:
         pool = self._pool
@@ -117,7 +117,7 @@ class EventRecorder:
         samples = []
         for _ in range(_ROUND_TRIPS):
             before = time.monotonic_ns()
-            answer = self._pool.question(connection, Clock)
+            answer = self._pool.request(connection, Clock)
             after = time.monotonic_ns()
             assert isinstance(answer, Time)
             samples.append(ClockOffset(answer.now, answer.now - (before + after) // 2, (after - before) // 2))
@@ -126,7 +126,7 @@ class EventRecorder:
     def _collect(self, connection: EngineConnection, replays: Replays) -> None:
         parts: list[Recorded] = []
         while not parts or parts[-1].has_more:
-            answer = self._pool.question(connection, Collect)
+            answer = self._pool.request(connection, Collect)
             assert isinstance(answer, Recorded)
             parts.append(answer)
         rows = np.array(list(struct.iter_unpack(ROW_FORMAT, b"".join(part.rows for part in parts))), np.int64)
@@ -147,17 +147,17 @@ class EventRecorder:
                 collected.offsets[connection.name] = offsets[-1]._replace(uncertainty=worst)
 
     def _events(self, connection: EngineConnection, rows: Iterator[Row], replays: Replays) -> Iterator[Event]:
-        """Those of a replay that was sent before the profile began are left out."""
+        """The rows of a replay that was sent before the profile began are left out."""
         for row in rows:
             kind = Kind(row.kind)
             event = Event(kind, connection.name, f"{connection.name}#{row.device}", kind.name.lower(), *row[5:])
             if row.graph:
                 if (found := replays.find(connection.number, row)) is None:
                     continue
-                note, values, event.mark = found
-                event.name, event.origin, event.source = note.name, note.origin, note.source
-                event.operations = evaluate(note.estimates.operations, values)
-                event.bytes = evaluate(note.estimates.bytes, values)
+                info, values, event.mark = found
+                event.name, event.origin, event.source = info.name, info.origin, info.source
+                event.operations = evaluate(info.estimates.operations, values)
+                event.bytes = evaluate(info.estimates.bytes, values)
                 if kind in (Kind.SEND, Kind.RECEIVE):
-                    event.transfer = self._number, row.graph, row.replay, note.item
+                    event.transfer = self._number, row.graph, row.replay, info.item
             yield event

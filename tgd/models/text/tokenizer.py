@@ -12,6 +12,8 @@ _NEEDLESS_SPACE = re.compile(r" (')[ ]| ([.?!,]|n't|'m|'s|'ve|'re)")
 
 
 class Tokenizer:
+    """Turns text into a model's tokens, and tokens into text. `load_tokenizer` returns one."""
+
     def __init__(self, model: ModelName) -> None:
         self._source = open_source(model)
         self._vocabulary = self._source.vocabulary()
@@ -43,6 +45,7 @@ class Tokenizer:
         return self._vocabulary.encode(str(text), not as_chat)
 
     def stop_tokens(self) -> set[int]:
+        """The tokens that end a text, for the `stop` argument of `Generator.generate`."""
         return self._source.stop_tokens()
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
