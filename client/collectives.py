@@ -18,12 +18,12 @@ _OPS = {"sum": Op.ADD, "max": Op.MAX, "min": Op.MIN}
 
 def all_reduce(tensors: Sequence[Tensor], op: str = "sum") -> list[Tensor]:
     """The sum, max or min of the tensors, with the very same bits on each one's device."""
-    return _replicas(_reduce_loss(tensors, op, "all_reduce"))
+    return _replicas(_reduced(tensors, op, "all_reduce"))
 
 
 def reduce_scatter(tensors: Sequence[Tensor], op: str = "sum") -> list[Tensor]:
     """The sum, max or min of the tensors, cut along axis 0 into a part for each device."""
-    total = _reduce_loss(tensors, op, "reduce_scatter")
+    total = _reduced(tensors, op, "reduce_scatter")
     return _parts(total.shard(total.device, 0), 0)
 
 
@@ -59,7 +59,7 @@ def _stacked(tensors: Sequence[Tensor], name: str) -> Tensor:
     return _joined([tensor.unsqueeze(0) for tensor in tensors], name)
 
 
-def _reduce_loss(tensors: Sequence[Tensor], op: str, name: str) -> Tensor:
+def _reduced(tensors: Sequence[Tensor], op: str, name: str) -> Tensor:
     if op not in _OPS:
         raise ValueError(f'{name} takes "sum", "max" or "min", not {op!r}')
     return _stacked(tensors, name)._reduce(_OPS[op], 0, keepdim=False)
