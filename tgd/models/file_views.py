@@ -89,7 +89,8 @@ class _Picked:
 
     def _of_units(self, first: int, end: int) -> bytes:
         places = self._places(np.arange(first, end))
-        return self._span(int(places.min()), int(places.max()) + 1).take(places - places.min()).tobytes()
+        found: bytes = self._span(int(places.min()), int(places.max()) + 1).take(places - places.min()).tobytes()
+        return found
 
     def _units(self) -> list[Extent]:
         places = self._places(np.arange(self.source.size // (self.count * self.unit) * len(self.chosen)))
