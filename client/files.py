@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import safetensors
@@ -29,6 +30,7 @@ from tgd.compiler.shard.pieces import starts_of
 from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer
+from tgd.runtime.dtypes import DType
 from tgd.runtime.errors import Error, FormatError
 from tgd.runtime.files.atomic import draft_of
 
@@ -166,18 +168,19 @@ def save(
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise TypeError("metadata is a dict from str to str")
     tensors = _as_of_now(tensors)
-    # The widest types go first, which keeps every tensor aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    header, places = header_of(
+        [Entry(name, t.dtype, tuple(map(int, t.shape))) for name, t in tensors.items()], metadata
+    )
     with draft_of(Path(path).resolve()) as file:
-        file.write(_header(ordered, metadata))
+        file.write(header)
         try:
             if tensors:
                 Tensor.realize(*tensors.values())
         except Error:
             if not any(survivor_of(tensor.uop) for tensor in tensors.values()):
                 raise
-        for _, tensor in ordered:
-            file.writelines(_pieces(tensor))
+        for name in places:
+            file.writelines(_pieces(tensors[name]))
 
 
 def _pieces(tensor: Tensor) -> Iterator[bytes | bytearray]:
@@ -199,16 +202,27 @@ def _as_of_now(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
-def _header(tensors: list[tuple[str, Tensor]], metadata: Mapping[str, str] | None) -> bytes:
+class Entry(NamedTuple):
+    """A tensor, as a safetensors file's header has it."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def header_of(entries: Iterable[Entry], metadata: Mapping[str, str] | None) -> tuple[bytes, dict[str, int]]:
+    """The start of a safetensors file, and where in the file each tensor begins, in their order there."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
-    end = 0
-    for name, tensor in tensors:
-        begin, end = end, end + int(tensor.nbytes())
-        header[name] = {
-            "dtype": _NAMES[tensor.dtype],
-            "shape": list(map(int, tensor.shape)),
-            "data_offsets": [begin, end],
-        }
+    starts, end = {}, 0
+    # The widest types go first, which keeps every tensor aligned.
+    for entry in sorted(entries, key=lambda entry: -entry.dtype.itemsize):
+        starts[entry.name], end = end, end + entry.size
+        offsets = [starts[entry.name], end]
+        header[entry.name] = {"dtype": _NAMES[entry.dtype], "shape": list(entry.shape), "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}

@@ -45,6 +45,12 @@ def generate(
     quantize: Annotated[
         Literal["q8_0", "q4_0"] | None, Option(help="Pack the weights in ggml's blocks of 8 or 4 bits each.")
     ] = None,
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None, Option(help="Convert the weights. Default: as stored.")
+    ] = None,
+    adapter: Annotated[
+        str | None, Option(metavar="NAME", help="A LoRA adapter in PEFT's format: a Hugging Face name, or a folder.")
+    ] = None,
     tune: Annotated[bool, Option("--tune", help="Search for faster kernels first. Later runs use them too.")] = False,
     tune_seconds: Annotated[float, Option(metavar="S", help="How long --tune may search.")] = 60.0,
     profile: Profile = None,
@@ -59,6 +65,7 @@ def generate(
         from tgd.client.kernels import tuning
         from tgd.client.tensor import Tensor
         from tgd.models.families import read_family
+        from tgd.models.finetuning.adapters import StoredAdapter
         from tgd.models.generation import Generator, Sampling, check_prompt
         from tgd.models.loading import load
         from tgd.models.penalties import GenerationConfig
@@ -78,6 +85,7 @@ def generate(
         config = read_family(source.config(), source.name)
         generation_config = {} if no_generation_config else source.generation_config()
         GenerationConfig.read(generation_config, config.vocab_size, bool(temperature))
+        stored_adapter = None if adapter is None else StoredAdapter(adapter)
         tokenizer = Tokenizer(source)
         if prompt == "-":
             prompt = _standard_input(config.context)
@@ -103,6 +111,8 @@ def generate(
             bars.report("reading the model's files")
             loaded = load(
                 source,
+                dtype=dtype,
+                adapter=stored_adapter,
                 split=split,
                 layers=counts,
                 quantize=quantize,

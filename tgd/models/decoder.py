@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
@@ -27,6 +27,20 @@ class Block(Protocol):
     def __call__(self, x: Tensor, start: Size, cache: Cache | None) -> Tensor: ...
 
 
+class Origin(NamedTuple):
+    """Where a model was loaded from."""
+
+    name: str  # on the Hub, or an absolute path
+    config: Mapping[str, Any]  # what its config.json held then
+
+
+class AdapterNotes(NamedTuple):
+    """What it takes to save a model's adapter, besides the terms that its linear layers hold."""
+
+    config: dict[str, Any]  # for adapter_config.json
+    weights: list[str]  # the whole ones that came with it, by their names in PEFT
+
+
 class Decoder(Layer, ABC):
     """A language model. Each part runs where its weights are, so moving or sharding those is all that it takes.
 
@@ -45,6 +59,8 @@ class Decoder(Layer, ABC):
     short_context: int | None = None  # a longer sequence has other rotary frequencies throughout
     recomputes_at: int | None = None  # the position at which a growing sequence's cache is computed anew for them
     generation_config: Mapping[str, Any] = MappingProxyType({})  # what its generation_config.json holds
+    origin: Origin
+    adapter_notes: AdapterNotes | None = None
 
     @property
     def device(self) -> Home:

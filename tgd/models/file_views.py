@@ -27,37 +27,39 @@ def pick(tensor: Tensor, axis: int, indices: range | Array) -> Tensor:
     axis, shape = axis % tensor.ndim, tuple(map(int, tensor.shape))
     if isinstance(indices, range) and indices == range(shape[axis]):
         return tensor
-    if not (extent := _extent_of(tensor)) or not (extent.size and len(indices)):
+    if not (extent := extent_of(tensor)) or not (extent.size and len(indices)):
         key = slice(indices.start, indices.stop, indices.step) if isinstance(indices, range) else indices.tolist()
         return tensor[(slice(None),) * axis + (key,)]
     unit = math.prod(shape[axis + 1 :]) * tensor.dtype.itemsize
     file = _Picked(extent, shape[axis], unit, np.asarray(indices))
-    return _in_file(file, 0, (*shape[:axis], len(indices), *shape[axis + 1 :]), tensor.dtype, tensor)
+    return in_file(file, 0, (*shape[:axis], len(indices), *shape[axis + 1 :]), tensor.dtype, tensor)
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
     """Along a new first axis."""
-    extents, first = [extent for tensor in tensors if (extent := _extent_of(tensor))], tensors[0]
+    extents, first = [extent for tensor in tensors if (extent := extent_of(tensor))], tensors[0]
     if len(extents) < len(tensors) or any((each.shape, each.dtype) != (first.shape, first.dtype) for each in tensors):
         return Tensor.stack(*tensors)
-    return _in_file(_Stacked(extents), 0, (len(tensors), *map(int, first.shape)), first.dtype, first)
+    return in_file(_Stacked(extents), 0, (len(tensors), *map(int, first.shape)), first.dtype, first)
 
 
 def reinterpreted(tensor: Tensor, dtype: DType) -> Tensor:
     """As `bitcast`."""
-    if not (extent := _extent_of(tensor)):
+    if not (extent := extent_of(tensor)):
         return tensor.bitcast(dtype)
     *outer, last = map(int, tensor.shape)
-    return _in_file(extent.file, extent.offset, (*outer, last * tensor.dtype.itemsize // dtype.itemsize), dtype, tensor)
+    return in_file(extent.file, extent.offset, (*outer, last * tensor.dtype.itemsize // dtype.itemsize), dtype, tensor)
 
 
-def _extent_of(tensor: Tensor) -> Extent | None:
+def extent_of(tensor: Tensor) -> Extent | None:
+    """Where its bytes are, if it is still in a file."""
     node = storage_of(tensor.uop)
     is_whole = is_unsent(node) and isinstance(node.arg.storage, Extent) and not split_of(node)
     return node.arg.storage if is_whole else None
 
 
-def _in_file(file: Readable, offset: int, shape: tuple[int, ...], dtype: DType, source: Tensor) -> Tensor:
+def in_file(file: Readable, offset: int, shape: tuple[int, ...], dtype: DType, source: Tensor) -> Tensor:
+    """A tensor whose bytes will be read from there, for the device of `source`."""
     return Tensor(stored(Extent(file, offset, math.prod(shape) * dtype.itemsize), shape, dtype, source.device))
 
 

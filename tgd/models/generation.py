@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
 from tgd.compiler.kernel.matmuls import library_types
 from tgd.models.decoder import Decoder
+from tgd.models.layers.low_rank import inference
 from tgd.models.penalties import GenerationConfig, Penalties
 from tgd.models.progress import Report, silent
 from tgd.models.sampling import Sampling
@@ -59,6 +61,22 @@ class _Run:
     config: GenerationConfig
     has_changes: bool  # that the client works out for each token
     seen: Tensor | None = None
+
+
+def _captured(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Jits a method of Generator. jit does not look into a sealed object, so an argument tells it of a new adapter."""
+
+    @jit
+    @functools.wraps(method)
+    def graph(generator: Generator, has_adapter: bool, *args: object) -> Tensor:
+        with inference():
+            return method(generator, *args)
+
+    @functools.wraps(method)
+    def call(generator: Generator, *args: object) -> Tensor:
+        return graph(generator, generator.model.adapter_notes is not None, *args)
+
+    return call
 
 
 class Generator(Sealed):
@@ -211,13 +229,13 @@ class Generator(Sealed):
         return Penalties(config.repetition_penalty, run.seen, changes)
 
     @spanned(mark="prompt")
-    @jit
+    @_captured
     def _prefill(self, padded: Tensor, start: UOp, length: UOp, total: UOp | None) -> Tensor:
         caches = [replace(cache, prompt_length=total) for cache in self._caches]
         return self.model.hidden(padded[:, :length], start, caches)[:, length - 1].to(self.model.device)
 
     @spanned(mark="token")
-    @jit
+    @_captured
     def _pick(self, hidden: Tensor, sampling: Sampling, penalties: Penalties | None) -> Tensor:
         logits = self.model.logits(hidden).to(self.model.first_device)
         if penalties is None:
@@ -227,7 +245,7 @@ class Generator(Sealed):
         return token
 
     @spanned(mark="token")
-    @jit
+    @_captured
     def _step(self, token: Tensor, position: UOp, sampling: Sampling, penalties: Penalties | None) -> Tensor:
         hidden = self.model.hidden(token, position, self._caches)[:, 0].to(self.model.device)
         return self._pick(hidden, sampling, penalties)

@@ -23,15 +23,14 @@ _LISTING_BYTES = 4 << 20
 
 
 class ModelFiles:
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(name)
+    def __init__(self, name: str | os.PathLike[str], holds: str = "config.json") -> None:
+        """It `holds` the file that is asked for first."""
+        self.name, self._first = os.fspath(name), holds
         self._unreachable: str | None = None  # why the Hub could not be asked
         folder = Path(self.name).expanduser()
         if folder.is_file():
             refuse_pickle(folder)
-            raise FormatError(
-                f"{self.name} is a file, and not GGUF: give the folder that holds the model's config.json"
-            )
+            raise FormatError(f"{self.name} is a file, and not GGUF: give the folder that holds its {holds}")
         self._folder = folder if self.name and folder.is_dir() else None
         if self._folder is None and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
             raise FormatError(f"{self.name!r} is neither a folder nor the name of a model on the Hugging Face Hub")
@@ -133,7 +132,7 @@ class ModelFiles:
         from huggingface_hub import try_to_load_from_cache
 
         listings = DiskCache(settings.cache() / "listings-1", _LISTING_BYTES)
-        config = try_to_load_from_cache(self.name, "config.json")  # whose path names the revision
+        config = try_to_load_from_cache(self.name, self._first)  # whose path names the revision
         if isinstance(config, str) and (kept := listings.get(config)):
             return kept.decode().splitlines()
         try:

@@ -38,6 +38,8 @@ class Folder(Source):
         self._files = ModelFiles(name)
 
     def config(self) -> dict[str, Any]:
+        if not self._files.find("config.json") and self._files.find("adapter_config.json"):
+            raise FormatError(f"{self.name} is an adapter, not a model: name its model, and give this as the adapter")
         return self._files.settings("config.json", is_required=True)
 
     def generation_config(self) -> dict[str, Any]:

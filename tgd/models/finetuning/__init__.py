@@ -1,0 +1,1 @@
+"""Training a language model further, and keeping the result: LoRA adapters, and saving."""
