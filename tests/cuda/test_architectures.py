@@ -5,11 +5,13 @@ import re
 import msgspec
 import numpy as np
 import pytest
+from support.blocks import packed, random_blocks
 from support.building import ARCHITECTURES, build_log
 
 from benchmarks.support.random_llama import LLAMA_8B, random_llama
 from tgd import Cluster, Tensor, Variable, opt_in
 from tgd.client.lazy.plans import Planner
+from tgd.models.matrices import Rows
 from tgd.runtime.backends.cuda.cards import features_of
 from tgd.runtime.devices import CUDA_C
 
@@ -39,6 +41,16 @@ def test_a_llama_builds_and_decodes_with_no_register_spilled(card, format):
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
     assert "__shfl_xor_sync" in source and ("__dp4a" in source) == (format != "bf16")
     built(model.hidden(tokens[:, : Variable("length", 1, 512).bind(9)], at, model.new_caches(2048)).schedule())
+
+
+@pytest.mark.parametrize("name", ["Q5_0", "Q4_K", "Q6_K", "IQ4_XS"])
+def test_products_with_blocks_build_with_no_register_spilled(card, name):
+    stack, x = packed(name, random_blocks(name, 4, 8, 4096), card), Tensor.empty(1, 1, 4096, device=card)
+    stack.repack()
+    products = Rows(x).times(stack), Rows(x).times_chosen(stack, Tensor([[3, 1]], card))
+    source, log = built(Tensor.schedule(*products))
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+    assert "__dp4a" in source and ("__byte_perm" in source) == (name == "IQ4_XS")
 
 
 def test_a_convolution_on_tensor_cores_builds(card):

@@ -28,11 +28,11 @@ def unpacked_by_gguf(name, blocks):
         return gguf.dequantize(blocks.reshape(*blocks.shape[:-2], -1), gguf.GGMLQuantizationType[name])
 
 
-def packed(name, blocks):
+def packed(name, blocks, device=None):
     """With no kernel run for it."""
     format = WEIGHT_FORMATS[name]
     fields = (format.scale_bytes, format.scale_type), (format.code_bytes, format.code_type)
-    return Packed(*(Tensor(np.ascontiguousarray(blocks[..., at]).view(dtype)) for at, dtype in fields), name)
+    return Packed(*(Tensor(np.ascontiguousarray(blocks[..., at]).view(dtype), device) for at, dtype in fields), name)
 
 
 def random_matrix(name, *shape):
