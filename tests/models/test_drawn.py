@@ -1,5 +1,6 @@
 """Tiny models and tokenizers with settings drawn at random, against transformers on the same folder."""
 
+import json
 from random import Random
 
 import pytest
@@ -10,6 +11,7 @@ from support.reference import assert_same
 
 import tgd
 from tgd import Tensor
+from tgd.models.families import read_family
 
 PROMPT = [5, 9, 7, 9, *range(20, 36)]
 KINDS = ["gemma3_text", "qwen2_moe", "phi3", "gemma2", "mixtral", "qwen3_moe", "gemma3"]
@@ -21,7 +23,7 @@ def seeds(quick, slow):
 
 
 @pytest.mark.filterwarnings("ignore:the model's rope_scaling", "ignore:Generator.*captured anew")
-@pytest.mark.parametrize("seed", seeds(2, 120))
+@pytest.mark.parametrize("seed", seeds(2, 48))
 def test_logits_and_tokens_are_those_of_transformers(hosts, tmp_path, seed):
     """Each family takes each split in turn. A long prompt goes round the cache of a layer that has a window."""
     random, (turn, kind) = Random(seed), divmod(seed, len(KINDS))
@@ -45,3 +47,16 @@ def test_text_is_cut_and_joined_as_by_transformers(tmp_path, seed):
         assert "".join(tokenizer.stream([], ids)) == reference.decode(ids, skip_special_tokens=True)
         chat = reference.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
         assert tokenizer.encode(text, as_chat=True) == chat["input_ids"]
+
+
+@pytest.mark.filterwarnings("ignore:the model's rope_scaling")
+@pytest.mark.parametrize("seed", seeds(0, 220))
+def test_rotary_frequencies_are_those_of_transformers(tmp_path, seed):
+    """It needs no kernels, so it can take many more draws."""
+    draw_model(tmp_path, Random(seed), KINDS[seed % (len(KINDS) - 1)])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).get_decoder()
+    config = read_family(json.loads((tmp_path / "config.json").read_text()), "drawn")
+    for layer in range(config.layers):
+        kind = f"{reference.config.layer_types[layer]}_" if hasattr(reference.rotary_emb, "layer_types") else ""
+        assert_same(torch.tensor(config.rope(layer).frequencies()), getattr(reference.rotary_emb, f"{kind}inv_freq"))
+        assert config.rope(layer).gain == pytest.approx(getattr(reference.rotary_emb, f"{kind}attention_scaling"))

@@ -17,6 +17,7 @@ from tgd.models.layers.feed_forward import ACTIVATIONS, FeedForward
 from tgd.models.layers.linear import Layer, Linear, Norm
 from tgd.models.matrices import Matrix, Rows
 from tgd.models.weights import Home, Weights
+from tgd.runtime import dtypes
 
 
 class Routing(NamedTuple):
@@ -103,8 +104,9 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """
     numbers, scores = Tensor.arange(routing.experts, device=logits.device), logits.detach()
     own = scores.transpose(-1, -2)
-    ranks = ((scores > own) | ((scores == own) & (numbers < numbers.unsqueeze(1)))).sum(-1).unsqueeze(-2)
-    chosen = (ranks == numbers[: routing.active].unsqueeze(1)).where(numbers, 0).sum(-1)
+    is_better = (scores > own) | ((scores == own) & (numbers < numbers.unsqueeze(1)))
+    ranks = is_better.sum(-1, dtype=dtypes.int32).unsqueeze(-2)
+    chosen = (ranks == numbers[: routing.active].unsqueeze(1)).where(numbers, 0).sum(-1, dtype=dtypes.int32)
     logits = logits.squeeze(-2)
     best = logits.gather(-1, chosen)
     peak = best[..., :1].detach()
