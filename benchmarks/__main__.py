@@ -24,8 +24,8 @@ BY_FORMAT = {
     "perplexity": ("q8_0", "q4_0", "Q4_K_M"),
 }
 CORE = (*BY_FORMAT, "mixture", "replay", "starting", "kernels", "onnx_models", "footprint")
-NAMES = (*CORE, "transport", "compiler", "models", "language", "scaling", "growth", "profiling", "viewer")
-OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language")
+NAMES = (*CORE, "transport", "compiler", "models", "language", "loading", "scaling", "growth", "profiling", "viewer")
+OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language", "loading")
 ON_REQUEST = ("gpu",)
 # Their references run in the benchmark's own process.
 WITH_HUGE_PAGES = ("kernels", "onnx_models", "compiler", "models", "language")

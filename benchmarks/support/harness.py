@@ -105,10 +105,10 @@ def peer(name: str, *args: str, prefix: Sequence[str] = (), **environment: str) 
 
 @contextlib.contextmanager
 def daemons(
-    hosts: int, is_pinned: bool = False, is_encrypted: bool = True, kind: str = "cpu"
+    hosts: int, is_pinned: bool = False, is_encrypted: bool = True, kind: str = "cpu", flags: Sequence[str] = ()
 ) -> Iterator[dict[str, int]]:
     """Their addresses and process ids. They have keys of their own, and the user's caches."""
-    command = [*TGD, "serve", "--listen", "127.0.0.1:0", "--devices", kind, "--drain", "0"]
+    command = [*TGD, "serve", "--listen", "127.0.0.1:0", "--devices", kind, "--drain", "0", *flags]
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
         settings.cache().mkdir(parents=True, exist_ok=True)

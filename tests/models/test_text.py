@@ -8,7 +8,7 @@ from tokenizers import decoders
 
 import tgd
 from tgd.models.hub import ModelFiles
-from tgd.models.text.tokenizer import Tokenizer
+from tgd.models.text import Tokenizer
 
 MESSAGES = [
     {"role": "user", "content": "<b>é</b> {{ 1 }}"},

@@ -20,7 +20,7 @@ _Natural = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[float, Meta(gt=0, le=3e38)]
 
 # Keys of an architecture that change no logit, and keys that change none while they have these values.
-_HARMLESS = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "pooling_type")
+_HARMLESS = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "pooling_type", "use_parallel_residual")
 _IDLE = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
@@ -30,7 +30,6 @@ _IDLE = {
     "expert_gating_func": (1,),  # softmax
     "expert_weights_scale": (0, 1),
     "rope.scaling.yarn_ext_factor": (-1, 1),
-    "use_parallel_residual": (False,),
 }
 _SAMPLING = {
     **{key: key for key in ("top_k", "top_p", "min_p", "penalty_last_n", "mirostat", "xtc_probability")},
