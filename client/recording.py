@@ -28,8 +28,8 @@ RECORDING: ThreadSetting[tracking.RecordingBuilder | None] = ThreadSetting("reco
 def record_rewrites(path: str | os.PathLike[str] | None = None) -> Iterator[Recording]:
     """Records what is compiled in the block, and what `track_rewrites` functions do, for `tgd viz`.
 
-    It records the calling thread. In the main thread, it also records the compiles of threads that have no cluster of
-    their own. The file is written even if the block raises.
+    It records the calling thread, and the compiles of its workers: the threads that use its cluster as their default.
+    The file is written even if the block raises.
     """
     target = None if path is None else _writable(Path(path))
     builder = tracking.RecordingBuilder()

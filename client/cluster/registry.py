@@ -56,6 +56,14 @@ class Registry:
             return own[-1]
         return visible[-1] if (visible := self.visible()) else None
 
+    def owner(self) -> threading.Thread:
+        """The thread that opened the default cluster, or the main thread if no cluster is open."""
+        return self._openers.get(self.default()) or threading.main_thread()  # type: ignore[arg-type]
+
+    def owners(self) -> set[threading.Thread]:
+        """The threads that have opened the open clusters."""
+        return set(self._openers.copy().values())
+
     def default_or(self, start: Callable[[], Cluster]) -> Cluster:
         """The default. With none, `start` opens one, which belongs to the program and not to the calling thread."""
         if cluster := self.default():

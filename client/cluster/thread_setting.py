@@ -14,18 +14,24 @@ T = TypeVar("T")
 
 
 class ThreadSetting(Generic[T]):
-    """A context variable. A thread that has not set it, and has no cluster of its own, has the main thread's value."""
+    """A context variable. A thread that has not set it, and has no cluster of its own, follows another thread.
+
+    It gets the latest value of the main thread, or of the thread whose cluster it uses.
+    """
 
     def __init__(self, name: str, default: T) -> None:
         self._default = default
         self._own: ContextVar[tuple[T, ...]] = ContextVar(name, default=())  # empty if it is not set
-        self._of_main_thread: dict[object, T] = {}  # by open block, the latest last
+        self._blocks: dict[object, tuple[threading.Thread, T]] = {}  # those that are open, the latest last
 
     def get(self) -> T:
         if own := self._own.get():
             return own[0]
-        if self._of_main_thread and not _is_main_thread() and not registry.own():
-            return [self._default, *self._of_main_thread.values()][-1]
+        if self._blocks and not registry.own():
+            followed = {threading.main_thread(), registry.owner()} - {threading.current_thread()}
+            for thread, value in reversed(self._blocks.copy().values()):
+                if thread in followed:
+                    return value
         return self._default
 
     @contextlib.contextmanager
@@ -33,13 +39,8 @@ class ThreadSetting(Generic[T]):
         outer, block = self._own.get(), object()
         try:
             self._own.set((value,))
-            if _is_main_thread():
-                self._of_main_thread[block] = value
+            self._blocks[block] = threading.current_thread(), value
             yield
         finally:
-            self._of_main_thread.pop(block, None)
+            self._blocks.pop(block, None)
             self._own.set(outer)  # a token would be refused if the block ended in another task, as a fixture's can
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

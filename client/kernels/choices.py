@@ -34,7 +34,7 @@ WATCHERS: ThreadSetting[tuple[Watcher, ...]] = ThreadSetting("watchers", ())  # 
 def opt_in(*, tensor_cores: bool = False, images: bool = False) -> Iterator[None]:
     """Within the block, kernels use these features on the devices that have them.
 
-    It holds for the calling thread. In the main thread, it also holds for threads that have no cluster of their own.
+    It holds for the calling thread, and for its workers: the threads that use its cluster as their default.
     `tensor_cores` multiplies float32 as TF32, which has 10 bits of mantissa. TF32 has not been checked on hardware.
     """
     outer = FEATURES.get()

@@ -40,4 +40,4 @@ def tensors_built_on(nodes: Iterable[UOp], passes: Callable[[UOp], bool]) -> lis
 
 
 def _holders(node: LazyNode) -> list[Any]:
-    return [reference() for reference in node.holders.copy().values()]
+    return [reference() for reference, _ in node.holders.copy().values()]

@@ -13,7 +13,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self
+
+from msgspec import Struct
 
 from tgd.compiler.ir.interning import InternTable, key_of
 from tgd.compiler.ir.ops import Lineage, Op
@@ -24,13 +26,27 @@ _FOR_EVER = 0  # no object has this id
 _pending = InternTable()  # so that equal expressions are computed once
 
 
+class Lifetime(Struct, gc=False, weakref=True):
+    """Each holder has the only reference to one, so the two are freed together.
+
+    A weak reference to the holder itself would end too soon. The cycle collector clears those before it runs `__del__`
+    methods and generators' `finally` blocks, which can still use the holder. It leaves this object alone.
+    """
+
+
+class Holder(Protocol):
+    _lifetime: Lifetime
+
+
 class LazyNode(UOp):
     """It has a device. Those of its sources that have none, the scalars, are plain UOps."""
 
-    __slots__ = ("holders", "joined", "origin")
+    __slots__ = ("_lifetime", "holders", "joined", "origin")
     __setattr__, __delattr__ = object.__setattr__, object.__delattr__  # type: ignore[assignment]
 
-    holders: dict[int, Callable[[], object]]  # tensors, Holds, and nodes that have this one as a source; by id
+    _lifetime: Lifetime
+    # Tensors, Holds, and nodes that have this one as a source. By id, weak references to each and to its Lifetime.
+    holders: dict[int, tuple[Callable[[], object], object]]
     joined: tuple[int, int] | None  # if `cat` made it: along which axis, and of how many parts
     origin: str  # the user's line that first made a tensor of it
 
@@ -43,23 +59,24 @@ class LazyNode(UOp):
             return found  # type: ignore[no-any-return]
         node: Any = object.__new__(cls)
         node._fill(op, dtype, src, arg)
-        node.holders, node.joined, node.origin = {}, None, ""
+        node._lifetime, node.holders, node.joined, node.origin = Lifetime(), {}, None, ""
         for source in src:
             if type(source) is cls:
                 source.hold(node)
         return _pending.add(key, node)  # type: ignore[no-any-return]
 
-    def hold(self, holder: object) -> None:
+    def hold(self, holder: Holder) -> None:
         """Until `release`, or the holder's end."""
         # The callback is not Python code, in which a Ctrl-C would be lost.
-        self.holders[id(holder)] = weakref.ref(holder, partial(self.holders.pop, id(holder)))
+        holders, key = self.holders, id(holder)
+        holders[key] = weakref.ref(holder), weakref.ref(holder._lifetime, partial(holders.pop, key))
 
-    def release(self, holder: object) -> None:
+    def release(self, holder: Holder) -> None:
         self.holders.pop(id(holder), None)
 
     def make_read_only(self) -> Self:
         """Every update of it then gets a new buffer."""
-        self.holders[_FOR_EVER] = type(None)
+        self.holders[_FOR_EVER] = type(None), None
         return self
 
     def replace_form(self, op: Op, src: tuple[Any, ...], arg: Any, lineage: Lineage) -> None:
@@ -78,10 +95,10 @@ class LazyNode(UOp):
 class Hold:
     """Keeps a node's value from being overwritten, for as long as this object lives."""
 
-    __slots__ = ("__weakref__", "node")
+    __slots__ = ("__weakref__", "_lifetime", "node")
 
     def __init__(self, node: LazyNode) -> None:
-        self.node = node
+        self.node, self._lifetime = node, Lifetime()
         node.hold(self)
 
 

@@ -5,18 +5,15 @@ from __future__ import annotations
 import hashlib
 import secrets
 import threading
-from contextvars import ContextVar
+from weakref import WeakKeyDictionary
+
+from tgd.client.cluster.registry import registry
 
 
 class RandomState:
-    def __init__(self) -> None:
+    def __init__(self, seed: int, draws: int) -> None:
         self._lock = threading.RLock()  # a signal handler may draw too
-        self.seed = secrets.randbits(64)
-        self.draws = 0
-
-    def reset(self, seed: int, draws: int) -> None:
-        with self._lock:
-            self.seed, self.draws = seed, draws
+        self.seed, self.draws = seed, draws
 
     def next_key(self) -> int:
         """64 bits for one draw. Each element's bits depend on this key and its own position alone."""
@@ -25,13 +22,26 @@ class RandomState:
             return int.from_bytes(hashlib.blake2b(f"{self.seed} {self.draws}".encode(), digest_size=8).digest())
 
 
-# The default is the main thread's, so that one seed at the top of a program covers its worker threads.
-_STATE = ContextVar("random_state", default=RandomState())  # noqa: B039
-random_state = _STATE.get
+_unseeded = RandomState(secrets.randbits(64), 0)
+_seeded: WeakKeyDictionary[threading.Thread, RandomState] = WeakKeyDictionary()
+
+
+def random_state() -> RandomState:
+    """The calling thread's, or else that of the thread whose cluster it uses, or else the main thread's."""
+    for thread in (threading.current_thread(), registry.owner(), threading.main_thread()):
+        if state := _seeded.get(thread):
+            return state
+    return _unseeded
 
 
 def set_seed(seed: int, draws: int = 0) -> None:
-    """Any thread but the main one has a state of its own from then on."""
-    if threading.current_thread() is not threading.main_thread():
-        _STATE.set(RandomState())
-    random_state().reset(seed, draws)
+    """Starts a sequence for the calling thread, and for the one whose cluster it uses: a worker may load a checkpoint.
+
+    A seed in the main thread also replaces those that its workers have set.
+    """
+    thread, state = threading.current_thread(), RandomState(seed, draws)
+    if thread is threading.main_thread():
+        for reference in _seeded.keyrefs():
+            if (worker := reference()) and worker is not thread and worker not in registry.owners():
+                _seeded.pop(worker, None)
+    _seeded[thread] = _seeded[registry.owner()] = state

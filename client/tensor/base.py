@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias, cast
 
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
-from tgd.client.lazy.nodes import LazyNode, as_ir, as_lazy
+from tgd.client.lazy.nodes import LazyNode, Lifetime, as_ir, as_lazy
 from tgd.client.lazy.replicas import rescued
 from tgd.client.lazy.tracing import TRACER, Tracer, size_as
 from tgd.client.lazy.values import DETACHED, GradientLeaf, detached, devices_of, is_unsent, mark, stored
@@ -32,12 +32,15 @@ _UNNAMED = frozenset({Op.BUFFER, Op.RESHAPE, Op.MARK})  # they take no memory an
 
 
 class TensorBase(metaclass=WithTraining):
-    __slots__ = ("__weakref__", "_assigned_at", "_grad", "_listeners", "_own_node", "_requires_grad", "_tracer")
+    __slots__ = (
+        "__weakref__", "_assigned_at", "_grad", "_lifetime", "_listeners", "_own_node", "_requires_grad", "_tracer",
+    )  # fmt: skip
 
     training: ClassVar[bool] = cast(bool, property(lambda _: is_training(), doc=is_training.__doc__))
     train = staticmethod(train)
 
     _own_node: LazyNode  # which the tensor holds. Operations read `_node`, so that a capture sees them
+    _lifetime: Lifetime
     _grad: Self | None
     _requires_grad: bool | None
     _tracer: Tracer | None  # of the capture that it was made in
@@ -73,6 +76,7 @@ class TensorBase(metaclass=WithTraining):
             self.requires_grad = requires_grad
 
     def _initialize(self, node: LazyNode) -> None:
+        self._lifetime = Lifetime()
         node.hold(self)
         self._own_node, self._listeners = node, ()
         self._grad = self._requires_grad = self._assigned_at = None

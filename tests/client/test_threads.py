@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.daemons import python
 
 import tgd
 from tgd import Tensor
@@ -23,6 +24,10 @@ def elsewhere():
 def in_worker(function):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result(60)
+
+
+def draw():
+    return Tensor.rand(1).item()
 
 
 def test_a_compile_holds_up_no_other_cluster(cluster, elsewhere, monkeypatch):
@@ -69,10 +74,7 @@ def test_a_recording_has_the_compiles_of_workers_but_not_of_another_cluster(clus
         assert recording.calls
 
 
-def test_a_thread_that_sets_a_seed_has_a_sequence_of_its_own(cluster, elsewhere):
-    def draw():
-        return Tensor.rand(1).item()
-
+def test_a_seed_in_a_thread_with_its_own_cluster_reaches_no_other(cluster, elsewhere):
     Tensor.manual_seed(5)
     expected = [draw(), draw()]
     Tensor.manual_seed(5)
@@ -80,3 +82,39 @@ def test_a_thread_that_sets_a_seed_has_a_sequence_of_its_own(cluster, elsewhere)
     elsewhere(lambda: Tensor.manual_seed(5))
     theirs = [elsewhere(draw)]
     assert [*ours, in_worker(draw)] == [*theirs, elsewhere(draw)] == expected
+
+
+def test_a_seed_reaches_the_threads_that_share_a_cluster(cluster):
+    Tensor.manual_seed(5)
+    expected = draw()
+    with ThreadPoolExecutor(1) as pool:
+        Tensor.manual_seed(1)
+        pool.submit(Tensor.manual_seed, 5).result()
+        assert draw() == expected
+        Tensor.manual_seed(5)
+        assert pool.submit(draw).result() == expected
+        pool.submit(Tensor.manual_seed, 5).result()
+        in_worker(lambda: Tensor.manual_seed(1))
+        assert pool.submit(draw).result() == expected
+
+
+IN_A_THREAD = """
+import tgd
+from concurrent.futures import ThreadPoolExecutor
+from tgd.client.kernels.choices import FEATURES
+from tgd.client.lazy.seeds import random_state
+
+def in_worker(function):
+    return ThreadPoolExecutor(1).submit(function).result()
+
+def program():
+    with tgd.local(), tgd.opt_in(images=True):
+        tgd.Tensor.manual_seed(5)
+        print(in_worker(lambda: (random_state().seed, FEATURES.get().images)))
+
+in_worker(program)
+"""
+
+
+def test_the_workers_of_a_program_that_runs_in_a_thread_follow_that_thread():
+    assert python(IN_A_THREAD).communicate()[0] == "(5, True)\n"

@@ -2,7 +2,7 @@
 
 Python runs a handler between any two bytecodes, and pyzmq even within a call that has succeeded. The handler may raise,
 as Ctrl-C's does, or use the cluster itself, to save a checkpoint. So for the length of a section, each handler is
-replaced by a stand-in that notes the signal. That costs two system calls for each handler, which only the main
+replaced by a stand-in that notes the signal. That costs four system calls for each handler, which only the main
 thread's outermost section pays. Masking the signals would not do, as any other thread could take them.
 """
 
@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import ctypes
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +23,8 @@ T = TypeVar("T")
 _SIGNALS = tuple(range(1, 32))  # all but the real-time ones
 # The public functions try to make an enum of the handler, and spend microseconds on the error.
 _get_handler, _set_handler = signal._signal.getsignal, signal._signal.signal  # type: ignore[attr-defined]
+_sigaction = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_void_p * 32  # has room for a `struct sigaction`, which starts with the native handler
 
 
 class _StandIn:
@@ -44,10 +48,26 @@ class _StandIn:
             uninterrupted.context.copy().run(self.handler, number, frame)
 
 
+def _swap(number: int, handler: Callable[..., Any]) -> Any:
+    """As `signal.signal`, but a native handler that was set in front of Python's, such as faulthandler's, stays."""
+    _sigaction(number, None, action := _Action())
+    if callable(before := _set_handler(number, handler)) and action[0] != _pythons_native_handler(number):
+        _sigaction(number, action, None)
+    return before
+
+
+@functools.cache
+def _pythons_native_handler(number: int) -> int | None:
+    """The first call has to come just after Python has set it."""
+    _sigaction(number, None, action := _Action())
+    address: int | None = action[0]
+    return address
+
+
 def _install(stand_ins: Sequence[_StandIn]) -> None:
     for stand_in in stand_ins:
         # A handler that ran since the look at them may have set another.
-        if callable(handler := _set_handler(stand_in.number, stand_in)):
+        if callable(handler := _swap(stand_in.number, stand_in)):
             stand_in.handler = handler
         else:
             _set_handler(stand_in.number, handler)
@@ -57,7 +77,7 @@ def _remove(stand_ins: Sequence[_StandIn]) -> None:
     """A handler that the program has set meanwhile stays."""
     for stand_in in stand_ins:
         if _get_handler(stand_in.number) is stand_in:
-            _set_handler(stand_in.number, stand_in.handler)
+            _swap(stand_in.number, stand_in.handler)
 
 
 class _Uninterrupted(threading.local):

@@ -1,5 +1,6 @@
 """A program's signal handlers use the cluster, wherever in tgd the signal lands."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -113,6 +114,21 @@ def test_between_operations_the_handlers_are_the_programs_own(on_signal):
             tgd.jit(lambda: 1 / 0)()
         assert handlers() == own
     assert handlers() == own
+
+
+def test_a_native_handler_in_front_of_the_programs_stays(on_signal, tmp_path):
+    calls = []
+    on_signal(lambda: calls.append(1))
+    with open(tmp_path / "stacks", "w") as file:
+        faulthandler.register(signal.SIGUSR1, file, all_threads=False, chain=True)
+        try:
+            with uninterrupted:
+                signal.raise_signal(signal.SIGUSR1)
+                assert not calls
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert ((tmp_path / "stacks").read_text().count("most recent call first"), calls) == (2, [1, 1])
 
 
 def test_a_handler_that_raises_at_any_point_of_a_section_leaves_no_trace(on_signal):
