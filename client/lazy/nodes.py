@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, Self
 
-from msgspec import Struct
+import numpy as np
 
 from tgd.compiler.ir.interning import InternTable, key_of
 from tgd.compiler.ir.ops import Lineage, Op
@@ -26,16 +26,14 @@ _FOR_EVER = 0  # no object has this id
 _pending = InternTable()  # so that equal expressions are computed once
 
 
-class Lifetime(Struct, gc=False, weakref=True):
-    """Each holder has the only reference to one, so the two are freed together.
-
-    A weak reference to the holder itself would end too soon. The cycle collector clears those before it runs `__del__`
-    methods and generators' `finally` blocks, which can still use the holder. It leaves this object alone.
-    """
+# Each holder has the only reference to one such object, so the two are freed together. A weak reference to the holder
+# itself would end too soon: the cycle collector clears those before it runs `__del__` methods and generators' `finally`
+# blocks, which can still use the holder. An array can be referred to weakly, and the collector leaves it alone.
+new_lifetime: Callable[[], object] = partial(np.empty, 0)
 
 
 class Holder(Protocol):
-    _lifetime: Lifetime
+    _lifetime: object
 
 
 class LazyNode(UOp):
@@ -44,8 +42,8 @@ class LazyNode(UOp):
     __slots__ = ("_lifetime", "holders", "joined", "origin")
     __setattr__, __delattr__ = object.__setattr__, object.__delattr__  # type: ignore[assignment]
 
-    _lifetime: Lifetime
-    # Tensors, Holds, and nodes that have this one as a source. By id, weak references to each and to its Lifetime.
+    _lifetime: object
+    # Tensors, Holds, and nodes that have this one as a source. By id, weak references to each and to its lifetime.
     holders: dict[int, tuple[Callable[[], object], object]]
     joined: tuple[int, int] | None  # if `cat` made it: along which axis, and of how many parts
     origin: str  # the user's line that first made a tensor of it
@@ -59,7 +57,7 @@ class LazyNode(UOp):
             return found  # type: ignore[no-any-return]
         node: Any = object.__new__(cls)
         node._fill(op, dtype, src, arg)
-        node._lifetime, node.holders, node.joined, node.origin = Lifetime(), {}, None, ""
+        node._lifetime, node.holders, node.joined, node.origin = new_lifetime(), {}, None, ""
         for source in src:
             if type(source) is cls:
                 source.hold(node)
@@ -98,7 +96,7 @@ class Hold:
     __slots__ = ("__weakref__", "_lifetime", "node")
 
     def __init__(self, node: LazyNode) -> None:
-        self.node, self._lifetime = node, Lifetime()
+        self.node, self._lifetime = node, new_lifetime()
         node.hold(self)
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias, cast
 
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.lazy.arrays import as_array, upload
-from tgd.client.lazy.nodes import LazyNode, Lifetime, as_ir, as_lazy
+from tgd.client.lazy.nodes import LazyNode, as_ir, as_lazy, new_lifetime
 from tgd.client.lazy.replicas import rescued
 from tgd.client.lazy.tracing import TRACER, Tracer, size_as
 from tgd.client.lazy.values import DETACHED, GradientLeaf, detached, devices_of, is_unsent, mark, stored
@@ -40,7 +40,7 @@ class TensorBase(metaclass=WithTraining):
     train = staticmethod(train)
 
     _own_node: LazyNode  # which the tensor holds. Operations read `_node`, so that a capture sees them
-    _lifetime: Lifetime
+    _lifetime: object
     _grad: Self | None
     _requires_grad: bool | None
     _tracer: Tracer | None  # of the capture that it was made in
@@ -76,7 +76,7 @@ class TensorBase(metaclass=WithTraining):
             self.requires_grad = requires_grad
 
     def _initialize(self, node: LazyNode) -> None:
-        self._lifetime = Lifetime()
+        self._lifetime = new_lifetime()
         node.hold(self)
         self._own_node, self._listeners = node, ()
         self._grad = self._requires_grad = self._assigned_at = None

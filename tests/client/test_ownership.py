@@ -102,3 +102,19 @@ def test_holders_make_no_cycle_that_would_keep_memory(cluster):
         assert cluster.stats()["memory_used"] == before
     finally:
         gc.enable()
+
+
+def test_a_tensor_in_collected_garbage_is_held_until_its_finalizer_has_run(cluster):
+    weight, seen = Tensor([1.0, 2.0]).realize(), []
+
+    class Cycle:
+        def __init__(self):
+            self.itself, self.old = self, weight.clone()
+
+        def __del__(self):
+            weight.assign(weight + 1).realize()
+            seen.append(self.old.tolist())
+
+    Cycle()
+    gc.collect()
+    assert (seen, weight.tolist()) == ([[1, 2]], [2, 3])
