@@ -53,7 +53,7 @@ def reinterpreted(tensor: Tensor, dtype: DType) -> Tensor:
 
 def extent_of(tensor: Tensor) -> Extent | None:
     """Where its bytes are, if it is still in a file."""
-    node = storage_of(tensor.uop)
+    node = storage_of(tensor._node)
     is_whole = is_unsent(node) and isinstance(node.arg.storage, Extent) and not split_of(node)
     return node.arg.storage if is_whole else None
 
