@@ -99,10 +99,12 @@ def test_x86(device, tmp_path, cpu, needs, lanes, instruction):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "feature", "bits"),
-    [("cascadelake", "avx512vnni", 512), pytest.param("alderlake", "avxvnni", 256, marks=pytest.mark.slow)],
+    ("cpu", "needs", "feature", "bits"),
+    [("cascadelake", "avx512", "avx512vnni", 512), ("alderlake", "avx2", "avxvnni", 256)],
 )
-def test_vnni(device, tmp_path, cpu, feature, bits):
+def test_vnni(device, tmp_path, cpu, needs, feature, bits):
+    if not has(device, needs):
+        pytest.skip(f"this CPU cannot run the rest of the code for {cpu}")
     machine = X86, f"-mcpu={cpu}"
     prologue = "" if has(device, feature) else "".join(VNNI_IN_PLAIN_C % each for each in (128, 256, 512))
     _, source = check(device, machine, tmp_path, toolchain.THIS_MACHINE, prologue)

@@ -17,16 +17,16 @@ _THREADS = 2
 _HARNESS = """
 int pthread_create(void *, void *, void *(*)(void *), void *);
 static char pool_memory[4096] LINE;
-static void *work(void *thread) { pool_work((ThreadPool *)pool_memory, (long)thread); return 0; }
+static void *work(void *thread) { pool_work((Pool *)pool_memory, (long)thread); return 0; }
 void run_all(char *memory) {
   static long places[%(values)d];
   for (long at = 0; at < %(values)d; at++) places[at] = at;
   Step steps[] = {%(steps)s};
   long words[] = {0, (long)steps, sizeof steps / sizeof *steps, 0, -1, %(words)s}, thread;
-  pool_open((ThreadPool *)pool_memory, %(threads)d, 1);
+  pool_open((Pool *)pool_memory, %(threads)d, 1);
   for (long n = 0; n < %(threads)d; n++) pthread_create(&thread, 0, work, (void *)n);
-  pool_submit((ThreadPool *)pool_memory, (Job *)words);
-  pool_wait((ThreadPool *)pool_memory, 1);
+  pool_submit((Pool *)pool_memory, (Job *)words);
+  pool_wait((Pool *)pool_memory, 1);
 }
 long read(int, void *, unsigned long);
 int main(void) {
