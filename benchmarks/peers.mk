@@ -18,8 +18,8 @@ peers: .peers/tinygrad/installed .peers/pocl/installed .peers/llama/model-q4_k_m
 
 .peers/llama/installed: | .peers/llama/vendor .venv/installed-dev
 	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build --log-level ERROR -DGGML_RPC=ON \
-		-DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
-	cmake --build $(@D)/build --parallel $$(nproc) --target llama ggml-rpc-server
+		-DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
+	cmake --build $(@D)/build --parallel $$(nproc) --target llama ggml-rpc-server llama-server
 	for file in config.json tokenizer.json tokenizer_config.json model.safetensors; do \
 		$(BIN)/hf download --quiet --local-dir $(@D)/model $(MODEL) $$file || exit; done
 	PYTHONPATH=$(@D) $(BIN)/python $(@D)/vendor/llama.cpp/convert_hf_to_gguf.py --outtype bf16 --outfile $(@D)/model.gguf $(@D)/model
