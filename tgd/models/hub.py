@@ -17,20 +17,23 @@ from tgd.runtime import settings
 from tgd.runtime.errors import CacheError, FormatError
 from tgd.runtime.files.disk_cache import DiskCache
 
+_CONFIG = "config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTERS = "tgd takes an adapter only in PEFT's format"
 _LISTING_BYTES = 4 << 20
 
 
 class ModelFiles:
-    def __init__(self, name: str | os.PathLike[str], holds: str = "config.json") -> None:
+    def __init__(self, name: str | os.PathLike[str], holds: str = _CONFIG) -> None:
         """It `holds` the file that is asked for first."""
         self.name, self._first = os.fspath(name), holds
         self._unreachable: str | None = None  # why the Hub could not be asked
         folder = Path(self.name).expanduser()
         if folder.is_file():
             refuse_pickle(folder)
-            raise FormatError(f"{self.name} is a file, and not GGUF: give the folder that holds its {holds}")
+            reason = "and not GGUF" if holds == _CONFIG else f"and {_ADAPTERS}"
+            raise FormatError(f"{self.name} is a file, {reason}: give the folder that holds its {holds}")
         self._folder = folder if self.name and folder.is_dir() else None
         if self._folder is None and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
             raise FormatError(f"{self.name!r} is neither a folder nor the name of a model on the Hugging Face Hub")
@@ -107,13 +110,15 @@ class ModelFiles:
         return [self.require(name) for name in sorted(names)]
 
     def _lacks_part(self, what: str) -> FormatError:
-        if any(name.lower().endswith(".gguf") for name in self.listing()):
-            return self.lacks(f"{what}. To take one of its GGUF files, name the format, as in {self.name}:Q4_K_M")
-        return self.lacks(what)
+        if not any(name.lower().endswith(".gguf") for name in self.listing()):
+            return self.lacks(what)
+        if self._first != _CONFIG:
+            return self.lacks(f"{what}. It has GGUF files, but {_ADAPTERS}")
+        return self.lacks(f"{what}. To take one of its GGUF files, name the format, as in {self.name}:Q4_K_M")
 
     @cached_property
     def _weights(self) -> Path:
-        if named := self.settings("config.json").get("transformers_weights"):
+        if named := self.settings(_CONFIG).get("transformers_weights"):
             if not re.fullmatch(r"[^/\\]+\.safetensors(\.index\.json)?", str(named)):
                 raise FormatError(f"transformers_weights of {self.name} is {named!r}, not safetensors in its folder")
             return self.require(named)

@@ -134,6 +134,10 @@ def test_what_is_not_an_adapter_is_refused(llama, adapter, hosts):
     assert_says("give the folder that holds .*adapter_config.json", adapter=path)
     path.rename(path.with_suffix(".bin"))
     assert_says("only adapter_model.bin")
+    (adapter / "adapter_config.json").unlink()
+    (path := adapter / "lora-F16.gguf").write_bytes(b"GGUF")
+    for name in (path, adapter):
+        assert_says("tgd takes an adapter only in PEFT's format", adapter=name)
 
 
 @pytest.mark.slow

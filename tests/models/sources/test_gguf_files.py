@@ -50,6 +50,7 @@ DAMAGES = {
     "overlaps token_embd.weight": with_number(b"token_embd.weight", "<Q", 1 << 60, skip=12),
     "not whole blocks of Q4_K": with_number(b"token_embd.weight", "<I", 12, skip=20),
     "does not start at a multiple of 32": with_number(b"token_embd.weight", "<Q", 1, skip=24),
+    "no tensor has the 9,600 bytes between token_embd.weight and": with_number(b"token_embd.weight", "<I", 8, skip=20),
     "tensors end at byte": WHOLE[:-40],
     "truncated": WHOLE[:3000],
     "tensor 'blk.0.ffn_up.weight' twice": WHOLE.replace(b"blk.1.ffn_up.weight", b"blk.0.ffn_up.weight"),
@@ -65,6 +66,13 @@ def test_damage_is_named(tmp_path, words):
         opened(path)
 
 
+def test_bytes_after_the_last_tensor_are_told_of(tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(WHOLE + bytes(32))
+    with pytest.warns(UserWarning, match=r"model\.gguf may be damaged: it has 32 bytes after its last tensor"):
+        assert opened(path) == opened(LLAMA)
+
+
+@pytest.mark.filterwarnings("ignore:.*after its last tensor")
 def test_damage_anywhere_in_the_header_gives_no_other_error(tmp_path):
     draw, path, refused = random.Random(0), tmp_path / "model.gguf", 0
     places = [*range(WHOLE.index(b"<0x01>")), *range(WHOLE.index(b"bos_token_id"), gguf.GGUFReader(LLAMA).data_offset)]
@@ -94,6 +102,13 @@ def test_shards_are_all_there_and_in_their_places(tmp_path):
         open_source(first)
 
 
+def test_a_shard_without_its_output_layer_does_not_tie_the_model(tmp_path):
+    for shard in SHARDS:
+        rewritten(shard, tmp_path / shard.name, {"general.architecture": "llama"}, {"output.weight": None})
+    with pytest.raises(tgd.FormatError, match="should have 21 tensors, not 20"):
+        open_source(tmp_path / SHARDS[0].name)
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
@@ -103,6 +118,10 @@ def test_shards_are_all_there_and_in_their_places(tmp_path):
         ({"llama.attention.clamp_kqv": 8.0}, "llama.attention.clamp_kqv"),
         ({"llama.attention.value_length": 4}, "llama.attention.value_length"),
         ({"llama.attention.head_count": [4, 2]}, "llama.attention.head_count"),
+        ({"llama.attention.head_count_kv": 3}, r"keys of .*model\.gguf .* can run: its heads do not divide"),
+        ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, "llama.attention.layer_norm_rms_epsilon"),
+        ({"llama.attention.layer_norm_rms_epsilon": -1e-5}, "llama.attention.layer_norm_rms_epsilon"),
+        ({"llama.rope.scaling.factor": float("inf")}, "llama.rope.scaling.factor"),
         ({"llama.attention.key_length": 1 << 31, "llama.attention.value_length": None}, "attn_output"),
         ({"llama.block_count": 1 << 40}, "it has 2 blocks"),
         ({"llama.context_length": None}, "lacks the key llama.context_length"),

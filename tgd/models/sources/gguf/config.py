@@ -9,8 +9,10 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from msgspec import Meta
 
+from tgd.models.families import read_family
 from tgd.models.sources.gguf.header import Entry, Metadata
 from tgd.models.sources.gguf.tokens import ending_ids, token_id
+from tgd.models.weights import unusable
 from tgd.runtime.errors import FormatError
 
 Settings: TypeAlias = dict[str, Any]
@@ -18,6 +20,7 @@ Settings: TypeAlias = dict[str, Any]
 _Count = Annotated[int, Meta(gt=0)]
 _Natural = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[float, Meta(gt=0, le=3e38)]
+_Amount = Annotated[float, Meta(ge=0, le=3e38)]
 
 # Keys of an architecture that change no logit, and keys that change none while they have these values.
 _HARMLESS = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "pooling_type", "use_parallel_residual")
@@ -50,7 +53,13 @@ def read_config(metadata: Metadata, entries: Mapping[str, Entry]) -> Settings:
     settings = _ARCHITECTURES[architecture](keys)
     keys.refuse_the_rest()
     tables = {"vocab_size": keys.shape("token_embd.weight")[0], "tie_word_embeddings": "output.weight" not in entries}
-    return settings | tables | {f"{role}_token_id": token_id(metadata, role) for role in ("bos", "eos", "pad")}
+    settings |= tables | {f"{role}_token_id": token_id(metadata, role) for role in ("bos", "eos", "pad")}
+    try:
+        read_family(settings, str(metadata.path))
+    except FormatError as error:  # which blames a config.json, and the user has none
+        reason = str(error).removeprefix(str(unusable("")))
+        raise FormatError(f"the keys of {metadata.path} describe no model that tgd can run: {reason}") from None
+    return settings
 
 
 def read_generation_config(metadata: Metadata) -> Settings:
@@ -153,7 +162,7 @@ def _like_llama(keys: _Keys, model_type: str, architecture: str, may_rotate_part
         "num_key_value_heads": keys.get("attention.head_count_kv", _Count, heads),
         "head_dim": head,
         "max_position_embeddings": context,
-        "rms_norm_eps": keys.require("attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": keys.require("attention.layer_norm_rms_epsilon", _Amount),
         "rope_parameters": rope,
     }
 
@@ -161,7 +170,7 @@ def _like_llama(keys: _Keys, model_type: str, architecture: str, may_rotate_part
 def _rope(keys: _Keys, rotated: int, context: int) -> Settings:
     plain = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", _Positive, 10000.0)}
     kind = keys.get("rope.scaling.type", str, "linear")
-    stated = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float))
+    stated = keys.get("rope.scaling.factor", _Amount, keys.get("rope.scale_linear", _Amount))
     factor = 1.0 if kind == "none" else stated or 1.0
     original = keys.get("rope.scaling.original_context_length", _Natural) or context
     gain = keys.get("rope.scaling.attn_factor", _Positive, 1.0)
@@ -193,7 +202,7 @@ def _yarn(keys: _Keys, factor: float, gain: float) -> Settings:
     attention = keys.get("rope.scaling.yarn_attn_factor", _Positive)
     if gain != 1:
         attention = gain * (attention or 1 + math.log(max(factor, 1)) / 10)
-    settings = {name: keys.get(f"rope.scaling.yarn_{name}", float) for name in ("beta_fast", "beta_slow")}
+    settings = {name: keys.get(f"rope.scaling.yarn_{name}", _Amount) for name in ("beta_fast", "beta_slow")}
     settings |= {"truncate": keys.get("rope.scaling.yarn_truncate", bool), "attention_factor": attention}
     return {"rope_type": "yarn"} | {key: value for key, value in settings.items() if value is not None}
 
@@ -267,7 +276,7 @@ def _gemma2(keys: _Keys) -> Settings:
     settings = _gemma(keys, _like_llama(keys, "gemma2", "Gemma2") | _window(keys, 4096), 2, 46)
     keys.expect("rope.freq_base_swa", settings["rope_parameters"]["rope_theta"])
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-    return settings | {key: keys.get(key, float, default) or None for key, default in caps.items()}
+    return settings | {key: keys.get(key, _Amount, default) or None for key, default in caps.items()}
 
 
 def _gemma3(keys: _Keys) -> Settings:
@@ -275,7 +284,7 @@ def _gemma3(keys: _Keys) -> Settings:
     local = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", _Positive, 10000.0)}
     return settings | {
         "rope_parameters": {"full_attention": settings["rope_parameters"], "sliding_attention": local},
-        "final_logit_softcapping": keys.get("final_logit_softcapping", float) or None,
+        "final_logit_softcapping": keys.get("final_logit_softcapping", _Amount) or None,
     }
 
 
@@ -290,7 +299,7 @@ def _gpt2(keys: _Keys) -> Settings:
         "n_head": heads,
         "n_layer": keys.layers(),
         "n_positions": keys.require("context_length"),
-        "layer_norm_epsilon": keys.require("attention.layer_norm_epsilon", float),
+        "layer_norm_epsilon": keys.require("attention.layer_norm_epsilon", _Amount),
     }
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 import mmap
 import struct
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -100,7 +101,10 @@ def read_header(path: Path) -> tuple[Metadata, list[Entry]]:
         raise _damaged(path, f"{askew[0]} does not start at a multiple of {alignment} bytes")
     start = cursor.at + -cursor.at % alignment
     entries = [entry._replace(offset=start + entry.offset) for entry in entries]
-    _check_places(path, size, [entry for entry in entries if entry.is_readable])
+    readable = sorted((entry for entry in entries if entry.is_readable), key=lambda entry: entry.offset)
+    _check_places(path, size, readable)
+    if entries and len(readable) == len(entries):  # the size of any other is not known
+        _check_gaps(path, range(start, size), readable, alignment)
     return metadata, entries
 
 
@@ -119,7 +123,7 @@ def _check_version(path: Path, version: int) -> None:
 
 def _check_places(path: Path, size: int, entries: list[Entry]) -> None:
     end, previous = 0, ""
-    for entry in sorted(entries, key=lambda entry: entry.offset):
+    for entry in entries:
         if entry.shape[-1] % entry.block[0]:
             raise _damaged(path, f"the rows of {entry.name} are not whole blocks of {entry.type}")
         if entry.offset < end:
@@ -127,6 +131,17 @@ def _check_places(path: Path, size: int, entries: list[Entry]) -> None:
         end, previous = entry.offset + entry.size, entry.name
     if end > size:
         raise FormatError(f"{path} is truncated or damaged: it has {size:,} bytes, and its tensors end at byte {end:,}")
+
+
+def _check_gaps(path: Path, data: range, entries: list[Entry], alignment: int) -> None:
+    """GGUF has no checksum. A damaged type or count can leave a header that reads well, and bytes that no tensor has."""
+    end, previous = data.start, "the header"
+    for entry in entries:
+        if entry.offset - end >= alignment:
+            raise _damaged(path, f"no tensor has the {entry.offset - end:,} bytes between {previous} and {entry.name}")
+        end, previous = entry.offset + entry.size, entry.name
+    if data.stop - end >= alignment:  # llama.cpp loads such a file
+        warnings.warn(f"{path} may be damaged: it has {data.stop - end:,} bytes after its last tensor", stacklevel=1)
 
 
 def _damaged(path: Path, reason: str) -> FormatError:

@@ -31,6 +31,8 @@ def read_shards(first: Path) -> tuple[Metadata, list[Entry]]:
             if tuple(keys.values.get(f"split.{key}") for key in ("no", "count", "tensors.count")) != expected:
                 raise FormatError(f"{path} is not shard {number + 1} of the model in {first.name}")
             entries += more
+        if (stated := metadata.get("split.tensors.count", int)) not in (None, len(entries)):
+            raise FormatError(f"a shard of {first} is damaged: they should have {stated} tensors, not {len(entries)}")
     check_distinct(first, "tensor", [entry.name for entry in entries])
     return metadata, entries
 
