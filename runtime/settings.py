@@ -33,6 +33,11 @@ def backend() -> str:
     return os.environ.get("TGD_BACKEND", "").strip() or "auto"
 
 
+def api_key() -> str | None:
+    """TGD_API_KEY: what `tgd api` asks of its clients."""
+    return os.environ.get("TGD_API_KEY")
+
+
 def debug() -> int:
     """TGD_DEBUG: 1 prints a line for each kernel and copy as it runs, and 2 each kernel's source too."""
     if not (level := os.environ.get("TGD_DEBUG", "").strip() or "0").isdecimal():

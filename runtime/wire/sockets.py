@@ -26,7 +26,7 @@ def public_key(secret: bytes) -> bytes:
 
 
 def dial(address: Address, token: Token | None = None, monitor: str | None = None) -> Socket:
-    """By number, as `Lookup` finds it. `monitor` is an inproc endpoint on which to hear of handshakes that fail."""
+    """By number, as `Lookup` finds it. `monitor` is an inproc endpoint on which to hear of connections that fail."""
     socket = _open(zmq.DEALER, address)
     try:
         socket.reconnect_ivl = 20
@@ -36,7 +36,8 @@ def dial(address: Address, token: Token | None = None, monitor: str | None = Non
             socket.curve_publickey, socket.curve_secretkey = public_key(token.secret), token.secret
         if monitor:
             failed = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-            socket.monitor(monitor, failed | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL)
+            ended = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+            socket.monitor(monitor, failed | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | ended)
         socket.connect(address.endpoint)
     except zmq.ZMQError:
         socket.close()

@@ -62,7 +62,7 @@ def test_a_piped_prompt_the_models_penalty_and_unused_hosts(model, hosts, tmp_pa
 def test_a_terminal_is_shown_each_wait_and_how_far_it_is(model, hosts):
     flags = "--hosts", f"{hosts[0].host}#0", "--quantize", "q8_0", "--max-tokens", 1
     shown = run_tgd("generate", model, "w1", *flags, FORCE_COLOR="1", TERM="xterm", COLUMNS="100").stderr
-    for pattern in ("quantising.* [0-9.]+/[0-9.]+ MB", "sending weights to host0#0", "kernels for the prompt.* 0/3"):
+    for pattern in ("quantising.* [0-9.]+/[0-9.]+ MB", "sending weights to host0#0", "kernels for the prompt.* 0/2"):
         assert re.search(pattern, shown), shown
     assert "?" not in re.sub(r"\x1b\[\?", "", shown)
 

@@ -13,7 +13,7 @@ from support.reference import assert_same
 
 import tgd
 from tgd import Tensor
-from tgd.models.generation import Sampling
+from tgd.models.sampling import Sampling, draw
 
 PROMPT = list(range(5, 25))
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -130,9 +130,11 @@ def test_generation_stops_at_a_stop_token_or_when_the_context_is_full(hosts, tmp
     ],
 )
 def test_sampling_draws_from_the_right_distribution(cluster, sampling, weights):
-    Tensor.manual_seed(0)
     logits = Tensor([2.0, 4.0, 1.0, 3.0]).log().expand(8000, 4)
-    counts, weights = np.bincount(sampling.pick(logits).numpy().ravel(), minlength=4), np.array(weights)
+    settings = Tensor(
+        [sampling.settings(1 - chance) for chance in np.random.default_rng(0).random(8000)], dtype="float32"
+    )
+    counts, weights = np.bincount(draw(logits, settings).numpy().ravel(), minlength=4), np.array(weights)
     assert not counts[weights == 0].any()
     assert stats.chisquare(counts[weights > 0], 8000 * weights[weights > 0] / weights.sum()).pvalue > 0.01
 

@@ -63,14 +63,15 @@ def test_drawn_penalties_give_the_tokens_of_transformers(models, seed):
     assert_penalised_as_by_transformers(models, prompt, settings)
 
 
-def test_a_repetition_penalty_costs_no_message(cluster, models):
+def test_a_repetition_penalty_costs_one_replay_and_no_upload(cluster, models):
     settings = {"repetition_penalty": 2.0, "eos_token_id": 1000}
     assert assert_penalised_as_by_transformers(models, PROMPT, settings) != greedy(models[1], PROMPT, 24)
     next(tokens := Generator(models[0], settings).generate(PROMPT, 24))
+    next(tokens)  # from here on, one step is on its way while the one before is read
     before = cluster.stats()["messages_sent"]
     for _ in range(10):
         next(tokens)
-    assert cluster.stats()["messages_sent"] - before == 10
+    assert cluster.stats()["messages_sent"] - before == 2 * 10
 
 
 def test_a_repetition_penalty_has_no_host_wait_for_another(hosts, tmp_path):

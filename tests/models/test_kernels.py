@@ -10,6 +10,7 @@ from support.reference import assert_same, in_8_bits
 import tgd
 from tgd import Tensor, Variable
 from tgd.models.attention import Cache, attend
+from tgd.models.kernels.paging import PAGE, Pages
 from tgd.models.matrices import Packed, Rows, pack
 
 
@@ -49,26 +50,33 @@ def test_attention_in_any_pieces_is_that_of_the_whole(batch, heads, shared, size
     assert_same(cache.keys.transpose(1, 2), k[:, :total], 0, 0)
 
 
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (70, 3), pytest.param(1, None, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("by_kernels", [True, False])
-def test_a_ring_holds_a_window_and_a_chunk_and_scores_are_capped(by_kernels, monkeypatch):
+def test_sequences_of_different_lengths_read_only_their_own_pages(by_kernels, window, cap, monkeypatch):
+    """The third row only fills the batch. All that no sequence has written is NaN."""
     if not by_kernels:
         monkeypatch.setattr("tgd.models.attention.kernel_target", lambda *_: None)
-    window, chunk, random = 70, 21, np.random.default_rng(0)
-    q, k, v = (random.standard_normal((2, 260, count, 8), np.float32) * 2 for count in (4, 2, 2))
-    keys, values = (Tensor.full((2, 2, window - 1 + chunk, 8), np.nan).contiguous().realize() for _ in "kv")
-    cache, start, length = Cache(keys, values, is_ring=True), Variable("start", 0, 999), Variable("length", 1, chunk)
-    many = tgd.jit(lambda parts, at, count: attend(*(part[:, :count] for part in parts), at, cache, window, cap=3))
-    one = tgd.jit(lambda parts, at: attend(*parts, at, cache, window, cap=3))
-    at, results = 0, []
-    for count in (0, 21, 21, 21, 20, 21, 0, 21, 21, 21, 10, 0, 0, 1, 21, 21, 0):  # 0 is one token, as above
-        parts = [Tensor(x[:, at : at + (chunk if count else 1)]) for x in (q, k, v)]
-        results.append(
-            (many(parts, start.bind(at), length.bind(count)) if count else one(parts, start.bind(at))).numpy()
-        )
-        at += count or 1
-    assert_same(np.concatenate(results, 1), attention_by_torch(*(x[:, :at] for x in (q, k, v)), window, 3), atol=1e-4)
-    with pytest.raises(ValueError, match="ring of 90 positions cannot hold 22 tokens"):
-        attend(*(Tensor(x[:, :22]) for x in (q, k, v)), 0, cache, window)
+    random, table = np.random.default_rng(0), np.array([[7, 2, 5, 1], [3, 6, 0, 0], [0, 0, 0, 0]], np.int32)
+    q, k, v = (random.standard_normal((3, 260, count, 8), np.float32) * 2 for count in (4, 2, 2))
+    keys, values = (Tensor.full((8, 2, PAGE, 8), np.nan).contiguous().realize() for _ in "kv")
+    start, length, results = Variable("start", 0, 255), Variable("length", 1, 50), [[], []]
+
+    @tgd.jit
+    def call(parts, at, count, pages):
+        return attend(*(part[:, :count] for part in parts), at, Cache(keys, values, pages=pages), window, cap=cap)
+
+    for row, counts in enumerate([(50, 1, 50, 50, 39), (50, 11)]):
+        pages = Pages(Tensor(table[row : row + 1]), Tensor([0], dtype="int32"))
+        for at, count in zip(np.cumsum([0, *counts]).tolist(), counts):
+            parts = [Tensor(x[row : row + 1, at : at + 50]) for x in (q, k, v)]
+            results[row] += list(call(parts, start.bind(at), length.bind(count), pages).numpy()[0])
+    pages = Pages(Tensor(table), Tensor([0, 129, 1 << 30], dtype="int32"))
+    for at in range(190, 196):
+        parts = [Tensor(x[[0, 1, 2], [at, at - 129, 0], None]) for x in (q, k, v)]
+        for result, row in zip(results, call(parts, start.bind(at), 1, pages).numpy()):
+            result += list(row)
+    for result, whole in zip(results, attention_by_torch(q, k, v, window, cap)):
+        assert_same(np.array(result), whole[: len(result)], atol=1e-4)
 
 
 def test_a_token_past_the_cache_or_a_cache_of_another_shape_is_refused():
@@ -152,3 +160,14 @@ def test_a_block_takes_few_kernels_for_a_token(native, tmp_path, monkeypatch, fo
             hidden = block(hidden, 3, cache)
         counts.append(len(hidden.schedule()))
     assert counts[1] - counts[0] == kernels[native.devices[0].backend]
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(2, 6, 64), (7, 35, 50), (8, 64, 96), (32, 12, 7)])
+@pytest.mark.parametrize("dtype", [tgd.dtypes.bfloat16, tgd.dtypes.float32])
+def test_a_batch_of_rows_times_a_matrix_of_floats(rows, outputs, inputs, dtype):
+    random = np.random.default_rng(0)
+    x, weights = random.standard_normal((rows, inputs), np.float32), random.standard_normal((outputs, inputs))
+    matrix, exact = Tensor(weights := weights.astype(dtype.dtype)), np.float64(x) @ np.float64(weights).T
+    assert_same(Rows(Tensor(x)).times(matrix), np.float32(exact), 1e-5, 1e-5)
+    some = Tensor(x)[: Variable("rows", 1, rows).bind(rows - 1)]
+    assert_same(Rows(some).times(matrix).sum(0), np.float32(exact[:-1].sum(0)), 1e-5, 1e-4)

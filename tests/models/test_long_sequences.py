@@ -8,6 +8,7 @@ from support.daemons import serving
 from support.models import greedy, save_tiny_model
 
 import tgd
+from tgd.models.cache_size import CacheSize
 from tgd.models.placement import share_out
 
 LIMITED = "--listen", "127.0.0.1:0", "--insecure", "--memory-limit"
@@ -16,9 +17,9 @@ LIMITED = "--listen", "127.0.0.1:0", "--insecure", "--memory-limit"
 def test_a_layer_with_a_window_keeps_that_and_a_chunk(hosts, tmp_path):
     save_tiny_model(tmp_path, "gemma2", sliding_window=100)
     model = tgd.models.load(tmp_path, hosts[:1])
-    assert [cache.keys.shape[2] for cache in model.new_caches(4096, chunk=128)] == [256, 4096, 256]
-    assert [cache.keys.shape[2] for cache in model.new_caches(200, chunk=128)] == [200] * 3
-    assert [cache.keys.shape[2] for cache in model.new_caches(4096)] == [4096] * 3
+    size = CacheSize.of(model, 4096)
+    assert [size.pages(window) for window in model.windows] == [10, 65, 10]
+    assert CacheSize.of(model, 200).pages(100) == 5
 
 
 @pytest.mark.slow
@@ -38,9 +39,8 @@ def test_layers_of_different_sizes_are_shared_out_so_that_they_fit(hosts, tmp_pa
     types = ["sliding_attention"] * 4 + ["full_attention"] * 2
     save_tiny_model(tmp_path, "gemma2", num_hidden_layers=6, layer_types=types)
     model = tgd.models.load(tmp_path, hosts[:1])
-    monkeypatch.setattr("tgd.models.placement._working_bytes", lambda *_: 0)
-    monkeypatch.setattr(tgd.Device, "memory_free", 200 << 20)
-    assert share_out(model, hosts[:2], hosts[0], 1 << 20) == [5, 1]
+    monkeypatch.setattr("tgd.models.placement.working_bytes", lambda *_: 0)
+    assert share_out(model, CacheSize.of(model, 1 << 20), dict.fromkeys(hosts[:2], 200 << 20), hosts[0]) == [5, 1]
 
 
 @pytest.mark.slow

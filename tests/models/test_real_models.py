@@ -47,9 +47,9 @@ def test_greedy_tokens_are_those_of_transformers(cluster, hosts, reference, coun
     assert len(set(compiles)) == 1, "a prompt of a new length was compiled for"
 
     tokens = generator.generate(cases[0][0], 32)
-    next(tokens)
+    next(tokens), next(tokens)  # from here on, one step is on its way while the one before is read
     before = cluster.stats()
-    assert [next(tokens) for _ in range(20)] == cases[0][1][1:21]
+    assert [next(tokens) for _ in range(20)] == cases[0][1][2:22]
     spent = {key: (value - before[key]) / 20 for key, value in cluster.stats().items()}
     activation = 4 * model.embedding.shape[1]
     assert (spent["compiles"], spent["messages_sent"]) == (0, count)

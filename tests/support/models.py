@@ -73,3 +73,29 @@ def attention_by_torch(q, k, v, window=None, cap=None):
         mask = torch.where(mask, cap * torch.tanh(scores / cap) - scores, -torch.inf)
     mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     return mixed.transpose(1, 2).flatten(2).float()
+
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def save_chat_tokenizer(folder, template=CHATML, tags=()):
+    """Its tokens are bytes, and a few words. With random weights, a model then splits characters all the time."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merges = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ('"', "}"), ('"', ":")]
+    words = ["<|im_start|>", "<|im_end|>", *letters, *map("".join, merges)]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: n for n, word in enumerate(words)}, merges))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([*words[:2], *tags])
+    saved = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=words[1], chat_template=template)
+    saved.save_pretrained(folder)
+    return saved
+
+
+def save_chat_model(folder, template=CHATML, tags=(), **settings):
+    """Returns the model and its tokenizer."""
+    model = save_tiny_model(folder, **{"vocab_size": 272, "max_position_embeddings": 1024} | settings)
+    return model, save_chat_tokenizer(folder, template, tags)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tgd.client.cluster import Cluster
 
 _STARTING = "starting daemons on this machine"
+_ROLL_CALL = 2.0  # seconds that a host has to answer in, when the others would do
 
 
 def _in_a_folder(path: Path | None) -> Path | None:
@@ -50,6 +51,21 @@ def open_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluste
     if addresses:
         return cluster.connect(*addresses, timeout=timeout)
     return cluster.Cluster.of(cluster.default_device())
+
+
+def reopen_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluster:
+    """Of those named hosts that answer. Private daemons are started anew."""
+    from tgd.client import cluster
+    from tgd.client.cluster.hosts import Host
+    from tgd.client.cluster.status import fetch_status
+
+    if local or not (named := _named(hosts, local)):
+        return open_cluster(hosts, local, timeout)
+    answers = fetch_status(list(map(Host.parse, named)), min(timeout, _ROLL_CALL))
+    if isinstance(answers[0], Exception) and all(isinstance(answer, Exception) for answer in answers):
+        raise answers[0]
+    living = (name for name, answer in zip(named, answers) if not isinstance(answer, Exception))
+    return cluster.connect(*living, timeout=timeout)
 
 
 def open_cluster_with_progress(hosts: str | None, local: int | None, timeout: float) -> Cluster:

@@ -9,48 +9,50 @@ import math
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tgd.cli.clusters import Hosts, Local, Profile, Timeout, opening, profiled
+from tgd.cli.model_options import (
+    Adapter,
+    Dtype,
+    Layers,
+    Model,
+    NoGenerationConfig,
+    Quantize,
+    Seed,
+    Split,
+    Temperature,
+    TopK,
+    TopP,
+    device_name,
+    layer_counts,
+    tell_of_unused_hosts,
+)
 from tgd.cli.progress import Bars
-from tgd.runtime.errors import Error
 
 if TYPE_CHECKING:
-    from tgd.client.cluster import Cluster, Device
+    from tgd.client.cluster import Device
 
 _CHARACTERS_A_TOKEN = 100  # far more than any text has
 
 
 def generate(
-    model: Annotated[str, Argument(help="A Hugging Face name, a folder, a .gguf file, or owner/repo:Q4_K_M.")],
+    model: Model,
     prompt: Annotated[str, Argument(help="The text to go on from, or - to read it from standard input.")],
     max_tokens: Annotated[int, Option(metavar="N", min=1, help="The most tokens to add.")] = 64,
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
-    temperature: Annotated[float, Option(metavar="T", help="Sample, rather than take the likeliest token.")] = 0.0,
-    top_k: Annotated[int | None, Option(metavar="K", help="Sample among the K likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(metavar="P", help="Sample among the likeliest that add up to P.")] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Make sampling repeatable.")] = None,
-    no_generation_config: Annotated[
-        bool, Option("--no-generation-config", help="Leave out the model's own penalties and sampling filters.")
-    ] = False,
-    split: Annotated[
-        Literal["pipeline", "tensor"], Option(help="Give each device some of the layers, or a part of each layer.")
-    ] = "pipeline",
-    layers: Annotated[
-        str | None, Option(metavar="N,N", help="The layers on each device of a pipeline. Default: by free memory.")
-    ] = None,
-    quantize: Annotated[
-        Literal["q8_0", "q4_0"] | None, Option(help="Pack the weights in ggml's blocks of 8 or 4 bits each.")
-    ] = None,
-    dtype: Annotated[
-        Literal["float32", "float16", "bfloat16"] | None, Option(help="Convert the weights. Default: as stored.")
-    ] = None,
-    adapter: Annotated[
-        str | None, Option(metavar="NAME", help="A LoRA adapter in PEFT's format: a Hugging Face name, or a folder.")
-    ] = None,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    no_generation_config: NoGenerationConfig = False,
+    split: Split = "pipeline",
+    layers: Layers = None,
+    quantize: Quantize = None,
+    dtype: Dtype = None,
+    adapter: Adapter = None,
     tune: Annotated[bool, Option("--tune", help="Search for faster kernels first. Later runs use them too.")] = False,
     tune_seconds: Annotated[float, Option(metavar="S", help="How long --tune may search.")] = 60.0,
     profile: Profile = None,
@@ -78,9 +80,7 @@ def generate(
         Sampling(temperature, top_k, top_p).check()
         if not 0 < tune_seconds < math.inf:
             raise ValueError(f"--tune-seconds has to be a positive number, not {tune_seconds}")
-        if layers is not None and not all(count.strip().isdecimal() for count in layers.split(",")):
-            raise ValueError(f"--layers takes a number for each device, as in 10,20; not {layers!r}")
-        counts = None if layers is None else [int(count) for count in layers.split(",")]
+        counts = layer_counts(layers)
         source = open_source(model)
         config = read_family(source.config(), source.name)
         generation_config = {} if no_generation_config else source.generation_config()
@@ -95,7 +95,7 @@ def generate(
         with Bars() as bars:
             bars.report("reaching the hosts")
             cluster = opened()
-        _tell_of_unused_hosts(cluster)
+        tell_of_unused_hosts(cluster)
         source.download()
         weight_bytes = 0
         used: set[Device] = set()
@@ -103,7 +103,7 @@ def generate(
         def progress(device: Device, sent: int, total: int) -> None:
             nonlocal weight_bytes
             used.add(device)
-            bars.report_bytes(f"sending weights to {_name(cluster, device)}", sent, total, row=device)
+            bars.report_bytes(f"sending weights to {device_name(cluster, device)}", sent, total, row=device)
             if sent == total:  # kernels are sent after that
                 weight_bytes = cluster.stats()["bytes_sent"]
 
@@ -167,7 +167,7 @@ def generate(
         print(json.dumps({"text": text, "token_ids": tokens, "finish_reason": ending, "devices": listed, **figures}))
         return
     count = len({device.host for device in devices})
-    named = ", ".join(f"{_name(cluster, device)} ({device.name}, {device.backend})" for device in devices)
+    named = ", ".join(f"{device_name(cluster, device)} ({device.name}, {device.backend})" for device in devices)
     cut_off = {
         "stop": "",
         "length": f" | cut off at the token limit: --max-tokens is {max_tokens}",
@@ -197,30 +197,6 @@ def _standard_input(context: int) -> str:
     if not text:
         raise ValueError("the prompt on standard input is empty")
     return text
-
-
-def _name(cluster: Cluster, device: Device) -> str:
-    """As a profile names it."""
-    from tgd.client.cluster.events.host_names import short_names, shortened
-
-    return shortened(str(device), short_names(each.host for each in cluster.devices))
-
-
-def _tell_of_unused_hosts(cluster: Cluster) -> None:
-    from tgd.client.cluster.hosts import Host, aliases
-
-    def address(host: str) -> object:
-        with suppress(Error, ValueError, OSError):  # a damaged alias is named when it is used
-            return Host.parse(host).address
-        return host
-
-    in_use = {address(device.host) for device in cluster.devices}
-    if unused := [name for name in aliases() if address(name) not in in_use]:
-        print(
-            f"tgd: not using the added host{'s' * (len(unused) > 1)} {', '.join(unused)}. "
-            "Name hosts with --hosts or $TGD_HOSTS.",
-            file=sys.stderr,
-        )
 
 
 def _echo(lead: str, pieces: Iterator[str]) -> str:

@@ -17,8 +17,6 @@ from tgd.models.weights import HEAD, Home, Weights, place
 
 __all__ = ["Block", "Cache", "Decoder", "attend"]
 
-_RING_STEP = 64  # a round length suits vectors and tensor cores
-
 
 class Block(Protocol):
     @property
@@ -99,8 +97,8 @@ class Decoder(Layer, ABC):
         return self.lm_head.adapted(x.times(self.head), x)
 
     @abstractmethod
-    def embed(self, tokens: Tensor, start: Size) -> Tensor:
-        """The first block's input for tokens, the first of which is at position `start`."""
+    def embed(self, tokens: Tensor, start: Size | Tensor) -> Tensor:
+        """The first block's input for tokens from position `start` on. A tensor gives that of each row's one token."""
 
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor:
@@ -110,7 +108,8 @@ class Decoder(Layer, ABC):
         """The last block's output for tokens of (batch, length), the first of which is at position `start`."""
         if tokens.ndim != 2:
             raise ValueError(f"tokens have the shape (batch, length), not {tokens.shape}")
-        x = self.embed(tokens.to(self.device), start)
+        starts = caches[0].starts(start) if caches else start
+        x = self.embed(tokens.to(self.device), starts.to(self.device) if isinstance(starts, Tensor) else starts)
         for number, block in enumerate(self.blocks):
             x = block(x.to(block.device), start, caches[number] if caches else None)
         return x
@@ -119,23 +118,11 @@ class Decoder(Layer, ABC):
         """The logits of the next token at each position, as (batch, length, vocabulary)."""
         return self.logits(self.hidden(tokens, start, caches).to(self.device))
 
-    def cache_lengths(self, capacity: int, chunk: int | None = None) -> list[int]:
-        """How many positions each block keeps, of a sequence of `capacity` that comes in calls of up to `chunk`."""
-        if chunk is None or not self.windows:
-            return [capacity] * len(self.blocks)
-        needed = (capacity if window is None else window - 1 + chunk for window in self.windows)
-        return [min(length + -length % _RING_STEP, capacity) for length in needed]
+    def new_caches(self, capacity: int, batch: int = 1) -> list[Cache]:
+        """An empty KV cache for each block, on its device, with room for `capacity` positions."""
+        return [self._new_cache(block.device, capacity, batch) for block in self.blocks]
 
-    def new_caches(self, capacity: int, batch: int = 1, chunk: int | None = None) -> list[Cache]:
-        """An empty KV cache for each block, on its device, with room for `capacity` positions.
-
-        Given the most tokens of one call as `chunk`, a block with a sliding window keeps only what it can see.
-        """
-
-        def new_cache(home: Home, length: int) -> Cache:
-            shape = batch, self.cache_shape[0], length, self.cache_shape[1]
-            keys, values = (place(Tensor.empty(shape, device=home), home, 1) for _ in "kv")
-            return Cache(keys, values, prompt_type(self.embedding, home), is_ring=length < capacity)
-
-        lengths = self.cache_lengths(capacity, chunk)
-        return [new_cache(block.device, length) for block, length in zip(self.blocks, lengths)]
+    def _new_cache(self, home: Home, capacity: int, batch: int) -> Cache:
+        shape = batch, self.cache_shape[0], capacity, self.cache_shape[1]
+        keys, values = (place(Tensor.empty(shape, device=home), home, 1) for _ in "kv")
+        return Cache(keys, values, prompt_type(self.embedding, home))

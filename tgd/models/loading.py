@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tgd.client.cluster import Cluster, Device, default_device
 from tgd.client.tensor import Tensor
+from tgd.models.cache_size import CacheSize, cache_capacity
 from tgd.models.decoder import Decoder, Origin
 from tgd.models.families import read_family
 from tgd.models.finetuning.adapters import StoredAdapter
 from tgd.models.finetuning.conversion import convert, float_type
 from tgd.models.formats import FORMATS
-from tgd.models.generation import cache_capacity
-from tgd.models.placement import bytes_by_device, check_fit, pick_front, share_out
+from tgd.models.placement import check_fit, fill_gaps, head_in_blocks, held_by, pick_front, share_out
 from tgd.models.progress import Progress, Report, silent
 from tgd.models.sources import ModelName, open_source
-from tgd.models.weights import Home
+from tgd.models.weights import Home, bytes_by_device
 from tgd.nn.state import get_parameters, repack
 from tgd.runtime.dtypes import DTypeLike
 
@@ -45,45 +47,105 @@ def load(
     `adapter` is a LoRA adapter in PEFT's format, as a folder or a Hugging Face name. It leaves the weights frozen.
     `progress` follows the bytes that are sent, and `report` those that are quantised or checked before that.
     """
-    source = open_source(name)
-    config = read_family(settings := source.config(), source.name)
-    kind = float_type(dtype)
-    adapter = adapter if adapter is None or isinstance(adapter, StoredAdapter) else StoredAdapter(adapter)
-    group = tuple(devices or Cluster.of(default_device()).devices)
-    if split not in ("pipeline", "tensor") or (layers is not None and split != "pipeline"):
-        raise ValueError(
-            f'the split is "pipeline", which can be given layers, or "tensor"; not {split!r} with {layers}'
-        )
-    if layers is not None and (len(layers) != len(group) or sum(layers) != config.layers or min(layers) < 0):
-        raise ValueError(f"layers {list(layers)} do not share {config.layers} out over {len(group)} devices")
-    if quantize is not None and quantize not in FORMATS:
-        raise ValueError(f"weights are quantised to {' or '.join(FORMATS)}, not to {quantize!r}")
-    tensors = dict(source.tensors(config, group[0], quantize, report))
-    capacity = cache_capacity(positions, config.context)
-    generation_config = source.generation_config()
-    if adapter:
-        adapter.replace_weights(tensors, config, group[0])
-    if kind:
-        convert(tensors, kind, config, unpacks=not quantize)
+    loader = Loader(name, dtype, adapter, split, layers, quantize)
+    return loader.load(devices, Room(positions), progress=progress or silent, report=report)
 
-    def build(front: Home, homes: Sequence[Home]) -> Decoder:
-        model = config.build(tensors, front, homes)
-        model.origin = Origin(_absolute(source.name), settings)
+
+class Room(NamedTuple):
+    """What a model is loaded for."""
+
+    positions: int = 0  # of the longest sequence
+    slots: int = 1  # sequences at a time. With several, all stages work at once, so the work is shared out evenly
+
+
+class Loader:
+    """The arguments of `load`, checked as far as they can be with no devices. It can load the model again and again."""
+
+    def __init__(
+        self,
+        name: ModelName,
+        dtype: DTypeLike | None = None,
+        adapter: str | os.PathLike[str] | StoredAdapter | None = None,
+        split: str = "pipeline",
+        layers: Sequence[int] | None = None,
+        quantize: str | None = None,
+    ) -> None:
+        self.source = open_source(name)
+        self._settings = self.source.config()
+        self.config = read_family(self._settings, self.source.name)
+        self._kind = float_type(dtype)
+        self._adapter = adapter if adapter is None or isinstance(adapter, StoredAdapter) else StoredAdapter(adapter)
+        if split not in ("pipeline", "tensor") or (layers is not None and split != "pipeline"):
+            raise ValueError(
+                f'the split is "pipeline", which can be given layers, or "tensor"; not {split!r} with {layers}'
+            )
+        if quantize is not None and quantize not in FORMATS:
+            raise ValueError(f"weights are quantised to {' or '.join(FORMATS)}, not to {quantize!r}")
+        self._split, self.layers, self._quantize = split, layers, quantize
+
+    def load(
+        self,
+        devices: Sequence[Device] | None,
+        room: Room,
+        *,
+        remains: Decoder | None = None,
+        progress: Progress = silent,
+        report: Report = silent,
+    ) -> Decoder:
+        """`remains` is a pipeline that this loader has made before. Its parts on these devices stay as they are."""
+        source, config, adapter, layers = self.source, self.config, self._adapter, self.layers
+        group = tuple(devices or Cluster.of(default_device()).devices)
+        if layers is not None and (len(layers) != len(group) or sum(layers) != config.layers or min(layers) < 0):
+            raise ValueError(f"layers {list(layers)} do not share {config.layers} out over {len(group)} devices")
+        tensors = dict(source.tensors(config, group[0], self._quantize, report))
+        generation_config = source.generation_config()
         if adapter:
-            adapter.add_to(model, group[0])
+            adapter.replace_weights(tensors, config, group[0])
+        if self._kind:
+            convert(tensors, self._kind, config, unpacks=not self._quantize)
+
+        def build(front: Home, homes: Sequence[Home]) -> Decoder:
+            model = config.build(tensors, front, homes)
+            model.origin = Origin(_absolute(source.name), self._settings)
+            if adapter:
+                adapter.add_to(model, group[0])
+            return model
+
+        def size_for(model: Decoder) -> CacheSize:
+            return CacheSize.of(model, cache_capacity(room.positions, config.context), 0, room.slots)
+
+        kept = held_by(remains) if remains else Counter[Device]()
+        free = {device: device.memory_free + kept[device] for device in group}
+        if self._split == "tensor" and len(group) > 1:
+            model = build(group, [group] * config.layers)
+        else:
+            trial = build(group[0], [group[0]] * config.layers)
+            model = _pipeline(build, trial, size_for(trial), free, layers, remains)
+        check_fit(source.name, model, size_for(model), free)
+        _send(get_parameters(model), progress)
+        repack(model)
+        model.generation_config = generation_config
         return model
 
-    if split == "tensor" and len(group) > 1:
-        model = build(group, [group] * config.layers)
-    else:
-        trial = build(group[0], [group[0]] * config.layers)
-        front = pick_front(trial, group, capacity)
-        counts = layers or share_out(trial, group, front, capacity)
-        model = build(front, [device for device, count in zip(group, counts) for _ in range(count)])
-    check_fit(source.name, model, capacity)
-    _send(get_parameters(model), progress or silent)
-    repack(model)
-    model.generation_config = generation_config
+
+def _pipeline(
+    build: Callable[[Home, Sequence[Home]], Decoder],
+    trial: Decoder,
+    size: CacheSize,
+    free: dict[Device, int],
+    layers: Sequence[int] | None,
+    remains: Decoder | None,
+) -> Decoder:
+    if remains is None:
+        front = pick_front(trial, size, free)
+        counts = layers or share_out(trial, size, free, front, head_in_blocks(trial) if size.slots > 1 else 0)
+        return build(front, [device for device, count in zip(free, counts) for _ in range(count)])
+    homes = [home if isinstance(home := block.device, Device) and home in free else None for block in remains.blocks]
+    held = held_by(remains)
+    front = remains.first_device if remains.device in free else max(free, key=lambda each: free[each] - held[each])
+    new = build(front, fill_gaps(trial, size, free, front, homes))
+    model = copy.copy(remains) if remains.device in free else new
+    model.blocks = [old if home else fresh for home, old, fresh in zip(homes, remains.blocks, new.blocks)]
     return model
 
 

@@ -7,16 +7,18 @@ from functools import cached_property, partial
 from typing import TypeAlias
 
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.ops import Home
+from tgd.compiler.ir.ops import Home, Op
 from tgd.compiler.kernel.matmuls import FEW_ROWS, LEAST_TERMS, library_types
+from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.sizes import capacity, product
 from tgd.models.formats import BLOCK, FORMATS, pack
 from tgd.models.kernels.activations import Rounded, rounded
+from tgd.models.kernels.batches import MOST_ROWS, times_batch
 from tgd.models.kernels.products import Choice, times_floats
 from tgd.models.kernels.writing import kernel_target
 from tgd.models.packed import Packed
 from tgd.runtime import dtypes
-from tgd.runtime.devices import Target
+from tgd.runtime.devices import NATIVE_C, Target
 from tgd.runtime.dtypes import DType
 
 __all__ = ["BLOCK", "FORMATS", "Matrix", "Packed", "Rows", "pack"]
@@ -58,10 +60,17 @@ class Rows:
 
     def times(self, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """For a matrix of (outputs, inputs)."""
-        result = self.times_packed(matrix) if isinstance(matrix, Packed) else self._in_halves(matrix)
+        result = self.times_packed(matrix) if isinstance(matrix, Packed) else self._times_floats(matrix)
         if result is None:
             return self.floats.linear(matrix.T, bias)
         return result if bias is None else result + bias
+
+    def _times_floats(self, matrix: Tensor) -> Tensor | None:
+        rows, target = self._x.shape[:-1], kernel_target(*self._inputs, matrix)
+        if not (target and target.format == NATIVE_C and 1 < capacity(rows) <= MOST_ROWS and _is_as_stored(matrix)):
+            return self._in_halves(matrix)
+        result = times_batch(matrix, self.floats.float().reshape(product(rows), matrix.shape[1]))
+        return self._with_gradients(result.reshape(*rows, matrix.shape[0]), lambda x, w: x @ w.T, matrix)
 
     def _in_halves(self, matrix: Matrix) -> Tensor | None:
         """Many rows go to the tensor cores, rounded to 16 bits."""
@@ -99,6 +108,11 @@ class Rows:
         else:
             return _times_chosen(stack, self.floats, chosen)
         return self._with_gradients(result.reshape(*chosen.shape, outputs), partial(_times_chosen, stack), chosen)
+
+
+def _is_as_stored(matrix: Tensor) -> bool:
+    """A kernel would need a copy of any other, such as a transposed one."""
+    return storage_of(matrix._node).op is Op.BUFFER
 
 
 def _times_chosen(stack: Matrix, x: Tensor, chosen: Tensor) -> Tensor:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from tgd.client.tensor import Tensor
 from tgd.models.formats import Array
 from tgd.models.sampling import Sampling
 from tgd.runtime.errors import FormatError
@@ -34,26 +33,6 @@ _UNSUPPORTED_IN_SAMPLING: dict[str, object] = {"typical_p": 1, "epsilon_cutoff":
 _UNSUPPORTED_IN_SAMPLING |= {"mirostat": 0, "xtc_probability": 0, "sampling_sequence": None}  # from GGUF
 _FILTERS = ("top_k", "top_p", "min_p")
 _WAY_OUT = "Leave the file out with --no-generation-config, or Generator(model, generation_config={})"
-
-
-class Penalties(NamedTuple):
-    """The part that runs on the device, for one sequence."""
-
-    repetition: float
-    seen: Tensor | None  # whether each token is in the sequence, if repetition is penalised
-    changes: Tensor | None = None  # see `GenerationConfig.changes`
-
-    def apply(self, logits: Tensor) -> Tensor:
-        if self.changes is not None:
-            logits = logits + self.changes[0]
-        if self.seen is not None:
-            logits = self.seen.where((logits < 0).where(logits * self.repetition, logits / self.repetition), logits)
-        return logits if self.changes is None else logits * (logits < 0).where(self.changes[1], self.changes[2])
-
-    def note(self, token: Tensor) -> None:
-        if self.seen is not None:
-            # With `assign`, jit would take this for a step of training, whose hosts then wait for one another.
-            self.seen[:, token[0]] = True
 
 
 class GenerationConfig(Struct, frozen=True):
@@ -107,7 +86,8 @@ class GenerationConfig(Struct, frozen=True):
             return Sampling()
         top_p = self.top_p if asked.top_p is None else asked.top_p
         top_k = asked.top_k or max(self.top_k, 0) or None
-        return Sampling(asked.temperature, top_k if top_p else 1, top_p if 0 < top_p < 1 else None, self.min_p or None)
+        min_p = self.min_p if asked.min_p is None else asked.min_p
+        return Sampling(asked.temperature, top_k if top_p else 1, top_p if 0 < top_p < 1 else None, min_p or None)
 
     @property
     def has_changes(self) -> bool:

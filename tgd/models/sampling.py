@@ -1,4 +1,4 @@
-"""The choice of a token from its logits, on the device."""
+"""The choice of a token from its logits, on the device. All settings are tensors, so a new one needs no new graph."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import math
 from typing import NamedTuple
 
 from tgd.client.tensor import Tensor
+from tgd.runtime import dtypes
+
+_DIGIT = 4  # bits of a threshold that one pass over the logits settles
 
 
 class Sampling(NamedTuple):
@@ -23,21 +26,45 @@ class Sampling(NamedTuple):
             raise ValueError(f"top-k has to be 1 or more, not {self.top_k}")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise ValueError(f"top-p has to be above 0 and at most 1, not {self.top_p}")
+        if self.min_p is not None and not 0 <= self.min_p <= 1:
+            raise ValueError(f"min-p has to be from 0 to 1, not {self.min_p}")
 
-    def pick(self, logits: Tensor) -> Tensor:
-        """A token for each row of logits, as (rows, 1)."""
+    def settings(self, chance: float) -> tuple[float, ...]:
+        """A row for `draw`, given a random number above 0 and up to 1."""
         if not self.temperature:
-            return logits.argmax(-1, keepdim=True)
-        scaled = (logits - logits.max(-1, keepdim=True)) / max(self.temperature, 1e-30)
-        if self.top_k is None and self.top_p is None:
-            return self._chances(scaled).multinomial()
-        count = int(logits.shape[-1])
-        best, tokens = scaled.topk(min(self.top_k or count, count))
-        return tokens.gather(-1, self._chances(best).multinomial())
+            return 1, 1, math.inf, 0, 1e-9
+        top_p = self.top_p if self.top_p and self.top_p < 1 else math.inf
+        return min(max(self.temperature, 1e-30), 1e30), min(self.top_k or 1e30, 1e30), top_p, self.min_p or 0, chance
 
-    def _chances(self, scaled: Tensor) -> Tensor:
-        """The likeliest token's logit is 0, and for top-p they are in order."""
-        chances = scaled.softmax(-1)
-        if self.top_p is not None:
-            chances = (chances.cumsum(-1) - chances < self.top_p).where(chances, 0)
-        return (scaled >= math.log(self.min_p)).where(chances, 0) if self.min_p else chances
+
+def likeliest(logits: Tensor) -> Tensor:
+    """A token for each row, as (rows, 1)."""
+    return logits.argmax(-1, keepdim=True).int()
+
+
+def draw(logits: Tensor, settings: Tensor) -> Tensor:
+    """A token for each row, as (rows, 1). Each filter is a threshold on the logits, which is found with no sort."""
+    temperature, top_k, top_p, min_p, chance = settings.split(1, -1)
+    gaps = (logits.max(-1, keepdim=True) - logits).contiguous()
+    ranks = gaps.bitcast(dtypes.uint32)  # floats that are not negative are in the order of their bits
+    weights = (ranks <= _threshold(ranks, gaps.ones_like(), top_k, 32)).where((-gaps / temperature).exp(), 0)
+    weights = weights.contiguous()
+    is_kept = ranks <= _threshold(ranks, weights, top_p * weights.sum(-1, keepdim=True), 32)
+    weights = (is_kept & (weights >= min_p)).where(weights, 0).contiguous()
+    count = int(logits.shape[-1])
+    tokens = Tensor.arange(count, device=logits.device).cast(dtypes.uint32)
+    drawn = _threshold(tokens, weights, chance * weights.sum(-1, keepdim=True), count.bit_length())
+    # Sums in another order round differently, so the draw can land just past the last token that has a weight.
+    return ((tokens <= drawn) & (weights > 0)).where(tokens, 0).max(-1, keepdim=True).int()
+
+
+def _threshold(keys: Tensor, weights: Tensor, wanted: Tensor, bits: int) -> Tensor:
+    """For each row, the least number such that the weights of the keys up to it reach what is wanted, if any do."""
+    digits, rounds = Tensor.arange(1 << _DIGIT, device=keys.device).cast(dtypes.uint32), -(-bits // _DIGIT)
+    edges = (digits << _DIGIT * (rounds - 1)).expand(weights.shape[0], -1).contiguous()
+    for _ in range(rounds):
+        below = (keys.unsqueeze(-2) < edges.unsqueeze(-1)).where(weights.unsqueeze(-2), 0).sum(-1).contiguous()
+        low, step = edges[:, :1], edges[:, 1:2] - edges[:, :1]
+        low = low + (below[:, 1:] < wanted).sum(-1, keepdim=True, dtype=dtypes.uint32) * step
+        edges = (low + digits * (step >> _DIGIT)).contiguous()
+    return edges[:, :1]

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import msgspec
 
 from tgd.client.cluster import Device
+from tgd.client.lazy.values import devices_of, split_of
 from tgd.client.tensor import Tensor
 from tgd.compiler.shard.pieces import even_sizes
 from tgd.models.file_views import pick, stacked
@@ -147,3 +148,9 @@ def place(tensor: Tensor, home: Home, axis: int | None = None, unit: int = 1) ->
         return tensor.to(home)
     counts = None if axis is None else even_sizes(int(tensor.shape[axis]) // unit, len(home))
     return tensor.shard(home, axis, counts and [count * unit for count in counts])
+
+
+def bytes_by_device(tensor: Tensor) -> dict[Device, int]:
+    devices, total = devices_of(tensor._node), int(tensor.nbytes())
+    sizes = layout[0].sizes if (layout := split_of(tensor._node)) else None
+    return {device: total * sizes[at] // max(sum(sizes), 1) if sizes else total for at, device in enumerate(devices)}

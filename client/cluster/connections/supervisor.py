@@ -28,6 +28,7 @@ class _Attempt:
     def __init__(self, address: Address, host: Host, life: float) -> None:
         self.address = address
         self.life = life
+        self.was_hung_up = self.is_refused = False  # the other end has closed it; and it could not be opened again
         endpoint = f"inproc://handshakes-{secrets.token_hex(8)}"
         # It is connected first and closed last: with nobody to tell, ZeroMQ's I/O thread would wait.
         self._monitor: sockets.Socket = zmq.Context.instance().socket(zmq.PAIR)
@@ -41,7 +42,13 @@ class _Attempt:
     def failed_handshakes(self) -> Iterator[int]:
         while self._monitor.poll(0):
             # An event starts with its number. pyzmq's parser of them would import all of asyncio.
-            yield int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+            event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+            if event == zmq.EVENT_DISCONNECTED:
+                self.was_hung_up = True
+            elif event == zmq.EVENT_CLOSED:
+                self.is_refused = self.was_hung_up
+            else:
+                yield event
 
     def close(self) -> None:
         self.socket.monitor(None, 0)
@@ -56,6 +63,7 @@ class SupervisorConnection:
         self.host = host
         self.failure: Failure | None = None
         self.reached: Address | None = None  # the address, by number, that has answered
+        self.gives_up_if_refused = False  # at once, though a tunnel that is being restarted would look the same
         self._timeout = timeout
         self._heartbeat = Heartbeat(timeout)
         self._failures_in_a_row = 0
@@ -99,12 +107,15 @@ class SupervisorConnection:
                 self.reached, self._addresses = attempt.address, [attempt.address]
                 self._keep_only([attempt])
                 attempt.life = self._heartbeat.attempt_life
+                attempt.was_hung_up = attempt.is_refused = False
                 return answer
         failures = {
             attempt.address: events for attempt in self._attempts if (events := set(attempt.failed_handshakes()))
         }
         for address, events in failures.items():
             self._diagnose(address, events)
+        if self.gives_up_if_refused and any(attempt.is_refused for attempt in self._attempts):
+            self._fail(Failure("HostLost", "has closed its port: its daemon has ended"))
         return None
 
     def close(self) -> None:

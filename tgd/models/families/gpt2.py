@@ -163,7 +163,9 @@ class GPT2(Decoder):
         self.blocks = [GPT2Block(config, weights, number, home) for number, home in enumerate(homes)]
         self.norm = Gains(weights, "ln_f", config.n_embd, front)
 
-    def embed(self, tokens: Tensor, start: Size) -> Tensor:
+    def embed(self, tokens: Tensor, start: Size | Tensor) -> Tensor:
+        if isinstance(start, Tensor):
+            return self.embedding[tokens].float() + self.positions[start].unsqueeze(1)
         return self.embedding[tokens].float() + self.positions.narrow(0, start, tokens.shape[1])
 
     def logits(self, x: Tensor) -> Tensor:

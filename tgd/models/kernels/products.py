@@ -19,7 +19,7 @@ from tgd.compiler.sizes import capacity
 from tgd.models.formats import BLOCK, Format
 from tgd.models.kernels.activations import Rounded
 from tgd.models.kernels.blocks import WORDS, Reader, Run
-from tgd.models.kernels.writing import Ranges, as_written, at, prefetching, private
+from tgd.models.kernels.writing import Ranges, as_written, at, prefetching, private, within
 from tgd.runtime import dtypes
 from tgd.runtime.devices import CUDA_C, Target
 
@@ -172,8 +172,8 @@ def _walk(new: Ranges, size: Size, choice: tuple[UOp, ...], matrices: int) -> _W
         return _Walk([row], loop, row, matrix.minimum(matrices - 1), 1 - matrix // matrices)
     (order, starts), [matrix] = choice, new.grid(matrices + 1)
     start = at(starts, matrix)
-    loop = new.loop(_within(at(starts, matrix + 1) - start, rows.hi))
-    row = _within(at(order, _within(start, rows.hi) + loop), rows.hi - 1)
+    loop = new.loop(within(at(starts, matrix + 1) - start, rows.hi))
+    row = within(at(order, within(start, rows.hi) + loop), rows.hi - 1)
     return _Walk([matrix], loop, row, matrix.minimum(matrices - 1), 1 - matrix // matrices)
 
 
@@ -183,12 +183,7 @@ def _source_row(walk: _Walk, out: UOp, x: UOp) -> UOp:
 
 def _matrix_of(number: UOp, matrices: int) -> UOp:
     """All numbers outside the stack count as the one after its last."""
-    return _within((number < 0).where(matrices, number), matrices)
-
-
-def _within(number: UOp, most: int) -> UOp:
-    """As an index whose bounds the compiler knows."""
-    return as_index(number).maximum(0).minimum(most)
+    return within((number < 0).where(matrices, number), matrices)
 
 
 @functools.lru_cache(16)
@@ -199,6 +194,6 @@ def _sort(order: UOp, starts: UOp, numbers: UOp) -> UOp:
     start = (_matrix_of(at(numbers, row), matrices) < matrix).cast(dtypes.int32).reduce(row)
     counter, row = at(private(1, dtype=dtypes.int32).after(matrix), 0).set(start), new.loop(rows)
     place, is_own = at(counter.after(row), 0), _matrix_of(at(numbers, row), matrices).eq(matrix)
-    listed = at(order, _within(place, rows.hi - 1)).store(row, is_own)
+    listed = at(order, within(place, rows.hi - 1)).store(row, is_own)
     counted = at(counter, 0).store(place + is_own.cast(dtypes.int32))
     return as_written(listed.group(counted).end(row).group(at(starts, matrix).store(start)).end(matrix), "sort_rows")

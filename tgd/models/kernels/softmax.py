@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tgd.compiler.ir.uop import UOp, as_index
 
+LOWEST = -3e38  # a score that has no weight. It is finite, since a query may see nothing of a whole run
 _NEGLIGIBLE = -60.0
 
 
@@ -14,13 +15,9 @@ class Sight(NamedTuple):
 
     window: int | None = None  # the most positions, its own among them
     cap: float | None = None  # scores are squashed to lie within this of zero
-    ring: int | None = None  # the cache's length, if positions wrap around in it
 
     def first(self, position: UOp) -> UOp:
         return (position - (self.window - 1)).maximum(0) if self.window else as_index(0)
-
-    def slot(self, position: UOp) -> UOp:
-        return position % self.ring if self.ring else position
 
     def capped(self, score: UOp) -> UOp:
         return (score * (1 / self.cap)).tanh() * self.cap if self.cap else score

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import KernelInfo, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.kernel.groups import WARP, across_warp
+from tgd.models.kernels.paging import Lookup
 from tgd.models.kernels.softmax import Sight
 from tgd.models.kernels.writing import Ranges, as_written, at
 from tgd.runtime import dtypes
@@ -21,31 +23,35 @@ _RUN = WARP  # positions, so that each has a lane
 _WARPS = 4
 
 
-def attend_by_warps(q: Tensor, keys: Tensor, values: Tensor, position: UOp, sight: Sight) -> Tensor:
+def attend_by_warps(q: Tensor, cache: Sequence[Tensor], pages: Sequence[Tensor], position: UOp, sight: Sight) -> Tensor:
     """For queries of (batch, key heads, queries for each, head size), whose own key is in the cache."""
     batch, heads, group, size = q.shape
-    runs = -(-int(keys.shape[2]) // _RUN)
+    runs = _count_runs(position, sight).hi
     parts = [Tensor.empty(batch, heads, runs, *shape, device=q.device) for shape in ((group, size), (2, group))]
     past, join = (functools.partial(kernel, position=position, sight=sight) for kernel in (_attend_to_runs, _join))
-    parts = Tensor.custom_kernel(*parts, keys, values, q, fxn=past)[:2]
-    return Tensor.empty(q.shape, device=q.device).custom_kernel(*parts, fxn=join)[0]
+    parts = Tensor.custom_kernel(*parts, *cache, q, *pages, fxn=past)[:2]
+    return Tensor.empty(q.shape, device=q.device).custom_kernel(*parts, *pages, fxn=join)[0]
 
 
 def _count_runs(position: UOp, sight: Sight) -> UOp:
-    return (position - sight.first(position)) // _RUN + 1
+    return (position.minimum(sight.window - 1) if sight.window else position) // _RUN + 1
 
 
 @functools.lru_cache(16)
-def _attend_to_runs(sums: UOp, weights: UOp, keys: UOp, values: UOp, q: UOp, *, position: UOp, sight: Sight) -> UOp:
+def _attend_to_runs(
+    sums: UOp, weights: UOp, keys: UOp, values: UOp, q: UOp, *pages: UOp, position: UOp, sight: Sight
+) -> UOp:
     """For each query, `weights` gets the run's greatest score, and the sum of the weights that are relative to it."""
     new, (group, size) = Ranges(), map(int, q.shape[2:])
     *head, run = new.grid(*q.shape[:2], _count_runs(position, sight))
     lane, warp = new.items(WARP, _WARPS)
+    lookup = Lookup.of(head[0], position, pages, keys)
+    position = lookup.start
     start = sight.first(position) + run * _RUN
 
     def cached(table: UOp, key: UOp, feature: UOp) -> UOp:
         """Past the last token it is that token again, since the cache may hold anything there."""
-        return at(table, *head, sight.slot((start + key).minimum(position)), feature.minimum(size - 1))
+        return at(table, *lookup.place(head[1], (start + key).minimum(position)), feature.minimum(size - 1))
 
     width = math.gcd(size // WARP, 4) if size % WARP == 0 else 1
     turn, query = new.loop(_RUN // _WARPS), new.loop(group)
@@ -72,10 +78,10 @@ def _attend_to_runs(sums: UOp, weights: UOp, keys: UOp, values: UOp, q: UOp, *, 
 
 
 @functools.lru_cache(16)
-def _join(out: UOp, sums: UOp, weights: UOp, *, position: UOp, sight: Sight) -> UOp:
+def _join(out: UOp, sums: UOp, weights: UOp, *pages: UOp, position: UOp, sight: Sight) -> UOp:
     new = Ranges()
     *head, query, feature = grid = new.grid(*out.shape)
-    run = new.loop(_count_runs(position, sight))
+    run = new.loop(_count_runs(Lookup.of(head[0], position, pages).start, sight))
     peaks = at(weights, *head, run, 0, query)
     share = (peaks - peaks.reduce(run, op=Op.MAX)).exp()
     total, mixed = (

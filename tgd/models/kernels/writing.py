@@ -55,6 +55,11 @@ def at(pointer: UOp, *indices: Size) -> UOp:
     return pointer.load(offset(tuple(map(as_index, indices)), pointer.shape))
 
 
+def within(number: UOp, most: int) -> UOp:
+    """As an index whose bounds the compiler knows."""
+    return as_index(number).maximum(0).minimum(most)
+
+
 def prefetching(pointer: UOp, element: UOp) -> UOp:
     """The pointer, with a hint that another element will be needed."""
     return pointer.after(UOp(Op.PREFETCH, VOID, element.src))

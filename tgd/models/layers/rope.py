@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.uop import Size
-from tgd.models.attention import Rotation
+from tgd.models.attention import Cache, Rotation
 from tgd.models.weights import Count, Home
 
 Positive: TypeAlias = Annotated[float, Meta(gt=0)]
@@ -106,14 +106,19 @@ class Rotary:
         if self.short_context:
             self.long_frequencies = Tensor(rope.frequencies(is_long=True), home, requires_grad=False)
 
-    def __call__(self, start: Size, length: Size, total: Size | None = None) -> Rotation:
-        """For some positions of a sequence, which ends with them unless it has a `total` length."""
+    def __call__(self, start: Size, length: Size, cache: Cache | None = None) -> Rotation:
         frequencies, device = self.frequencies, self.frequencies.device
-        if self.short_context:
-            total = start + length if total is None else total
-            is_long = Tensor.arange(total, total + 1, device=device) > self.short_context
+        starts = cache.starts(start) if cache else start
+        if isinstance(starts, Tensor):
+            positions = starts.unsqueeze(1) + Tensor.arange(length, device=device)
+        else:
+            positions = Tensor.arange(start, start + length, device=device)
+        positions = positions.reshape(starts.shape[0] if isinstance(starts, Tensor) else 1, length, 1, 1, 1)
+        if self.short_context:  # a token takes the long angles if the sequence was long when it was first read
+            total = start + length if cache is None or cache.prompt_length is None else cache.prompt_length
+            is_long = (positions + 1).maximum(Tensor.arange(total, total + 1, device=device)) > self.short_context
             frequencies = is_long.where(self.long_frequencies, frequencies)
-        angles = Tensor.arange(start, start + length, device=device).reshape(length, 1, 1, 1) * frequencies
+        angles = positions * frequencies
         signs = Tensor.arange(-1, 2, 2, device=device).unsqueeze(1)
         cos, sin = angles.cos(), angles.sin() * signs
         return Rotation(*((part if self.gain == 1 else part * self.gain).contiguous() for part in (cos, sin)))

@@ -68,7 +68,7 @@ class Block(Layer):
         if self.head_norms:
             q, k = self.head_norms[0](q), self.head_norms[1](k)
         q = q if config.query_gain == 1 else q * config.query_gain
-        rotation = self.rotary(start, x.shape[1], cache.prompt_length if cache else None)
+        rotation = self.rotary(start, x.shape[1], cache)
         return self.output(attend(q, k, v, start, cache, self.window, rotation, config.score_cap))
 
     def second_half(self, x: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class Transformer(Decoder):
         self.short_context = next((rope.short_context for rope in ropes if rope.short_context), None)
         self.recomputes_at = self.short_context if config.recomputes_cache else None
 
-    def embed(self, tokens: Tensor, start: Size) -> Tensor:
+    def embed(self, tokens: Tensor, start: Size | Tensor) -> Tensor:
         x, gain = self.embedding[tokens].float(), self.config.embedding_gain
         return x if gain == 1 else x * gain
 

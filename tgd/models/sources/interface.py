@@ -17,6 +17,7 @@ class Vocabulary(NamedTuple):
     encode: Callable[[str, bool], list[int]]  # a text, and whether to add the tokens that start and end one
     decode: Callable[[list[int]], str]  # it leaves out special tokens
     special_tokens: dict[str, str]  # by names such as "bos_token"
+    as_json: Callable[[], str]  # what its tokenizer.json would hold
     tidies_spaces: bool = False  # whether those before punctuation are to go from decoded text
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tgd.models.sources import ModelName, open_source
+from tgd.models.sources.interface import Vocabulary
 
 _NEEDLESS_SPACE = re.compile(r" (')[ ]| ([.?!,]|n't|'m|'s|'ve|'re)")
 
@@ -32,10 +33,7 @@ class Tokenizer:
         if not isinstance(text, str | list | tuple):
             raise TypeError(f"encode takes a string or a list of messages, not a {type(text).__name__}")
         if as_chat := as_chat or not isinstance(text, str):
-            from tgd.models.text.chat import render  # Jinja is slow to import, and often not needed
-
-            messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
-            text = render(self._source, self._vocabulary.special_tokens, messages, tools)
+            text = self.render([{"role": "user", "content": text}] if isinstance(text, str) else text, tools)
         elif tools is not None:
             raise ValueError("tools are a part of a chat: pass as_chat=True")
         try:
@@ -44,40 +42,50 @@ class Tokenizer:
             raise ValueError("the prompt is not valid UTF-8") from None
         return self._vocabulary.encode(str(text), not as_chat)
 
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        """The text that the model's chat template makes of a conversation, up to where the next answer starts."""
+        from tgd.models.text.chat import render  # Jinja is slow to import, and often not needed
+
+        return render(self._source, self._vocabulary.special_tokens, messages, tools)
+
     def stop_tokens(self) -> set[int]:
         """The tokens that end a text, for the `stop` argument of `Generator.generate`."""
         return self._source.stop_tokens()
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of the tokens, in pieces as they come. A character that spans tokens waits for the last of them."""
-        pieces = self._pieces(prompt, tokens)
-        return _tidied(pieces) if self._vocabulary.tidies_spaces else pieces
+        detokenizer = Detokenizer(self._vocabulary, prompt)
+        yield from filter(None, map(detokenizer.add, tokens))
+        if rest := detokenizer.finish():
+            yield rest
 
-    def _pieces(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+
+class Detokenizer:
+    """Gives the text that each token adds. Text that a later token could still change is held back."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = ()) -> None:
+        self._decode, self._tidies_spaces = vocabulary.decode, vocabulary.tidies_spaces
         # How a token is spelled can depend on those before it, so the last piece is decoded again along with it.
-        decode, before, unshown = self._vocabulary.decode, list(prompt), []
-        shown = text = decode(before)
-        for token in tokens:
-            unshown.append(token)
-            text = decode(before + unshown)
-            if len(text) > len(shown) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
-                yield text[len(shown) :]
-                before, unshown = unshown, []
-                shown = text = decode(before)
-        if len(text) > len(shown):
-            yield text[len(shown) :]
+        self._before, self._shown = list(prompt), len(self._decode(list(prompt)))
+        self._unshown: list[int] = []
+        self._held = ""
 
+    def add(self, token: int) -> str:
+        self._unshown.append(token)
+        text = self._decode(self._before + self._unshown)
+        if len(text) <= self._shown or text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        self._held += text[self._shown :]
+        self._before, self._unshown, self._shown = self._unshown, [], len(self._decode(self._unshown))
+        return "" if self._tidies_spaces and " " in self._held[-3:] else self._release()
 
-def _tidied(pieces: Iterable[str]) -> Iterator[str]:
-    """Without the spaces before punctuation and contractions. Text waits while it could be the start of such a case."""
-    held = ""
-    for piece in pieces:
-        held += piece
-        if " " not in held[-3:]:
-            yield _NEEDLESS_SPACE.sub(r"\1\2", held)
-            held = ""
-    if held:
-        yield _NEEDLESS_SPACE.sub(r"\1\2", held)
+    def finish(self) -> str:
+        self._held += self._decode(self._before + self._unshown)[self._shown :]
+        return self._release()
+
+    def _release(self) -> str:
+        text, self._held = self._held, ""
+        return _NEEDLESS_SPACE.sub(r"\1\2", text) if self._tidies_spaces else text
 
 
 def load_tokenizer(name: ModelName) -> Tokenizer:

@@ -127,6 +127,7 @@ def read_vocabulary(model: ModelFiles) -> Vocabulary:
         lambda text, is_framed: tokenizer.encode(text, add_special_tokens=is_framed).ids,
         tokenizer.decode,
         {role: token.content for role, token in specials.named.items()},
+        tokenizer.to_str,
         bool(may_tidy and config.get("clean_up_tokenization_spaces")),
     )
 

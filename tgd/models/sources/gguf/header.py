@@ -134,7 +134,7 @@ def _check_places(path: Path, size: int, entries: list[Entry]) -> None:
 
 
 def _check_gaps(path: Path, data: range, entries: list[Entry], alignment: int) -> None:
-    """GGUF has no checksum. A damaged type or count can leave a header that reads well, and bytes that no tensor has."""
+    """GGUF has no checksum. A damaged type or count can leave a sound header, and bytes that no tensor has."""
     end, previous = data.start, "the header"
     for entry in entries:
         if entry.offset - end >= alignment:

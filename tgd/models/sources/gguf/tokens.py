@@ -106,6 +106,7 @@ class Tokens(ABC):
             lambda text, is_framed: self._before + encode(text) + self._after if is_framed else encode(text),
             lambda ids: decode([id for id in ids if id < len(self._texts) and id not in self._hidden]),
             self._named,
+            lambda: self._json().decode(),
         )
 
     def files(self) -> dict[str, bytes]:
