@@ -144,10 +144,8 @@ def _offers(options: Options) -> list[Offer]:
 
 
 def _publish_metrics(where: str, supervisor: Supervisor) -> None:
-    try:
-        from tgd.daemon.supervisor import metrics
-    except ModuleNotFoundError:
-        raise ValueError("--metrics needs tgd's extra `metrics`: pip install prometheus_client") from None
+    from tgd.daemon.supervisor import metrics  # it is slow to import, and seldom needed
+
     log.info("metrics at %s", metrics.publish(where, supervisor.status))
 
 

@@ -14,7 +14,9 @@ import typer
 
 import tgd
 from tgd.cli.admission import add, forget, invite, revoke
+from tgd.cli.api import api
 from tgd.cli.bench import bench
+from tgd.cli.chat import chat
 from tgd.cli.detached import start_detached, stop_detached
 from tgd.cli.doctor import doctor
 from tgd.cli.generate import generate
@@ -26,7 +28,24 @@ from tgd.cli.viz import viz
 from tgd.runtime.keys.tokens import redacted
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (generate, run, serve, invite, revoke, add, forget, up, down, status, top, doctor, bench, viz):
+for _command in (
+    chat,
+    api,
+    generate,
+    run,
+    serve,
+    invite,
+    revoke,
+    add,
+    forget,
+    up,
+    down,
+    status,
+    top,
+    doctor,
+    bench,
+    viz,
+):
     app.command()(_command)
 app.command(hidden=True)(start_detached)
 app.command(hidden=True)(stop_detached)
