@@ -21,6 +21,7 @@ BY_FORMAT = {
     **dict.fromkeys(("decode", "prefill"), (*FORMATS, "Q4_K_M")),
     **dict.fromkeys(("long_context", "two_hosts"), tuple(FORMATS)),
     "billion": ("q4_0", "Q4_K_M", "Q6_K"),
+    "serving": ("bf16", "q4_0"),
     "perplexity": ("q8_0", "q4_0", "Q4_K_M"),
 }
 CORE = (*BY_FORMAT, "mixture", "replay", "starting", "kernels", "onnx_models", "footprint")
