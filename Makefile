@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 THROUGH_OPENCL := client/tensor client/test_custom_kernels.py client/test_profile.py client/test_raw.py \
-	client/cluster/test_schedules.py compiler/test_cpu.py compiler/test_fuzz.py daemon/test_faults.py daemon/test_fuzz.py \
+	client/cluster/test_schedules.py compiler/test_cpu.py compiler/test_fuzz.py daemon/test_faults.py daemon/engine/test_fuzz.py \
 	models/test_families.py models/test_quantized.py
 CUDA_TESTS := $(shell cat tests/cuda/suite.txt)
 # With no card, a stand-in for NVIDIA's driver runs the kernels on the CPU.
