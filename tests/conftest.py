@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support.daemons import serving
 from support.devices import as_gpu
+from support.draws import reseed
 
 import tgd
 
@@ -23,6 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    reseed(item.nodeid)
     if item.get_closest_marker("cpu") and (item.config.getoption("device") or item.config.getoption("as_gpu")):
         pytest.skip("it is about the kernels that a CPU gets")
 

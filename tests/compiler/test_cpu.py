@@ -50,7 +50,12 @@ def test_panels_and_blocks(cluster, lanes):
     assert list(map(has_panel, items)) == expected[:6] + [False] * has_copy + expected[6:]
     cluster.run(items)
     for name, case in CASES.items():
-        assert_same(results[name], case[0](*map(torch.tensor, arrays[name])), atol=1e-4, label=name)
+        assert_same(
+            results[name],
+            case[0](*(torch.tensor(each).double() for each in arrays[name])).float(),
+            atol=1e-4,
+            label=name,
+        )
 
 
 @pytest.fixture

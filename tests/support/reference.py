@@ -8,18 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from support.draws import generator
 
 from tgd import Tensor
 
-_generator = np.random.default_rng(0)
-
 
 def floats(*shape, low=-2.0, high=2.0, dtype=np.float32):
-    return _generator.uniform(low, high, shape).astype(dtype)
+    return generator.uniform(low, high, shape).astype(dtype)
 
 
 def integers(*shape, low=-9, high=10, dtype=np.int32):
-    return _generator.integers(low, high, shape).astype(dtype)
+    return generator.integers(low, high, shape).astype(dtype)
 
 
 def in_8_bits(x):
