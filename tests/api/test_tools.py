@@ -88,3 +88,16 @@ def test_a_template_without_tools_gets_them_as_text():
     assert system["content"].startswith("Be brief.") and '{"name": "add"}' in system["content"]
     assert assistant["content"] == '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     assert user["role"] == "user" and "first" in user["content"] and "second" in user["content"]
+
+
+@pytest.fixture(scope="module")
+def tagged(tmp_path_factory):
+    """Its last token is the special one `<image>`."""
+    folder = tmp_path_factory.mktemp("tagged")
+    save_chat_model(folder, tags=["<image>"])
+    return Tokenizer(folder)
+
+
+def test_a_tokenizer_may_have_tokens_that_the_model_lacks(tagged):
+    [last] = tagged.encode("<image>")
+    assert Spelling(tagged._vocabulary, last, {END}).text_of(END) == "<|im_end|>"

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Collection
 from typing import Any
 
+import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
@@ -31,8 +32,11 @@ class Spelling:
 
     @functools.cached_property
     def table(self) -> LLTokenizer:
+        text = self._vocabulary.as_json()
+        added = msgspec.json.decode(msgspec.json.decode(text, type=dict[str, msgspec.Raw])["added_tokens"])
+        size = max([self._size, *(token["id"] + 1 for token in added)])  # Gemma 3 has one that its text models lack
         try:
-            return LLTokenizer(self._vocabulary.as_json(), self._size, self._stop or None)
+            return LLTokenizer(text, size, self._stop or None)
         except ValueError as error:
             raise ValueError(f"this model's tokenizer allows no logprobs, tools or JSON formats: {error}") from None
 
