@@ -7,7 +7,7 @@ import pytest
 from support.models import CHATML, save_chat_model
 
 from tgd.api.answers import Answer, Toolbox, joined
-from tgd.api.grammars import GrammarGuide, Spelling
+from tgd.api.grammars import GrammarGuide, Spelling, json_rule
 from tgd.api.schema import Function
 from tgd.api.tools import TAUGHT, in_plain_words, learn_format
 from tgd.models.serving.requests import Token
@@ -101,3 +101,13 @@ def tagged(tmp_path_factory):
 def test_a_tokenizer_may_have_tokens_that_the_model_lacks(tagged):
     [last] = tagged.encode("<image>")
     assert Spelling(tagged._vocabulary, last, {END}).text_of(END) == "<|im_end|>"
+
+
+@pytest.mark.parametrize("value", ["a<|im_end|>b", "<image> é"])
+def test_a_schema_may_hold_the_text_of_a_special_token(tagged, value):
+    spelling, made = Spelling(tagged._vocabulary, 272, {END}), []
+    guide = GrammarGuide(spelling, spelling.matcher(f"start: {json_rule({'const': value})}"))
+    while (token := int(np.unpackbits(guide.allowed().view(np.uint8), bitorder="little").argmax())) != END:
+        guide.accept(token)
+        made.append(token)
+    assert json.loads(tagged._vocabulary.decode(made)) == value

@@ -21,7 +21,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 def json_rule(schema: dict[str, Any], is_strict: bool = True) -> str:
     """A term of a Lark grammar. Unless it is strict, keywords that cannot be enforced are passed over."""
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}})
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}}, ensure_ascii=False)
 
 
 class Spelling:
@@ -64,6 +64,8 @@ class Spelling:
     def matcher(self, grammar: str) -> LLMatcher:
         if not self._stop:
             raise ValueError("this model has no token that ends an answer")
+        if self.tags_in(grammar):  # text that a schema forces would be encoded as a prompt is, into special tokens
+            grammar = '%llguidance {"no_forcing": true}\n' + grammar
         matcher = LLMatcher(self.table, LLMatcher.grammar_from_lark(grammar), log_level=0)
         _check(matcher)
         return matcher
