@@ -111,3 +111,28 @@ def test_a_schema_may_hold_the_text_of_a_special_token(tagged, value):
         guide.accept(token)
         made.append(token)
     assert json.loads(tagged._vocabulary.decode(made)) == value
+
+
+AHEAD = {"properties": {"a": {"type": "string", "pattern": "^(?!x)"}, "pattern": {"type": "string", "pattern": "^b$"}}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "right", "wrong"),
+    [
+        (AHEAD, {"a": "y", "pattern": "b"}, {"pattern": "c"}),
+        ({"properties": {}, "required": ["a"]}, {"a": 1}, {}),
+        ({"properties": {"b": {}}, "allOf": [ADD.parameters]}, {"a": 1}, {"a": "1"}),
+        (ADD.parameters, {"a": 1}, {"a": 1, "b": 2}),
+        (None, {}, {"a": 1}),
+    ],
+)
+def test_arguments_follow_as_much_of_their_schema_as_can_be_enforced(tagged, parameters, right, wrong):
+    spelling = Spelling(tagged._vocabulary, 272, {END})
+    matcher = spelling.matcher("start: calls\n" + TAUGHT.rules(spelling, [Function("f", parameters=parameters)], False))
+    texts = [TAUGHT.write([{"name": "f", "arguments": arguments}]) for arguments in (right, wrong)]
+    assert [matcher.deep_copy().consume_tokens(tagged.encode(text)) for text in texts] == [True, False]
+
+
+def test_a_pattern_that_has_to_be_enforced_is_refused_with_the_reason(tagged):
+    with pytest.raises(ValueError, match=r"enforced: regex parse error: \^\(\?!x\) error: look-around.*supported$"):
+        Spelling(tagged._vocabulary, 272, {END}).matcher(f"start: {json_rule(AHEAD)}")

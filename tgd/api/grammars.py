@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -17,11 +18,24 @@ from tgd.models.sources.interface import Vocabulary
 
 # With free white space, a model that is forced off its way can write spaces for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": False}
+# The parts of llguidance's errors that point into the grammar or show its state, neither of which the client knows.
+_NOISE = re.compile(r"(?s)\Aat \S+ (failed to compile JSON schema: )?|\n *\^+(?=\n)|\n( *\d+ \| |<state>).*")
 
 
 def json_rule(schema: dict[str, Any], is_strict: bool = True) -> str:
     """A term of a Lark grammar. Unless it is strict, keywords that cannot be enforced are passed over."""
+    if not is_strict:
+        schema = json.loads(json.dumps(schema), object_hook=_without_hard_pattern)
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}}, ensure_ascii=False)
+
+
+def _without_hard_pattern(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance refuses a pattern that looks ahead or refers back, even when it is lenient."""
+    if isinstance(pattern := schema.get("pattern"), str):
+        grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+        if LLMatcher.validate_grammar(grammar):
+            del schema["pattern"]
+    return schema
 
 
 class Spelling:
@@ -98,4 +112,5 @@ class GrammarGuide:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise ValueError(f"the schema cannot be enforced: {matcher.get_error().splitlines()[0]}")
+        reason = _NOISE.sub("", matcher.get_error())
+        raise ValueError(f"the schema cannot be enforced: {' '.join(reason.split()):.500}")

@@ -21,6 +21,7 @@ Render: TypeAlias = Callable[[list[Json], list[Json]], str]
 
 _NAME, _ID, _ARGUMENTS = "probe_name", "probe0id0", {"probe_key": 1}
 _ANY_ID = "[A-Za-z0-9]{9}"  # Mistral's templates insist on this
+_BRANCHES = {"allOf", "anyOf", "oneOf", "$ref"}  # which can list further arguments
 _INSTRUCTION = """You may call these functions, each given by its JSON schema:
 {tools}
 
@@ -134,8 +135,12 @@ def in_plain_words(messages: list[Json], tools: list[Json]) -> list[Json]:
 
 def _closed(parameters: Json | None) -> Json:
     """A function takes no arguments beyond those that it lists, unless it says so."""
-    is_listed = not parameters or "properties" in parameters
-    return {"type": "object"} | ({"additionalProperties": False} if is_listed else {}) | (parameters or {})
+    schema = parameters or {"properties": {}}
+    listed, required = schema.get("properties"), schema.get("required")
+    is_listed = isinstance(listed, dict) and not schema.keys() & _BRANCHES
+    if is_listed and isinstance(required, list):
+        is_listed = all(str(name) in schema["properties"] for name in required)
+    return {"type": "object"} | ({"additionalProperties": False} if is_listed else {}) | schema
 
 
 def _pattern(text: str) -> str:
