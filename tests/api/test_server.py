@@ -114,3 +114,20 @@ def test_streams_outlive_a_host_and_service_resumes_when_one_returns(tiny):
             with pytest.raises(openai.APIError, match="has stopped"):
                 text_of(stream)
         assert api.process.wait(30) == 0
+
+
+def test_a_second_ctrl_c_cuts_the_answers_off_and_tells_their_clients(tiny, tmp_path):
+    with (
+        serving() as (daemon, address),
+        (tmp_path / "log").open("w") as log,
+        running_api(tiny[0], "--slots", 1, "--timeout", 60, "--hosts", address, log=log) as api,
+    ):
+        with frozen(daemon):
+            stream = api.text("a", **LONG)
+            api.process.send_signal(signal.SIGINT)
+            eventually(lambda: "Another Ctrl-C" in (tmp_path / "log").read_text())
+            api.process.send_signal(signal.SIGINT)
+            with pytest.raises(openai.APIError, match="has stopped"):
+                text_of(stream)
+        assert api.process.wait(30) == 0
+    assert "Traceback" not in (tmp_path / "log").read_text()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
@@ -55,7 +56,8 @@ class Completion:
         self.has_begun.set()
 
     def _pass_on(self, index: int, news: Token | Exception) -> None:
-        self._loop.call_soon_threadsafe(self._hear, index, news)
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is left to hear it
+            self._loop.call_soon_threadsafe(self._hear, index, news)
 
     def _hear(self, index: int, news: Token | Exception) -> None:
         if self.error or (answer := self.choices[index].answer).is_over:

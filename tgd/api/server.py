@@ -6,7 +6,9 @@ import asyncio
 import math
 import signal
 import socket
+import sys
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -15,6 +17,7 @@ from tgd.api.guards import Access
 from tgd.runtime.address import Address
 
 _LAST_WORDS = 2  # seconds in which clients may read why their answers were cut off
+_DRAINING = "[open requests have {:g} seconds to end. Another Ctrl-C cuts them off]"
 
 
 def bind(address: Address, access: Access) -> socket.socket:
@@ -34,9 +37,25 @@ def bind(address: Address, access: Access) -> socket.socket:
 
 
 def serve(app: ASGIApp, listener: socket.socket, drain: float, cut_off: Callable[[], None]) -> None:
-    """Until SIGTERM or SIGINT. Open requests then have `drain` seconds, after which `cut_off` has to end them."""
+    """Until SIGTERM or SIGINT. Open requests then have `drain` seconds, after which `cut_off` has to end them.
+
+    A second SIGINT ends that wait.
+    """
 
     class Server(uvicorn.Server):
+        is_cut_off = False
+
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            loop = asyncio.get_running_loop()
+            if sig == signal.SIGINT and not self.is_cut_off:
+                if self.should_exit:  # uvicorn would leave at once, and tell the clients nothing
+                    self.is_cut_off = True
+                    loop.call_soon_threadsafe(cut_off)
+                    return
+                if self.server_state.tasks:
+                    loop.call_soon_threadsafe(lambda: print(_DRAINING.format(drain), file=sys.stderr))
+            super().handle_exit(sig, frame)
+
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             host, port = listener.getsockname()[:2]
