@@ -131,3 +131,19 @@ def test_a_second_ctrl_c_cuts_the_answers_off_and_tells_their_clients(tiny, tmp_
                 text_of(stream)
         assert api.process.wait(30) == 0
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_clients_are_told_of_the_end_while_a_silent_host_is_waited_for(tiny, tmp_path):
+    with (
+        serving() as (daemon, address),
+        (tmp_path / "log").open("w") as log,
+        running_api(tiny[0], "--slots", 1, "--timeout", 60, "--drain", 0, "--hosts", address, log=log) as api,
+    ):
+        with frozen(daemon):
+            daemon.send_signal(signal.SIGSTOP)
+            stream = api.text("a", **LONG)
+            api.process.terminate()
+            with pytest.raises(openai.APIError, match="has stopped"):
+                text_of(stream)
+            assert api.process.wait(90) == 0
+    assert "Traceback" not in (tmp_path / "log").read_text()

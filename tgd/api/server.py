@@ -42,6 +42,10 @@ def serve(app: ASGIApp, listener: socket.socket, drain: float, cut_off: Callable
     A second SIGINT ends that wait.
     """
 
+    def cut_off_aside() -> None:
+        """It may wait for a silent host, and the clients have to be told meanwhile."""
+        asyncio.get_running_loop().run_in_executor(None, cut_off)
+
     class Server(uvicorn.Server):
         is_cut_off = False
 
@@ -50,7 +54,7 @@ def serve(app: ASGIApp, listener: socket.socket, drain: float, cut_off: Callable
             if sig == signal.SIGINT and not self.is_cut_off:
                 if self.should_exit:  # uvicorn would leave at once, and tell the clients nothing
                     self.is_cut_off = True
-                    loop.call_soon_threadsafe(cut_off)
+                    loop.call_soon_threadsafe(cut_off_aside)
                     return
                 if self.server_state.tasks:
                     loop.call_soon_threadsafe(lambda: print(_DRAINING.format(drain), file=sys.stderr))
@@ -62,7 +66,7 @@ def serve(app: ASGIApp, listener: socket.socket, drain: float, cut_off: Callable
             print(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            asyncio.get_running_loop().call_later(drain, cut_off)
+            asyncio.get_running_loop().call_later(drain, cut_off_aside)
             await super().shutdown(sockets)
 
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it is done
