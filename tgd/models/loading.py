@@ -48,13 +48,15 @@ def load(
     `progress` follows the bytes that are sent, and `report` those that are quantised or checked before that.
     """
     loader = Loader(name, dtype, adapter, split, layers, quantize)
-    return loader.load(devices, Room(positions), progress=progress or silent, report=report)
+    room = Room(cache_capacity(positions, loader.config.context))
+    return loader.load(devices, room, progress=progress or silent, report=report)
 
 
 class Room(NamedTuple):
     """What a model is loaded for."""
 
-    positions: int = 0  # of the longest sequence
+    context: int  # the most positions of one sequence
+    positions: int = 0  # of all sequences together, if that is more
     slots: int = 1  # sequences at a time. With several, all stages work at once, so the work is shared out evenly
 
 
@@ -112,7 +114,7 @@ class Loader:
             return model
 
         def size_for(model: Decoder) -> CacheSize:
-            return CacheSize.of(model, cache_capacity(room.positions, config.context), 0, room.slots)
+            return CacheSize.of(model, *room)
 
         kept = held_by(remains) if remains else Counter[Device]()
         free = {device: device.memory_free + kept[device] for device in group}

@@ -207,3 +207,15 @@ def test_with_no_host_left_it_says_why_and_resumes_when_one_returns(tiny):
         stack.enter_context(serving("--listen", address, "--insecure", "--cpu-devices", "1"))
         eventually(lambda: not service.status().problem, 60)
         assert Asked(service, [4], 9).wait() == greedy(tiny[1], [4], 9)
+
+
+def test_a_short_context_needs_only_its_own_memory(tmp_path):
+    model = save_tiny_model(tmp_path, max_position_embeddings=4096, head_dim=256)
+    with serving("--listen", "127.0.0.1:0", "--insecure", "--cpu-devices", "1", "--memory-limit", "10M") as (
+        _,
+        address,
+    ):
+        with pytest.raises(tgd.OutOfMemory, match="2048 positions"):
+            Service(Loader(tmp_path), Limits(1), lambda: tgd.connect(address))
+        with Service(Loader(tmp_path), Limits(1, PAGE), lambda: tgd.connect(address)) as service:
+            assert Asked(service, [4, 5], 9).wait() == greedy(model, [4, 5], 9)

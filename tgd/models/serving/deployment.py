@@ -35,6 +35,11 @@ class Limits(NamedTuple):
         if self.cache_tokens is not None and self.cache_tokens < (self.context or 2):
             raise ValueError(f"a cache of {self.cache_tokens} tokens cannot hold a context of {self.context or 2}")
 
+    def least_room(self, context: int) -> Room:
+        """The smallest cache that keeps to them, for a model with this context."""
+        tokens = self.cache_tokens or 0
+        return Room(self.context or min(context, tokens) or cache_capacity(0, context), tokens, self.slots)
+
 
 class Deployment:
     def __init__(self, loader: Loader, limits: Limits) -> None:
@@ -78,17 +83,17 @@ class Deployment:
             self.cluster.close()
 
     def _load(self, devices: Sequence[Device], progress: Progress, report: Report) -> None:
-        room = Room(self.limits.cache_tokens or self.limits.context or 0, self.limits.slots)
+        room = self.limits.least_room(self.loader.config.context)
         self._model = model = self.loader.load(devices, room, remains=self._model, progress=progress, report=report)
-        self.graphs = Graphs(model, self._cache_size(model))
+        self.graphs = Graphs(model, self._cache_size(model, room))
 
-    def _cache_size(self, model: Decoder) -> CacheSize:
-        (slots, context, tokens, _), free = self.limits, free_bytes(model)
-        if tokens:
-            size = CacheSize.of(model, context or min(model.context, tokens), tokens, slots)
+    def _cache_size(self, model: Decoder, least: Room) -> CacheSize:
+        free = free_bytes(model)
+        if self.limits.cache_tokens:
+            size = CacheSize.of(model, *least)
         else:
             rooms = {device: _SHARES.get(device.kind, 0.5) * room for device, room in free.items()}
-            size = fit_cache(model, context or cache_capacity(0, model.context), context or model.context, slots, rooms)
+            size = fit_cache(model, least.context, self.limits.context or model.context, least.slots, rooms)
         held = held_by(model)
         check_fit(self.loader.source.name, model, size, {device: room + held[device] for device, room in free.items()})
         return size
