@@ -67,3 +67,8 @@ def test_in_a_terminal_ctrl_c_stops_an_answer_and_keeps_the_conversation(tiny):
 def test_a_model_with_no_template_is_refused_before_it_loads(tmp_path):
     save_tiny_model(tmp_path)
     assert_refused(run_tgd("chat", tmp_path, input=""), "no chat template")
+
+
+def test_without_a_seed_a_question_that_is_asked_again_gets_new_draws(tiny):
+    flags = "--temperature", 2, "--max-tokens", 30, "--context", 512
+    assert len(set(run_tgd("chat", tiny[0], *flags, input="Hi\n/clear\nHi\n").stdout.splitlines())) == 2

@@ -62,8 +62,7 @@ def chat(
     tokenizer = Tokenizer(loader.source)
     conversation = Conversation(tokenizer, system)
     conversation.prompt("Hi", context or loader.config.context, 1)  # the template may refuse, which is best known now
-    seed = secrets.randbits(64) if seed is None else seed
-    request = Request([], max_tokens or sys.maxsize, tokenizer.stop_tokens(), sampling, seed)
+    request = Request([], max_tokens or sys.maxsize, tokenizer.stop_tokens(), sampling)
     with start_service(loader, Limits(1, context), no_generation_config, hosts, local, timeout) as service:
         is_typed = sys.stdin.isatty()
         for message in _typed() if is_typed else (line.lstrip("\N{BOM}").rstrip("\r\n") for line in sys.stdin):
@@ -75,6 +74,7 @@ def chat(
             elif command in ("/help", "/?"):
                 _tell(_HELP)
             elif command:
+                request = replace(request, seed=secrets.randbits(64) if seed is None else seed)
                 try:
                     _turn(service, tokenizer, conversation, request, message)
                 except (Error, ValueError) as error:
