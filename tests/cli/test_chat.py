@@ -2,11 +2,15 @@
 
 import os
 import re
+from unittest.mock import Mock
 
 import pexpect
 import pytest
 from support.daemons import TGD, assert_refused, run_tgd
 from support.models import greedy, save_chat_model, save_tiny_model
+
+from tgd.models.text.conversation import Conversation
+from tgd.models.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +76,11 @@ def test_a_model_with_no_template_is_refused_before_it_loads(tmp_path):
 def test_without_a_seed_a_question_that_is_asked_again_gets_new_draws(tiny):
     flags = "--temperature", 2, "--max-tokens", 30, "--context", 512
     assert len(set(run_tgd("chat", tiny[0], *flags, input="Hi\n/clear\nHi\n").stdout.splitlines())) == 2
+
+
+def test_dropping_many_messages_reads_the_conversation_only_a_few_times(tiny):
+    conversation = Conversation(tokenizer := Mock(wraps=Tokenizer(tiny[0])), None)
+    conversation.exchanges = [("a", "b")] * 400
+    tokens, dropped = conversation.prompt("c", 8000, 1000)
+    assert 3450 < len(tokens) <= 3510 and len(dropped) + len(conversation.exchanges) == 400
+    assert tokenizer.encode.call_count < 15

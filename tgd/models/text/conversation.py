@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+
 from tgd.models.text.tokenizer import Tokenizer
 
 
@@ -20,12 +22,13 @@ class Conversation:
             return tokens, []
         if (least := len(self._encode([], question))) >= context:
             raise ValueError(f"this message takes {least} tokens, and the model's context holds {context}")
-        count = 0
-        while count < len(self.exchanges) and len(tokens) > (context - room + least) // 2:
-            count += 1
-            tokens = self._encode(self.exchanges[count:], question)
+
+        def fits(count: int) -> bool:
+            return len(self._encode(self.exchanges[count:], question)) <= (context - room + least) // 2
+
+        count = bisect.bisect_left(range(len(self.exchanges)), True, key=fits)
         dropped, self.exchanges = self.exchanges[:count], self.exchanges[count:]
-        return tokens, dropped
+        return self._encode(self.exchanges, question), dropped
 
     def _encode(self, exchanges: list[tuple[str, str]], question: str) -> list[int]:
         texts = [*(text for exchange in exchanges for text in exchange), question]
