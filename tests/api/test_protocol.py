@@ -185,6 +185,7 @@ def test_an_answer_ends_with_the_context(api):
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "king", "content": "Hi"}]}, "king"),
         ({"messages": [{"role": "user"}]}, "content"),
+        ({"messages": [{"role": "assistant", "content": "Well,", "prefix": True}]}, "prefix"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": "x" * 1024}]}, "context holds 1024"),
         ({"messages": [{"role": "user", "content": "x" * 9_000_000}]}, "context holds 1024"),

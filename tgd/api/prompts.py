@@ -25,6 +25,7 @@ from tgd.models.text.tokenizer import Detokenizer, Tokenizer
 _TEXT_TOKENS = 16  # the protocol's default for a plain completion
 _BYTES_A_TOKEN = 32  # more than any real text has, so a longer prompt is refused without the wait for its tokens
 _ALWAYS_READ = 1 << 16  # bytes
+_REFUSED_IN_MESSAGES = ("audio", "function_call", "prefix", "partial")
 
 
 class Choice(NamedTuple):
@@ -161,12 +162,12 @@ def _callable(body: ChatBody) -> tuple[list[Function], bool]:
 def _message(message: Message) -> Json:
     """As chat templates expect it."""
     parts = message.content if isinstance(message.content, list) else [schema.Part("text", message.content or "")]
-    unsupported = [name for name in ("audio", "function_call") if getattr(message, name) is not None]
+    unsupported = [name for name in _REFUSED_IN_MESSAGES if getattr(message, name) not in (None, False)]
     if unsupported := unsupported + [part.type for part in parts if part.type != "text"]:
-        raise Refusal(f"{unsupported[0]!r:.80} in a message is not supported: only text is", param="messages")
+        raise Refusal(f"{unsupported[0]!r:.80} in a message is not supported", param="messages")
     if any(part.text is None for part in parts) or (message.content is None and message.role != "assistant"):
         raise Refusal(f"a message of the role {message.role} lacks the text of its content", param="messages")
-    fields = {name: getattr(message, name) for name in ("name", "tool_call_id", "reasoning_content")}
+    fields = {name: getattr(message, name) for name in ("name", "tool_call_id", "reasoning_content", "reasoning")}
     fields["tool_calls"] = [_call(call) for call in message.tool_calls or ()]
     role, content = message.role.replace("developer", "system"), "".join(part.text or "" for part in parts)
     return {"role": role, "content": content} | {name: value for name, value in fields.items() if value}

@@ -74,8 +74,12 @@ class Message(Struct):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # the same, as other servers name it
+    # These are refused. The last two ask other servers to go on with the message.
     audio: Any = None
     function_call: Any = None
+    prefix: bool | None = None
+    partial: bool | None = None
 
 
 class Function(Struct, omit_defaults=True):
