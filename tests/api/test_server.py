@@ -67,6 +67,8 @@ def test_keys_origins_the_queue_and_the_last_answers(tiny, tmp_path):
                 response = api.http.request(method, "/v1/models", headers=headers | {"Origin": origin})
                 assert response.is_success == ("access-control-allow-origin" in response.headers) == is_allowed
 
+        with pytest.raises(openai.BadRequestError, match="at most 2"):
+            api.chat(n=3)
         expected = text_of(api.text("a private matter", **LONG))
         with frozen(daemon):
             first, second = (api.text("a private matter", **LONG) for _ in range(2))

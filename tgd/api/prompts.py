@@ -49,8 +49,7 @@ class Prompts:
         prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
         if any(isinstance(each, int) for each in prompts):
             raise Refusal("prompt mixes tokens with whole prompts", param="prompt")
-        if len(prompts) * body.n > schema.MAX_CHOICES:
-            raise Refusal(f"n times the number of prompts is at most {schema.MAX_CHOICES}", param="n")
+        self._check_count(len(prompts) * body.n)
         choices = []
         for prompt in prompts:
             if not isinstance(prompt, str) and not all(0 <= token < self._service.vocabulary for token in prompt):
@@ -64,6 +63,7 @@ class Prompts:
     def of_chat(self, body: ChatBody) -> list[Choice]:
         if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
+        self._check_count(body.n)
         messages, (functions, is_required) = list(map(_message, body.messages)), _callable(body)
         tools = msgspec.to_builtins(body.tools) if functions else []
         has_tools = tools or any(message.role == "tool" or message.tool_calls for message in body.messages)
@@ -78,6 +78,12 @@ class Prompts:
     @functools.cached_property
     def _call_format(self) -> CallFormat:
         return learn_format(self._tokenizer.render, [self.spelling.text_of(token) for token in self._stop])
+
+    def _check_count(self, choices: int) -> None:
+        """More than an idle server has places for would get 429 however often the client tried."""
+        limits = self._service.limits
+        if choices > (most := min(schema.MAX_CHOICES, limits.slots + limits.queue)):
+            raise Refusal(f"n times the number of prompts is at most {most}", param="n")
 
     def _toolbox(self, functions: Sequence[Function]) -> Toolbox:
         tags = self.spelling.tags_in("".join(filter(None, self._call_format)))
