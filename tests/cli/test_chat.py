@@ -75,7 +75,8 @@ def test_a_model_with_no_template_is_refused_before_it_loads(tmp_path):
 
 def test_without_a_seed_a_question_that_is_asked_again_gets_new_draws(tiny):
     flags = "--temperature", 2, "--max-tokens", 30, "--context", 512
-    assert len(set(run_tgd("chat", tiny[0], *flags, input="Hi\n/clear\nHi\n").stdout.splitlines())) == 2
+    answers = run_tgd("chat", tiny[0], *flags, input="Hi\n/clear\n" * 4).stdout
+    assert answers != answers[: len(answers) // 4] * 4
 
 
 def test_dropping_many_messages_reads_the_conversation_only_a_few_times(tiny):
