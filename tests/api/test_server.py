@@ -123,14 +123,16 @@ def test_a_second_ctrl_c_cuts_the_answers_off_and_tells_their_clients(tiny, tmp_
         serving() as (daemon, address),
         (tmp_path / "log").open("w") as log,
         running_api(tiny[0], "--slots", 1, "--timeout", 60, "--hosts", address, log=log) as api,
+        frozen(daemon),
+        socket.create_connection(("127.0.0.1", api.http.base_url.port)) as stalled,
     ):
-        with frozen(daemon):
-            stream = api.text("a", **LONG)
-            api.process.send_signal(signal.SIGINT)
-            eventually(lambda: "Another Ctrl-C" in (tmp_path / "log").read_text())
-            api.process.send_signal(signal.SIGINT)
-            with pytest.raises(openai.APIError, match="has stopped"):
-                text_of(stream)
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        stream = api.text("a", **LONG)
+        api.process.send_signal(signal.SIGINT)
+        eventually(lambda: "Another Ctrl-C" in (tmp_path / "log").read_text())
+        api.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="has stopped"):
+            text_of(stream)
         assert api.process.wait(30) == 0
     assert "Traceback" not in (tmp_path / "log").read_text()
 
@@ -140,12 +142,12 @@ def test_clients_are_told_of_the_end_while_a_silent_host_is_waited_for(tiny, tmp
         serving() as (daemon, address),
         (tmp_path / "log").open("w") as log,
         running_api(tiny[0], "--slots", 1, "--timeout", 60, "--drain", 0, "--hosts", address, log=log) as api,
+        frozen(daemon),
     ):
-        with frozen(daemon):
-            daemon.send_signal(signal.SIGSTOP)
-            stream = api.text("a", **LONG)
-            api.process.terminate()
-            with pytest.raises(openai.APIError, match="has stopped"):
-                text_of(stream)
-            assert api.process.wait(90) == 0
+        daemon.send_signal(signal.SIGSTOP)
+        stream = api.text("a", **LONG)
+        api.process.terminate()
+        with pytest.raises(openai.APIError, match="has stopped"):
+            text_of(stream)
+        assert api.process.wait(90) == 0
     assert "Traceback" not in (tmp_path / "log").read_text()

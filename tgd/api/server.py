@@ -42,10 +42,6 @@ def serve(app: ASGIApp, listener: socket.socket, drain: float, cut_off: Callable
     A second SIGINT ends that wait.
     """
 
-    def cut_off_aside() -> None:
-        """It may wait for a silent host, and the clients have to be told meanwhile."""
-        asyncio.get_running_loop().run_in_executor(None, cut_off)
-
     class Server(uvicorn.Server):
         is_cut_off = False
 
@@ -54,7 +50,7 @@ def serve(app: ASGIApp, listener: socket.socket, drain: float, cut_off: Callable
             if sig == signal.SIGINT and not self.is_cut_off:
                 if self.should_exit:  # uvicorn would leave at once, and tell the clients nothing
                     self.is_cut_off = True
-                    loop.call_soon_threadsafe(cut_off_aside)
+                    loop.call_soon_threadsafe(self.end_answers)
                     return
                 if self.server_state.tasks:
                     loop.call_soon_threadsafe(lambda: print(_DRAINING.format(drain), file=sys.stderr))
@@ -66,12 +62,21 @@ def serve(app: ASGIApp, listener: socket.socket, drain: float, cut_off: Callable
             print(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            asyncio.get_running_loop().call_later(drain, cut_off_aside)
+            asyncio.get_running_loop().call_later(drain, self.end_answers)
             await super().shutdown(sockets)
+
+        def end_answers(self) -> None:
+            loop = asyncio.get_running_loop()
+            loop.run_in_executor(None, cut_off)  # it may wait for a silent host, and the clients are told meanwhile
+            loop.call_later(_LAST_WORDS, self.hang_up)
+
+        def hang_up(self) -> None:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
 
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it is done
         signal.signal(number, lambda *_: None)
-    patience = math.ceil(drain) + _LAST_WORDS
+    patience = math.ceil(drain) + 2 * _LAST_WORDS
     config = uvicorn.Config(
         app,
         lifespan="off",
