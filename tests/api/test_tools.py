@@ -9,7 +9,7 @@ from support.models import CHATML, save_chat_model
 from tgd.api.answers import Answer, Toolbox, joined
 from tgd.api.grammars import GrammarGuide, Spelling, json_rule
 from tgd.api.schema import Function
-from tgd.api.tools import TAUGHT, in_plain_words, learn_format
+from tgd.api.tools import TAUGHT, CallFormat, in_plain_words, learn_format
 from tgd.models.serving.requests import Token
 from tgd.models.text.tokenizer import Detokenizer, Tokenizer
 
@@ -136,3 +136,13 @@ def test_arguments_follow_as_much_of_their_schema_as_can_be_enforced(tagged, par
 def test_a_pattern_that_has_to_be_enforced_is_refused_with_the_reason(tagged):
     with pytest.raises(ValueError, match=r"enforced: regex parse error: \^\(\?!x\) error: look-around.*supported$"):
         Spelling(tagged._vocabulary, 272, {END}).matcher(f"start: {json_rule(AHEAD)}")
+
+
+def test_a_bare_call_is_guided_after_a_special_token_that_the_answer_hides(tagged):
+    spelling, format = Spelling(tagged._vocabulary, 272, {END}), CallFormat('{"name": "', '", "with": ', None, "}")
+    guide = GrammarGuide(
+        spelling, spelling.matcher("start: calls\n" + format.rules(spelling, [ADD], False)), format.find
+    )
+    for token in tagged.encode('<image>{"name": "'):
+        guide.accept(token)
+    assert guide.allowed() is not None

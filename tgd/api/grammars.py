@@ -108,6 +108,8 @@ class GrammarGuide:
             if (start := self._find(self._text)) is not None:  # the token may go on in a way that is no call after all
                 self._is_bound = self._matcher.consume_tokens(self._spelling.tokens_of(self._text[start:]))
                 self._find = None
+            elif self._spelling.table.is_special_token(token) and self._text == self._spelling.text_of(token):
+                self._text = ""  # the answer does not show it, so what follows is still at its start
 
 
 def _check(matcher: LLMatcher) -> None:
