@@ -67,6 +67,8 @@ def test_keys_origins_the_queue_and_the_last_answers(tiny, tmp_path):
                 response = api.http.request(method, "/v1/models", headers=headers | {"Origin": origin})
                 assert response.is_success == ("access-control-allow-origin" in response.headers) == is_allowed
 
+        with pytest.raises(openai.BadRequestError, match="at most 2"):
+            api.chat(n=3)
         expected = text_of(api.text("a private matter", **LONG))
         with frozen(daemon):
             first, second = (api.text("a private matter", **LONG) for _ in range(2))
@@ -114,3 +116,38 @@ def test_streams_outlive_a_host_and_service_resumes_when_one_returns(tiny):
             with pytest.raises(openai.APIError, match="has stopped"):
                 text_of(stream)
         assert api.process.wait(30) == 0
+
+
+def test_a_second_ctrl_c_cuts_the_answers_off_and_tells_their_clients(tiny, tmp_path):
+    with (
+        serving() as (daemon, address),
+        (tmp_path / "log").open("w") as log,
+        running_api(tiny[0], "--slots", 1, "--timeout", 60, "--hosts", address, log=log) as api,
+        frozen(daemon),
+        socket.create_connection(("127.0.0.1", api.http.base_url.port)) as stalled,
+    ):
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        stream = api.text("a", **LONG)
+        api.process.send_signal(signal.SIGINT)
+        eventually(lambda: "Another Ctrl-C" in (tmp_path / "log").read_text())
+        api.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="has stopped"):
+            text_of(stream)
+        assert api.process.wait(30) == 0
+    assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_clients_are_told_of_the_end_while_a_silent_host_is_waited_for(tiny, tmp_path):
+    with (
+        serving() as (daemon, address),
+        (tmp_path / "log").open("w") as log,
+        running_api(tiny[0], "--slots", 1, "--timeout", 60, "--drain", 0, "--hosts", address, log=log) as api,
+        frozen(daemon),
+    ):
+        daemon.send_signal(signal.SIGSTOP)
+        stream = api.text("a", **LONG)
+        api.process.terminate()
+        with pytest.raises(openai.APIError, match="has stopped"):
+            text_of(stream)
+        assert api.process.wait(90) == 0
+    assert "Traceback" not in (tmp_path / "log").read_text()

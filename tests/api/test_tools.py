@@ -7,9 +7,9 @@ import pytest
 from support.models import CHATML, save_chat_model
 
 from tgd.api.answers import Answer, Toolbox, joined
-from tgd.api.grammars import GrammarGuide, Spelling
+from tgd.api.grammars import GrammarGuide, Spelling, json_rule
 from tgd.api.schema import Function
-from tgd.api.tools import TAUGHT, in_plain_words, learn_format
+from tgd.api.tools import TAUGHT, CallFormat, in_plain_words, learn_format
 from tgd.models.serving.requests import Token
 from tgd.models.text.tokenizer import Detokenizer, Tokenizer
 
@@ -88,3 +88,61 @@ def test_a_template_without_tools_gets_them_as_text():
     assert system["content"].startswith("Be brief.") and '{"name": "add"}' in system["content"]
     assert assistant["content"] == '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     assert user["role"] == "user" and "first" in user["content"] and "second" in user["content"]
+
+
+@pytest.fixture(scope="module")
+def tagged(tmp_path_factory):
+    """Its last token is the special one `<image>`."""
+    folder = tmp_path_factory.mktemp("tagged")
+    save_chat_model(folder, tags=["<image>"])
+    return Tokenizer(folder)
+
+
+def test_a_tokenizer_may_have_tokens_that_the_model_lacks(tagged):
+    [last] = tagged.encode("<image>")
+    assert Spelling(tagged._vocabulary, last, {END}).text_of(END) == "<|im_end|>"
+
+
+@pytest.mark.parametrize("value", ["a<|im_end|>b", "<image> é"])
+def test_a_schema_may_hold_the_text_of_a_special_token(tagged, value):
+    spelling, made = Spelling(tagged._vocabulary, 272, {END}), []
+    guide = GrammarGuide(spelling, spelling.matcher(f"start: {json_rule({'const': value})}"))
+    while (token := int(np.unpackbits(guide.allowed().view(np.uint8), bitorder="little").argmax())) != END:
+        guide.accept(token)
+        made.append(token)
+    assert json.loads(tagged._vocabulary.decode(made)) == value
+
+
+AHEAD = {"properties": {"a": {"type": "string", "pattern": "^(?!x)"}, "pattern": {"type": "string", "pattern": "^b$"}}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "right", "wrong"),
+    [
+        (AHEAD, {"a": "y", "pattern": "b"}, {"pattern": "c"}),
+        ({"properties": {}, "required": ["a"]}, {"a": 1}, {}),
+        ({"properties": {"b": {}}, "allOf": [ADD.parameters]}, {"a": 1}, {"a": "1"}),
+        (ADD.parameters, {"a": 1}, {"a": 1, "b": 2}),
+        (None, {}, {"a": 1}),
+    ],
+)
+def test_arguments_follow_as_much_of_their_schema_as_can_be_enforced(tagged, parameters, right, wrong):
+    spelling = Spelling(tagged._vocabulary, 272, {END})
+    matcher = spelling.matcher("start: calls\n" + TAUGHT.rules(spelling, [Function("f", parameters=parameters)], False))
+    texts = [TAUGHT.write([{"name": "f", "arguments": arguments}]) for arguments in (right, wrong)]
+    assert [matcher.deep_copy().consume_tokens(tagged.encode(text)) for text in texts] == [True, False]
+
+
+def test_a_pattern_that_has_to_be_enforced_is_refused_with_the_reason(tagged):
+    with pytest.raises(ValueError, match=r"enforced: regex parse error: \^\(\?!x\) error: look-around.*supported$"):
+        Spelling(tagged._vocabulary, 272, {END}).matcher(f"start: {json_rule(AHEAD)}")
+
+
+def test_a_bare_call_is_guided_after_a_special_token_that_the_answer_hides(tagged):
+    spelling, format = Spelling(tagged._vocabulary, 272, {END}), CallFormat('{"name": "', '", "with": ', None, "}")
+    guide = GrammarGuide(
+        spelling, spelling.matcher("start: calls\n" + format.rules(spelling, [ADD], False)), format.find
+    )
+    for token in tagged.encode('<image>{"name": "'):
+        guide.accept(token)
+    assert guide.allowed() is not None

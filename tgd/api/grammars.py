@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
@@ -16,11 +18,24 @@ from tgd.models.sources.interface import Vocabulary
 
 # With free white space, a model that is forced off its way can write spaces for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": False}
+# The parts of llguidance's errors that point into the grammar or show its state, neither of which the client knows.
+_NOISE = re.compile(r"(?s)\Aat \S+ (failed to compile JSON schema: )?|\n *\^+(?=\n)|\n( *\d+ \| |<state>).*")
 
 
 def json_rule(schema: dict[str, Any], is_strict: bool = True) -> str:
     """A term of a Lark grammar. Unless it is strict, keywords that cannot be enforced are passed over."""
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}})
+    if not is_strict:
+        schema = json.loads(json.dumps(schema), object_hook=_without_hard_pattern)
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}}, ensure_ascii=False)
+
+
+def _without_hard_pattern(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance refuses a pattern that looks ahead or refers back, even when it is lenient."""
+    if isinstance(pattern := schema.get("pattern"), str):
+        grammar = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+        if LLMatcher.validate_grammar(grammar):
+            del schema["pattern"]
+    return schema
 
 
 class Spelling:
@@ -31,8 +46,11 @@ class Spelling:
 
     @functools.cached_property
     def table(self) -> LLTokenizer:
+        text = self._vocabulary.as_json()
+        added = msgspec.json.decode(msgspec.json.decode(text, type=dict[str, msgspec.Raw])["added_tokens"])
+        size = max([self._size, *(token["id"] + 1 for token in added)])  # Gemma 3 has one that its text models lack
         try:
-            return LLTokenizer(self._vocabulary.as_json(), self._size, self._stop or None)
+            return LLTokenizer(text, size, self._stop or None)
         except ValueError as error:
             raise ValueError(f"this model's tokenizer allows no logprobs, tools or JSON formats: {error}") from None
 
@@ -60,6 +78,8 @@ class Spelling:
     def matcher(self, grammar: str) -> LLMatcher:
         if not self._stop:
             raise ValueError("this model has no token that ends an answer")
+        if self.tags_in(grammar):  # text that a schema forces would be encoded as a prompt is, into special tokens
+            grammar = '%llguidance {"no_forcing": true}\n' + grammar
         matcher = LLMatcher(self.table, LLMatcher.grammar_from_lark(grammar), log_level=0)
         _check(matcher)
         return matcher
@@ -88,8 +108,11 @@ class GrammarGuide:
             if (start := self._find(self._text)) is not None:  # the token may go on in a way that is no call after all
                 self._is_bound = self._matcher.consume_tokens(self._spelling.tokens_of(self._text[start:]))
                 self._find = None
+            elif self._spelling.table.is_special_token(token) and self._text == self._spelling.text_of(token):
+                self._text = ""  # the answer does not show it, so what follows is still at its start
 
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise ValueError(f"the schema cannot be enforced: {matcher.get_error().splitlines()[0]}")
+        reason = _NOISE.sub("", matcher.get_error())
+        raise ValueError(f"the schema cannot be enforced: {' '.join(reason.split()):.500}")

@@ -25,6 +25,7 @@ from tgd.models.text.tokenizer import Detokenizer, Tokenizer
 _TEXT_TOKENS = 16  # the protocol's default for a plain completion
 _BYTES_A_TOKEN = 32  # more than any real text has, so a longer prompt is refused without the wait for its tokens
 _ALWAYS_READ = 1 << 16  # bytes
+_REFUSED_IN_MESSAGES = ("audio", "function_call", "prefix", "partial")
 
 
 class Choice(NamedTuple):
@@ -48,8 +49,7 @@ class Prompts:
         prompts = cast(list[str | list[int]], [body.prompt] if is_one else body.prompt)
         if any(isinstance(each, int) for each in prompts):
             raise Refusal("prompt mixes tokens with whole prompts", param="prompt")
-        if len(prompts) * body.n > schema.MAX_CHOICES:
-            raise Refusal(f"n times the number of prompts is at most {schema.MAX_CHOICES}", param="n")
+        self._check_count(len(prompts) * body.n)
         choices = []
         for prompt in prompts:
             if not isinstance(prompt, str) and not all(0 <= token < self._service.vocabulary for token in prompt):
@@ -63,6 +63,7 @@ class Prompts:
     def of_chat(self, body: ChatBody) -> list[Choice]:
         if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
+        self._check_count(body.n)
         messages, (functions, is_required) = list(map(_message, body.messages)), _callable(body)
         tools = msgspec.to_builtins(body.tools) if functions else []
         has_tools = tools or any(message.role == "tool" or message.tool_calls for message in body.messages)
@@ -77,6 +78,12 @@ class Prompts:
     @functools.cached_property
     def _call_format(self) -> CallFormat:
         return learn_format(self._tokenizer.render, [self.spelling.text_of(token) for token in self._stop])
+
+    def _check_count(self, choices: int) -> None:
+        """More than an idle server has places for would get 429 however often the client tried."""
+        limits = self._service.limits
+        if choices > (most := min(schema.MAX_CHOICES, limits.slots + limits.queue)):
+            raise Refusal(f"n times the number of prompts is at most {most}", param="n")
 
     def _toolbox(self, functions: Sequence[Function]) -> Toolbox:
         tags = self.spelling.tags_in("".join(filter(None, self._call_format)))
@@ -161,12 +168,12 @@ def _callable(body: ChatBody) -> tuple[list[Function], bool]:
 def _message(message: Message) -> Json:
     """As chat templates expect it."""
     parts = message.content if isinstance(message.content, list) else [schema.Part("text", message.content or "")]
-    unsupported = [name for name in ("audio", "function_call") if getattr(message, name) is not None]
+    unsupported = [name for name in _REFUSED_IN_MESSAGES if getattr(message, name) not in (None, False)]
     if unsupported := unsupported + [part.type for part in parts if part.type != "text"]:
-        raise Refusal(f"{unsupported[0]!r:.80} in a message is not supported: only text is", param="messages")
+        raise Refusal(f"{unsupported[0]!r:.80} in a message is not supported", param="messages")
     if any(part.text is None for part in parts) or (message.content is None and message.role != "assistant"):
         raise Refusal(f"a message of the role {message.role} lacks the text of its content", param="messages")
-    fields = {name: getattr(message, name) for name in ("name", "tool_call_id", "reasoning_content")}
+    fields = {name: getattr(message, name) for name in ("name", "tool_call_id", "reasoning_content", "reasoning")}
     fields["tool_calls"] = [_call(call) for call in message.tool_calls or ()]
     role, content = message.role.replace("developer", "system"), "".join(part.text or "" for part in parts)
     return {"role": role, "content": content} | {name: value for name, value in fields.items() if value}
