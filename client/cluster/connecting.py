@@ -52,11 +52,17 @@ def local(hosts: int = 1, devices: int = 1, *, timeout: float = TIMEOUT, backend
 
 def default_device() -> Device:
     """The first device of the default cluster. With none open, it connects to $TGD_HOSTS or starts a private daemon."""
-    return registry.default_or(_open_default).devices[0]
+    return default_cluster().devices[0]
 
 
-def _open_default() -> Cluster:
-    return connect(*hosts) if (hosts := settings.hosts()) else _private(1, 0, TIMEOUT)
+def default_cluster(timeout: float = TIMEOUT) -> Cluster:
+    """The `timeout` is for one that has to be opened."""
+
+    def open_one() -> Cluster:
+        check_seconds(timeout=timeout)
+        return connect(*hosts, timeout=timeout) if (hosts := settings.hosts()) else _private(1, 0, timeout)
+
+    return registry.default_or(open_one)
 
 
 def _private(count: int, cpu_devices: int, timeout: float, backend: str | None = None) -> Cluster:

@@ -39,6 +39,7 @@ def text_of(stream):
         (["--api-key", "k", "--insecure"], "not both"),
         (["--allow-origin", "example.com"], "http://localhost:3000"),
         (["--slots", "0"], "slots"),
+        (["--timeout", "0"], "timeout"),
         (["--context", "2000"], "1024"),
     ],
 )

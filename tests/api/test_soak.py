@@ -15,7 +15,7 @@ from support.api import running_api
 from support.daemons import eventually, family, serving
 from support.models import greedy
 
-import tgd
+from tgd.client.cluster.connecting import LEASE
 from tgd.client.cluster.hosts import Host
 from tgd.client.cluster.status import fetch_status
 
@@ -72,15 +72,17 @@ def test_every_greedy_answer_is_right_and_nothing_leaks(tiny):
         flags = "--hosts", ",".join(daemons), "--timeout", 3, "--slots", 6, "--cache-tokens", 1024
         api = stack.enter_context(running_api(folder, *flags))
 
+        def statuses():
+            return fetch_status(list(map(Host.parse, daemons)), 10)
+
         def holdings():
             eventually(lambda: api.http.get("/health").json() == {"status": "ok"}, 60)
             [ask(api, random.Random(seed), cases) for seed in range(30)]
             eventually(lambda: not api.metric("tgd_api_cache_pages_held") + api.metric("tgd_api_requests_waiting"))
-            time.sleep(10)  # for the sessions that were given up to expire
-            statuses = fetch_status(list(map(Host.parse, daemons)), 10)
-            assert not any(isinstance(status, tgd.Error) for status in statuses)
+            eventually(lambda: all(len(status.clients) <= 1 for status in statuses()), 2 * LEASE)
+            time.sleep(1)  # for the last buffers to be given back
             process = psutil.Process(api.process.pid)
-            used = sum(status.devices[0].memory_used for status in statuses)
+            used = sum(status.devices[0].memory_used for status in statuses())
             return {"device bytes": used, "bytes": process.memory_info().rss, "descriptors": process.num_fds()}
 
         before, blows = holdings(), Counter()

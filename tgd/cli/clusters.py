@@ -44,13 +44,14 @@ Timeout = Annotated[float, Option(metavar="SECONDS", help="How long a host may b
 
 def open_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluster:
     from tgd.client import cluster
+    from tgd.client.cluster.connecting import default_cluster
 
     addresses = _named(hosts, local)
     if local:
         return cluster.local(local, timeout=timeout)
     if addresses:
         return cluster.connect(*addresses, timeout=timeout)
-    return cluster.Cluster.of(cluster.default_device())
+    return default_cluster(timeout)
 
 
 def reopen_cluster(hosts: str | None, local: int | None, timeout: float) -> Cluster:

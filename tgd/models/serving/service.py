@@ -33,7 +33,7 @@ Listener: TypeAlias = abc.Callable[[Token | Exception], None]
 
 _WATCH = 0.2  # seconds between looks at the hosts while there is no work
 _RETRY = 2.0  # seconds between attempts to get enough hosts back
-_STRIKES = 3  # recoveries with no token between them, after which the open requests fail
+_STRIKES = 3  # recoveries with no token and no rest between them, after which the open requests fail
 
 
 class Busy(Error):
@@ -108,7 +108,6 @@ class Service:
         try:
             self._deployment.open(connect, progress, report)
             self.vocabulary = self._start()
-            GenerationConfig.read(self.generation_config, self.vocabulary, is_sampling=False)
             for done in range(total := len(self._rehearsals)):
                 name, rehearse = self._rehearsals.popleft()
                 report(f"compiling kernels for {name}", done, total)
@@ -203,6 +202,8 @@ class Service:
             cluster.synchronize()  # which raises the loss
         elif self._rehearsals:
             self._rehearsals.popleft()[1]().numpy()
+        elif not self._jobs:
+            self._strikes = 0
 
     def _count(self, batcher: Batcher, made: list[tuple[Sequence, Token]]) -> None:
         status, scheduler = self._status, batcher.scheduler
@@ -292,5 +293,7 @@ class Service:
         settings = Request([0], 1, presence_penalty=1, logit_bias={0: 1})
         sequences = [Sequence(each, {}, vocabulary, 2) for each in (settings, replace(settings, sampling=Sampling(1)))]
         sequences[0].allowed = np.full(1, -1, np.int32)
+        if GenerationConfig.read(self.generation_config, vocabulary, is_sampling=False).has_changes:
+            sequences.append(Sequence(settings, {"encoder_repetition_penalty": 2.0}, vocabulary, 2))
         self._rehearsals.extend(batcher.rehearsals(sequences, is_cached=True))
         return vocabulary
