@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from support.daemons import assert_refused, run_tgd
+from support.daemons import assert_refused, run_tgd, serving
 from support.models import greedy, save_tiny_model
 from support.reference import assert_same, in_8_bits
 
@@ -205,3 +205,18 @@ def test_q8_0_keeps_smollm2s_perplexity_in_little_more_than_half_the_memory(clus
     perplexity, memory = np.divide(figures["q8_0"], figures[None])
     assert abs(perplexity - 1) < 0.02 and memory < 0.6
     assert figures["q4_0"][1] < 0.3 * figures[None][1]
+
+
+@pytest.mark.cpu
+def test_a_cpu_needs_no_room_for_a_matrix_in_floats(tmp_path, monkeypatch):
+    """The weights take 9 MiB, and two of the largest matrices would take 32 MiB as floats."""
+    monkeypatch.setenv("TGD_BACKEND", "cpu")
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1, "max_position_embeddings": 256}
+    reference = round_activations(rounded_by_gguf(save_tiny_model(tmp_path / "model", **sizes), "q4_0"))
+    prompt = [number % 97 for number in range(200)]
+    with (
+        serving("--listen", "127.0.0.1:0", "--insecure", "--memory-limit", "28M") as (_, address),
+        tgd.connect(address),
+    ):
+        generator = tgd.models.Generator(tgd.models.load(tmp_path / "model", quantize="q4_0"))
+        assert list(generator.generate(prompt, 3)) == greedy(reference, prompt, 3)

@@ -120,7 +120,7 @@ def working_bytes(model: Decoder, size: CacheSize) -> int:
     total += 4 * chunk * max((part.activations for part in model.parts() if isinstance(part, Mixture)), default=0)
     if isinstance(model.device, tuple):  # what is exchanged has buffers of its own, twice in each block
         total += 4 * chunk * width * 2 * len(model.device) * len(model.blocks)
-    # A chunk is many tokens, so it pays to unpack a matrix once for them all. Room is left for two, in float32.
+    # Where a matrix is unpacked, that is done once for all of a chunk's tokens. Room is left for two, in float32.
     total += 2 * 4 * max((_unpacked_size(part) for block in model.blocks for part in _packed_in(block)), default=0)
     return block_size(total)
 
@@ -132,7 +132,7 @@ def _packed_in(block: object) -> Iterator[Packed]:
 
 
 def _unpacked_size(matrix: Packed) -> int:
-    """The most weights of it that one device has in floats. Where a stack has kernels of its own, that is none."""
-    if len(matrix.shape) > 2 and kernel_target(matrix.scales):
+    """The most weights of it that one device has in floats. A CPU keeps all in integers, and a card a stack."""
+    if (target := kernel_target(matrix.scales)) and (target.format == NATIVE_C or len(matrix.shape) > 2):
         return 0
     return capacity(matrix.shape) * max(bytes_by_device(matrix.scales).values()) // max(int(matrix.scales.nbytes()), 1)
