@@ -207,16 +207,12 @@ def test_q8_0_keeps_smollm2s_perplexity_in_little_more_than_half_the_memory(clus
     assert figures["q4_0"][1] < 0.3 * figures[None][1]
 
 
-@pytest.mark.cpu
-def test_a_cpu_needs_no_room_for_a_matrix_in_floats(tmp_path, monkeypatch):
+def test_a_cpu_needs_no_room_for_a_matrix_in_floats(tmp_path):
     """The weights take 9 MiB, and two of the largest matrices would take 32 MiB as floats."""
-    monkeypatch.setenv("TGD_BACKEND", "cpu")
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1, "max_position_embeddings": 256}
     reference = round_activations(rounded_by_gguf(save_tiny_model(tmp_path / "model", **sizes), "q4_0"))
     prompt = [number % 97 for number in range(200)]
-    with (
-        serving("--listen", "127.0.0.1:0", "--insecure", "--memory-limit", "28M") as (_, address),
-        tgd.connect(address),
-    ):
+    limited = "--listen", "127.0.0.1:0", "--insecure", "--memory-limit", "28M"
+    with serving(*limited, TGD_BACKEND="cpu") as (_, address), tgd.connect(address):
         generator = tgd.models.Generator(tgd.models.load(tmp_path / "model", quantize="q4_0"))
         assert list(generator.generate(prompt, 3)) == greedy(reference, prompt, 3)

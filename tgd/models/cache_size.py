@@ -132,7 +132,7 @@ def _packed_in(block: object) -> Iterator[Packed]:
 
 
 def _unpacked_size(matrix: Packed) -> int:
-    """The most weights of it that one device has in floats. A CPU keeps all in integers, and a card a stack."""
+    """The most weights of it that one device has in floats. A CPU unpacks no matrix, and a CUDA card no stack."""
     if (target := kernel_target(matrix.scales)) and (target.format == NATIVE_C or len(matrix.shape) > 2):
         return 0
     return capacity(matrix.shape) * max(bytes_by_device(matrix.scales).values()) // max(int(matrix.scales.nbytes()), 1)
