@@ -22,8 +22,9 @@ from tgd.runtime.errors import (
 
 if TYPE_CHECKING:
     from tgd import compiler, dtypes, models, nn
-    from tgd import onnx as onnx  # these two need extras, so `import *` leaves them out
+    from tgd import onnx as onnx  # these three need extras, so `import *` leaves them out
     from tgd import ray as ray
+    from tgd import torch as torch
     from tgd.client.cluster import Cluster, Device, Graph, connect, local
     from tgd.client.collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
     from tgd.client.export import export_cuda
@@ -87,7 +88,7 @@ __all__ = [
     "tune",
 ]
 
-_SUBMODULES = ("compiler", "dtypes", "models", "nn", "onnx", "ray")
+_SUBMODULES = ("compiler", "dtypes", "models", "nn", "onnx", "ray", "torch")
 _HOMES = {
     "client.cluster": ("Cluster", "Device", "Graph", "connect", "local"),
     "client.collectives": ("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"),

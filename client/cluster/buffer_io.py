@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from blake3 import blake3
 
 from tgd.client.cluster.connections.engine import EngineConnection, Request
 from tgd.client.cluster.connections.pool import ConnectionPool
+from tgd.runtime.buffer import Buffer
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire.base import CHUNK, INLINE, WINDOW
 from tgd.runtime.wire.commands import Recall, Recalled, Write
@@ -42,14 +43,15 @@ def upload(
         pool.wait(connection, lambda: stream.acknowledged >= sent)
 
 
-def download(pool: ConnectionPool, connection: EngineConnection, handle: int, offset: int, into: memoryview) -> None:
-    pieces = deque(_pieces(offset, into))
+def download(pool: ConnectionPool, connection: EngineConnection, reads: Iterable[tuple[Buffer, memoryview]]) -> None:
+    """The reads of several buffers overlap, so they take no round trip each."""
+    pieces = deque((buffer.handle, *piece) for buffer, into in reads for piece in _pieces(buffer.offset, into))
     asked: deque[tuple[Request, memoryview]] = deque()
     while pieces or asked:
         if pieces and len(asked) <= _OPEN_REQUESTS // 2:
             with pool.lock_with_credit(connection):
                 for _ in range(min(len(pieces), _OPEN_REQUESTS // 2)):
-                    start, piece = pieces.popleft()
+                    handle, start, piece = pieces.popleft()
                     asked.append((connection.read(handle, start, len(piece)), piece))
                 connection.flush()
         else:

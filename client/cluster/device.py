@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tgd.client.cluster import buffer_io
@@ -92,12 +93,16 @@ class Device:
         buffer_io.upload(self._pool, self._connection, buffer.handle, buffer.offset, data, cache)
 
     def _read(self, buffer: Buffer, into: memoryview) -> None:
-        handle, ahead = buffer.handle, buffer._prefetched
-        with uninterrupted:  # freeing a ZeroMQ frame would swallow a KeyboardInterrupt. Each wait lets signals through
-            if ahead and ahead[0] == (buffer.base or buffer)._version and len(into) == buffer.size:
+        ahead = buffer._prefetched
+        if buffer.handle and ahead and ahead[0] == (buffer.base or buffer)._version and len(into) == buffer.size:
+            with uninterrupted:
                 buffer_io.take(self._pool, self._connection, ahead[1], into)
-            else:
-                buffer_io.download(self._pool, self._connection, handle, buffer.offset, into)
+        else:
+            self._read_all([(buffer, into)])
+
+    def _read_all(self, reads: Iterable[tuple[Buffer, memoryview]]) -> None:
+        with uninterrupted:  # freeing a ZeroMQ frame would swallow a KeyboardInterrupt. Each wait lets signals through
+            buffer_io.download(self._pool, self._connection, reads)
 
     def _release(self, handle: int) -> None:
         self._connection.released.append(handle)

@@ -24,20 +24,10 @@ def split(
 
     `inputs` and `weights` are the placeholders of the tensors that differ from call to call, and of the others.
     """
-    roots = with_packed_weights(roots, inputs)
-    order = list(toposort(roots))
-    varying, forced = varying_nodes(order, inputs), must_store(order)
-    traits = find_traits(order, forced)
-
-    def is_kept(node: UOp) -> bool:
-        """A view, a mask or a broadcast is cheaper to work out where it is used than to read."""
-        is_work = node.op not in (Op.BUFFER, Op.EMPTY) and node.device is not None and capacity(node.shape) > 0
-        return is_work and node not in varying and not traits[node].is_transparent
-
-    left = toposort(roots, lambda node: not is_kept(node))
-    values = {node: Precomputed.of(node, weights) for node in left if is_kept(node)}
+    roots, left, kept = fixed_work(roots, inputs)
+    values = {node: Precomputed.of(node, weights) for node in kept}
     # What the graph itself reads goes to its device first, so that a value made from it need not send it again.
-    leaves = [node for node in left if node.op is Op.BUFFER and node not in varying]
+    leaves = [node for node in left if node.op is Op.BUFFER and node not in inputs]
     if read := [weights[node] if node in weights else Tensor(node) for node in leaves]:
         Tensor.realize(*read)
     bring_up_to_date(values.values())
@@ -50,6 +40,21 @@ def split(
         else:
             done[node] = node.with_src(tuple([done[source] for source in node.src]))
     return [done[root] for root in roots], {node: value for value, node in placeholders.items()}
+
+
+def fixed_work(roots: Sequence[UOp], inputs: Collection[UOp]) -> tuple[list[UOp], list[UOp], list[UOp]]:
+    """The roots with their weights packed, the nodes that each call needs, and those of them to compute beforehand."""
+    roots = with_packed_weights(roots, inputs)
+    order = list(toposort(roots))
+    varying, traits = varying_nodes(order, inputs), find_traits(order, must_store(order))
+
+    def is_kept(node: UOp) -> bool:
+        """A view, a mask or a broadcast is cheaper to work out where it is used than to read."""
+        is_work = node.op not in (Op.BUFFER, Op.EMPTY) and node.device is not None and capacity(node.shape) > 0
+        return is_work and node not in varying and not traits[node].is_transparent
+
+    left = list(toposort(roots, lambda node: not is_kept(node)))
+    return roots, left, list(filter(is_kept, left))
 
 
 def is_constant(node: UOp) -> bool:

@@ -43,6 +43,11 @@ class Random:
         whole = (self << skip if skip else self) >> 64 - precision
         return (whole.double() if precision > 24 else whole.int().float()) * 2.0**-precision
 
+    def _to_normal(self: Self, dtype: DType) -> Self:
+        """The Box-Muller transform, on the two halves of each draw."""
+        radius = (-2 * (1 - (self >> 32 << 32)._to_unit_interval(dtype)).log()).sqrt()
+        return radius * (self._to_unit_interval(dtype, skip=32) * math.tau).cos()
+
     @classmethod
     def rand(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:
         """Random numbers, uniform from 0 up to but not including 1."""
@@ -62,11 +67,7 @@ class Random:
         """Random numbers from the normal distribution with this mean and standard deviation."""
         dtype, device = read_options(options, dtypes.float32)
         bits, exact = cls._random_bits(as_shape(shape), device), dtypes.float32 if dtype.is_half else dtype
-        # The Box-Muller transform, on the two halves of each draw.
-        radius = (-2 * (1 - (bits >> 32 << 32)._to_unit_interval(exact)).log()).sqrt()
-        return (radius * (bits._to_unit_interval(exact, skip=32) * math.tau).cos() * std + mean)._as_leaf(
-            dtype, options
-        )
+        return (bits._to_normal(exact) * std + mean)._as_leaf(dtype, options)
 
     @classmethod
     def randn(cls: type[Self], *shape: Any, **options: Unpack[Options]) -> Self:

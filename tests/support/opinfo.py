@@ -1,0 +1,132 @@
+"""PyTorch's own samples of its operators, in float32, on the tgd device against the CPU.
+
+`python -m support.opinfo` runs them all, and writes docs/pytorch-operators.md.
+"""
+
+import itertools
+import re
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import tgd.torch  # noqa: F401
+
+ENTRIES = {entry.full_name: entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")}
+RTOL, ATOL = 1e-4, 1e-5  # the second is a share of the results' largest finite element, or of 1
+_TOGETHER = 48  # samples, whose kernels are built as one program
+_STAYS_ON_CPU = {"tensor_split": 1}  # an argument that PyTorch wants there
+
+
+class Verdict(NamedTuple):
+    samples: int
+    lacks: str | None  # the operator that a refusal has named
+    gradient_lacks: str | None
+    has_gradient: bool
+    is_random: bool  # then only shapes and types are compared
+
+
+class _Draws(TorchDispatchMode):
+    """Notices whether the CPU draws random numbers."""
+
+    has_drawn = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
+        result = op(*args, **kwargs or {})
+        self.has_drawn |= before is not None and not torch.equal(before, torch.get_rng_state())
+        return result
+
+
+def _copied(value, device):
+    """With its strides, and all of its storage."""
+    if not isinstance(value, torch.Tensor):
+        return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
+    if value.layout is not torch.strided or value.is_complex():
+        return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
+    whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+    copy = whole.as_strided(value.shape, value.stride(), value.storage_offset())
+    return copy.detach().requires_grad_(value.requires_grad)
+
+
+def _forward(entry, sample, device):
+    def is_leaf(value):
+        return isinstance(value, torch.Size)
+
+    args, kwargs = tree_map(lambda x: _copied(x, device), ([sample.input, *sample.args], sample.kwargs), is_leaf=is_leaf)
+    if (at := _STAYS_ON_CPU.get(entry.name)) and isinstance(args[at], torch.Tensor):
+        args[at] = sample.args[at - 1]
+    leaves = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    return leaves, entry(*args, **kwargs)
+
+
+def _gradients(sample, leaves, result):
+    outputs = tree_leaves(sample.output_process_fn_grad(result))
+    outputs = [leaf for leaf in outputs if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    if not outputs or not leaves:
+        return []
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(x.shape, generator=generator).to(x.dtype).to(x.device) for x in outputs]
+    return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True, materialize_grads=True)
+
+
+def _compare(found, expected, checks_values):
+    found, expected = tree_leaves(found), tree_leaves(expected)
+    floats = [x.detach() for x in expected if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
+    scale = max([1, *(x.nan_to_num(0, 0, 0).abs().max().item() for x in floats)])
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or (ours != ours and theirs != theirs), f"{ours} is not {theirs}"
+            continue
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        ours, theirs = ours.detach().cpu(), theirs.detach()
+        if checks_values and theirs.is_floating_point() and theirs.numel():
+            torch.testing.assert_close(ours, theirs, rtol=RTOL, atol=ATOL * scale, equal_nan=True)
+        elif checks_values:
+            assert torch.equal(ours, theirs), f"{ours} is not {theirs}"
+
+
+def _named(refusal):
+    names = re.findall(r"\w+::\w+", str(refusal))
+    assert names, f"a refusal names no operator: {refusal}"
+    return names[0]
+
+
+def verdict(name, most=None):
+    """Raises AssertionError at a wrong value. `most` picks that many samples, evenly."""
+    entry, lacks, gradient_lacks, has_gradient, is_random = ENTRIES[name], None, None, False, False
+    with warnings.catch_warnings(action="ignore"):
+        samples = list(entry.sample_inputs("cpu", torch.float32, requires_grad=entry.supports_autograd))
+        samples = samples[:: -(-len(samples) // most) if most and samples else 1]
+        if name.startswith("jiterator"):
+            return Verdict(len(samples), "CUDA", None, False, False)  # it does not run on the CPU either
+        remaining = iter(samples)
+        while batch := list(itertools.islice(remaining, _TOGETHER)):
+            pending = []
+            for sample in batch:
+                with _Draws() as draws:
+                    leaves, expected = _forward(entry, sample, "cpu")
+                is_random |= (has_drawn := draws.has_drawn or entry.has_nondeterministic_output)
+                try:
+                    our_leaves, found = _forward(entry, sample, "tgd")
+                except NotImplementedError as refusal:
+                    lacks = lacks or _named(refusal)
+                    continue
+                pending.append((sample, "result", found, expected, not has_drawn))
+                if gradients := _gradients(sample, leaves, expected):
+                    has_gradient = True
+                    try:
+                        ours = _gradients(sample, our_leaves, found)
+                        pending.append((sample, "gradient", ours, gradients, not has_drawn))
+                    except NotImplementedError as refusal:
+                        gradient_lacks = gradient_lacks or _named(refusal)
+            for sample, part, *comparison in pending:
+                try:
+                    _compare(*comparison)
+                except AssertionError as error:
+                    raise AssertionError(f"{name} has a wrong {part} for {sample.summary()}: {error}") from error
+    return Verdict(len(samples), lacks, gradient_lacks, has_gradient, is_random)

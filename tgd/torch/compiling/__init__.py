@@ -1,0 +1,44 @@
+"""`torch.compile(model, backend="tgd")`. PyTorch finds `backend` through an entry point."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tgd.torch.compiling.calls import CompiledGraph
+from tgd.torch.operators import LOWERINGS
+from tgd.torch.operators.table import Operator
+
+
+def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
+    if settings:
+        raise ValueError(f'the backend "tgd" has no {" and no ".join(settings)}: leave that out of torch.compile')
+    compile = aot_autograd(
+        inference_compiler=functools.partial(_forward, is_for_inference=True),
+        fw_compiler=_forward,
+        bw_compiler=lambda graph, _: CompiledGraph(graph),
+        decompositions=_decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    with sdpa_kernel(SDPBackend.MATH):  # rather than the CPU's own fused kernel
+        return compile(module, examples)
+
+
+def _forward(graph: torch.fx.GraphModule, examples: object, is_for_inference: bool = False) -> CompiledGraph:
+    known = torch._guards.TracingContext.get().fw_metadata
+    weights = frozenset(known.static_input_indices)
+    if not is_for_inference:
+        return CompiledGraph(graph, weights, saved_from=known.num_forward)
+    return CompiledGraph(graph, weights, fixed=frozenset(at for at in weights if not known.input_info[at].mutates_data))
+
+
+@functools.cache
+def _decompositions() -> dict[Operator, Callable[..., Any]]:
+    return {op: function for op, function in core_aten_decompositions().items() if op not in LOWERINGS}
