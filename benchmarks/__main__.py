@@ -25,11 +25,12 @@ BY_FORMAT = {
     "perplexity": ("q8_0", "q4_0", "Q4_K_M"),
 }
 CORE = (*BY_FORMAT, "mixture", "replay", "starting", "kernels", "onnx_models", "footprint")
-NAMES = (*CORE, "transport", "compiler", "models", "language", "loading", "scaling", "growth", "profiling", "viewer")
+OTHERS = ("transport", "compiler", "models", "language", "loading", "pytorch", "scaling", "growth", "profiling", "viewer")
+NAMES = (*CORE, *OTHERS)
 OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language", "loading")
 ON_REQUEST = ("gpu",)
 # Their references run in the benchmark's own process.
-WITH_HUGE_PAGES = ("kernels", "onnx_models", "compiler", "models", "language")
+WITH_HUGE_PAGES = ("kernels", "onnx_models", "compiler", "models", "language", "pytorch")
 
 asked = [name for word in sys.argv[1:] or NAMES for name in (CORE if word == "core" else [word])]
 with_formats = [f"{name}:{format}" for name, formats in BY_FORMAT.items() for format in formats]

@@ -41,22 +41,23 @@ class _Draws(TorchDispatchMode):
         return result
 
 
-def _copied(value, device):
+def _copied(value, device, widens):
     """With its strides, and all of its storage."""
     if not isinstance(value, torch.Tensor):
         return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
     if value.layout is not torch.strided or value.is_complex():
         return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
     whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device, copy=True)
+    whole = whole.double() if widens and whole.is_floating_point() else whole
     copy = whole.as_strided(value.shape, value.stride(), value.storage_offset())
     return copy.detach().requires_grad_(value.requires_grad)
 
 
-def _forward(entry, sample, device):
+def _forward(entry, sample, device, widens=False):
     def is_leaf(value):
         return isinstance(value, torch.Size)
 
-    args, kwargs = tree_map(lambda x: _copied(x, device), ([sample.input, *sample.args], sample.kwargs), is_leaf=is_leaf)
+    args, kwargs = tree_map(lambda x: _copied(x, device, widens), ([sample.input, *sample.args], sample.kwargs), is_leaf=is_leaf)
     if (at := _STAYS_ON_CPU.get(entry.name)) and isinstance(args[at], torch.Tensor):
         args[at] = sample.args[at - 1]
     leaves = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
@@ -88,6 +89,23 @@ def _compare(found, expected, checks_values):
             torch.testing.assert_close(ours, theirs, rtol=RTOL, atol=ATOL * scale, equal_nan=True)
         elif checks_values:
             assert torch.equal(ours, theirs), f"{ours} is not {theirs}"
+
+
+def _is_as_exact(entry, sample, part, found, expected):
+    """Whether the CPU's own float32 is at least half as far from its float64 as tgd's is. Then it is no reference."""
+    try:
+        leaves, exact = _forward(entry, sample, "cpu", widens=True)
+        exact = _gradients(sample, leaves, exact) if part == "gradient" else exact
+    except RuntimeError:
+        return False
+    for ours, theirs, true in zip(*map(tree_leaves, (found, expected, exact))):
+        if not isinstance(true, torch.Tensor) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return False
+        ours = ours.detach().cpu().double()
+        slack = 2 * (theirs.double() - true).nan_to_num(0, 0, 0).abs().max().item() if true.numel() else 0
+        if not torch.allclose(ours, true.double(), RTOL, ATOL + slack * true.is_floating_point(), equal_nan=True):
+            return False
+    return True
 
 
 def _named(refusal):
@@ -124,9 +142,10 @@ def verdict(name, most=None):
                         pending.append((sample, "gradient", ours, gradients, not has_drawn))
                     except NotImplementedError as refusal:
                         gradient_lacks = gradient_lacks or _named(refusal)
-            for sample, part, *comparison in pending:
+            for sample, part, ours, theirs, checks_values in pending:
                 try:
-                    _compare(*comparison)
+                    _compare(ours, theirs, checks_values)
                 except AssertionError as error:
-                    raise AssertionError(f"{name} has a wrong {part} for {sample.summary()}: {error}") from error
+                    if not (checks_values and _is_as_exact(entry, sample, part, ours, theirs)):
+                        raise AssertionError(f"{name} has a wrong {part} for {sample.summary()}: {error}") from error
     return Verdict(len(samples), lacks, gradient_lacks, has_gradient, is_random)

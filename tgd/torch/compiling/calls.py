@@ -40,8 +40,6 @@ class CompiledGraph:
     The outputs from `saved_from` on are only for the backward pass, and stay on the device.
     """
 
-    _boxed_call = True  # PyTorch then passes the arguments as a list, which may be emptied
-
     def __init__(
         self,
         module: torch.fx.GraphModule,
@@ -49,6 +47,7 @@ class CompiledGraph:
         fixed: frozenset[int] = frozenset(),
         saved_from: int | None = None,
     ) -> None:
+        self._boxed_call = True  # PyTorch then passes the arguments as a list, which may be emptied
         self._graph = graph = Graph(module)
         self._weights, self._fixed, self._has_backward = weights, fixed, saved_from is not None
         self._returned = [is_on_cpu(output) for output in graph.outputs[:saved_from]]

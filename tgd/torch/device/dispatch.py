@@ -30,6 +30,10 @@ _CROSSING = (aten.copy_.default, aten.copy.default)  # their operands may be on 
 _MAY_USE_CPU: ContextVar[bool] = ContextVar("may_use_cpu", default=False)
 
 
+class _MixedDevices(RuntimeError):
+    pass
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.being_made: set[object] = set()  # the kinds of call whose recipes are
@@ -62,6 +66,14 @@ def dispatch(op: Operator, *args: Any, **kwargs: Any) -> Any:
         raise _refusal(op, error) from None
 
 
+def dispatch_lists(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """For a `_foreach` operator. If its tensors share a storage or are on several devices, it takes them in turn."""
+    try:
+        return _record(op, args, kwargs)
+    except (Unsupported, _MixedDevices):
+        return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
 def _refusal(op: Operator, error: Unsupported) -> NotImplementedError:
     reason = f", since it lacks {error}" if str(error) not in ("", op.name()) else ""
     return NotImplementedError(
@@ -73,7 +85,7 @@ _takes_slots = functools.cache(takes_slots)
 
 
 def _record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    kind: list[Any] = [op, torch.get_default_dtype(), *kwargs]
+    kind: list[Any] = [id(op), torch.get_default_dtype(), *kwargs]
     operands, memories, windows, floats, starts = [], [], [], [], []
     generator = device = None
     needs_gradient = False
@@ -158,7 +170,7 @@ def _make(tape: Tape, key: object, request: Request) -> Recipe | Callable[..., A
 
 
 def _mixed(op: Operator, first: torch.device, second: torch.device) -> RuntimeError:
-    return RuntimeError(
+    return _MixedDevices(
         f"Expected all tensors to be on the same device, but found at least two devices, {first} and {second}, "
         f"in a call of {op.name()}"
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tgd.torch.device.dispatch import dispatch, keep_backward_on_this_thread
+from tgd.torch.device.dispatch import dispatch, dispatch_lists, keep_backward_on_this_thread
 from tgd.torch.device.frames import unseen_by_dynamo
 from tgd.torch.lazy.memory import ON_CPU, Memory, Value, memory_of, new_storage, on_storage
 from tgd.torch.lazy.tape import current_cluster
@@ -139,7 +139,8 @@ def register() -> list[torch.library.Library]:
             library.impl(op, unseen_by_dynamo(replacement), key)
     ours = [op for op in (*LOWERINGS, *COMPOSITIONS, *named(_DECOMPOSED)) if not _is_view_or_blank(op)]
     for op in {*ours, *(other for op in ours for other in _in_place_forms(op))} - _OWN.keys():
-        library.impl(op, functools.partial(dispatch, op), _KEY)
+        kernel = dispatch_lists if op.name().startswith("aten::_foreach") else dispatch
+        library.impl(op, unseen_by_dynamo(functools.partial(kernel, op)), _KEY)
     for key in (_KEY, f"Autograd{_KEY}"):
         library.impl(aten._has_compatible_shallow_copy_type.default, unseen_by_dynamo(_can_share_data), key)
     # PyTorch would now ask this device for pinned memory, which it has no use for.

@@ -57,9 +57,13 @@ class Program:
         self._inputs = [(inputs[at[node]].buffers[0], leaves[node]) for node in stored if node in leaves]
         self._constants = {inputs[at[node]].buffers[0]: buffers_of(node)[0] for node in stored if node not in leaves}
         self._results = [results[at[storage_of(node)]].buffers[0] for node in nodes]
-        slots = {name: _slot_of(node) for name, node in flat.arguments.items()}
-        self._slots = [(name, slot, flat.arguments[name].dtype) for name, slot in slots.items() if slot]
-        self._fixed = {name: value_of(flat.arguments[name]) for name, slot in slots.items() if not slot}
+        self._slots: dict[tuple[Slot, DType], list[str]] = {}  # the names that the schedule has for each
+        self._fixed: dict[str, Number] = {}
+        for name, node in flat.arguments.items():
+            if slot := _slot_of(node):
+                self._slots.setdefault((slot, node.dtype), []).append(name)
+            else:
+                self._fixed[name] = value_of(node)
 
     def run(
         self, leaves: Sequence[Buffer], calls: Sequence[Call], wanted: int | None
@@ -68,9 +72,9 @@ class Program:
         bindings = self._constants | {slot: leaves[leaf] for slot, leaf in self._inputs}
         results = bound_to(self._results, bindings)
         bound_to(self._plan.schedule.temporaries, bindings)
-        values: dict[str, Number] = self._fixed | {
-            name: dtype.convert(calls[slot.step].numbers[slot.position]) for name, slot, dtype in self._slots
-        }
+        values = self._fixed.copy()
+        for (slot, dtype), names in self._slots.items():
+            values |= dict.fromkeys(names, dtype.convert(calls[slot.step].numbers[slot.position]))
         count = len(results) - len(self._failures)
         self._plan.replay(bindings, values, [*results[count:], *([] if wanted is None else [results[wanted]])])
         return results[:count], list(map(Outcome, results[count:], self._failures))

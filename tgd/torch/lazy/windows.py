@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.arguments import StridedSlice
@@ -36,7 +37,7 @@ class Cut(NamedTuple):
         return self.extent - 1 - self.step * (self.size - 1)
 
 
-class Window(NamedTuple):
+class Window(Struct, frozen=True, cache_hash=True):
     dtype: DType
     elements: int  # in the memory
     shape: Ints

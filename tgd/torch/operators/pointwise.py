@@ -16,7 +16,7 @@ from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType
 from tgd.torch.lazy.templates import Context, Slot
 from tgd.torch.lazy.types import Unsupported, tgd_type
-from tgd.torch.operators.table import lowers
+from tgd.torch.operators.table import LOWERINGS, lowers, named
 
 
 def pointwise(names: str, function: Callable[..., Any]) -> None:
@@ -43,8 +43,8 @@ for _name in (
 for _name in ("erfc", "hypot", "lgamma"):
     pointwise(_name, of_c_library(_name))
 
-pointwise("add", lambda a, b, alpha: a + b * alpha)
-pointwise("sub", lambda a, b, alpha: a - b * alpha)
+pointwise("add", lambda a, b, alpha=1: a + b * alpha)
+pointwise("sub", lambda a, b, alpha=1: a - b * alpha)
 pointwise("rsub", lambda a, b, alpha: b - a * alpha)
 pointwise("mul", operator.mul)
 pointwise("div", lambda a, b, rounding_mode=None: a.div(b, rounding_mode=rounding_mode))
@@ -67,6 +67,23 @@ pointwise("bitwise_left_shift __lshift__", Tensor.lshift)
 pointwise("bitwise_right_shift __rshift__", Tensor.rshift)
 pointwise("hardshrink_backward softshrink_backward", lambda g, x, limit: (x.abs() <= limit).where(0, g))
 pointwise("threshold_backward", lambda g, x, limit: (x <= limit).where(0, g))
+
+
+def _for_each(name: str, overloads: str = "") -> None:
+    """An optimizer's operator on lists of tensors is one call, and so costs far less than one for each tensor."""
+    of_one = LOWERINGS[next(op for op in named(name) if op._overloadname in ("Tensor", "default"))]
+
+    @lowers(" ".join(f"_foreach_{name}.{each}" for each in overloads.split()) or f"_foreach_{name}", takes_slots=True)
+    def lowering(context: Context, *args: Any, **kwargs: Any) -> Any:
+        count = len(context.results)
+        rows = zip(context.results, *(arg if isinstance(arg, list) else [arg] * count for arg in args))
+        return [of_one(context.expecting([spec], context.device), *own, **kwargs) for spec, *own in rows]
+
+
+for _name in "abs add clamp_max clamp_min div lerp maximum minimum mul neg reciprocal sign sqrt sub".split():
+    _for_each(_name)
+for _name in ("addcdiv", "addcmul"):
+    _for_each(_name, "Scalar ScalarList")
 
 
 @lowers("pow.Tensor_Scalar")
