@@ -25,7 +25,18 @@ BY_FORMAT = {
     "perplexity": ("q8_0", "q4_0", "Q4_K_M"),
 }
 CORE = (*BY_FORMAT, "mixture", "replay", "starting", "kernels", "onnx_models", "footprint")
-OTHERS = ("transport", "compiler", "models", "language", "loading", "pytorch", "scaling", "growth", "profiling", "viewer")
+OTHERS = (
+    "transport",
+    "compiler",
+    "models",
+    "language",
+    "loading",
+    "pytorch",
+    "scaling",
+    "growth",
+    "profiling",
+    "viewer",
+)
 NAMES = (*CORE, *OTHERS)
 OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language", "loading")
 ON_REQUEST = ("gpu",)

@@ -27,7 +27,9 @@ class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
@@ -76,7 +78,9 @@ def training() -> Iterator[Result]:
     reference, *times = by_turns(eager, *(step for step, _ in rows.values()), rounds=5, repeats=3, lead_in=1)
     for (how, (_, target)), time in zip(rows.items(), times):
         figures = duration(time), f"PyTorch: {duration(reference)}"
-        yield at_least(f"PyTorch training step of a small transformer, {how}, speed", *figures, reference / time, target)
+        yield at_least(
+            f"PyTorch training step of a small transformer, {how}, speed", *figures, reference / time, target
+        )
 
 
 @torch.no_grad()
@@ -88,7 +92,9 @@ def inference(cluster: tgd.Cluster, title: str, model: nn.Module, example: torch
     torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=1e-3)
     extra = cluster.stats()["bytes_sent"] - before - example.nbytes
     yield at_least(f"{title}, compiled, speed", duration(time), f"PyTorch: {duration(reference)}", reference / time, 1)
-    yield Result(f"{title}, bytes that a call sends beyond its input", f"{extra:,}", "", "", "≤ 10,000", extra <= 10_000)
+    yield Result(
+        f"{title}, bytes that a call sends beyond its input", f"{extra:,}", "", "", "≤ 10,000", extra <= 10_000
+    )
 
 
 def over_a_long_link() -> Result:

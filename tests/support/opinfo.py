@@ -1,6 +1,6 @@
 """PyTorch's own samples of its operators, in float32, on the tgd device against the CPU.
 
-`python -m support.opinfo` runs them all, and writes docs/pytorch-operators.md.
+In tests/, `python -m support.opinfo > ../docs/pytorch-operators.md` runs them all, and prints the table.
 """
 
 import itertools
@@ -13,12 +13,29 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-import tgd.torch  # noqa: F401
+import tgd.torch
 
 ENTRIES = {entry.full_name: entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")}
 RTOL, ATOL = 1e-4, 1e-5  # the second is a share of the results' largest finite element, or of 1
 _TOGETHER = 48  # samples, whose kernels are built as one program
 _STAYS_ON_CPU = {"tensor_split": 1}  # an argument that PyTorch wants there
+
+_HEADING = """# PyTorch's operators
+
+PyTorch {version} describes its operators in {total} *OpInfo* entries that take float32, each with sample inputs. On [the
+`tgd` device](pytorch.md), {passing} of them pass on all of their samples, with their gradients, and none gives a wrong value.
+The others raise an error that names what tgd lacks, for some or all of their samples.
+
+A result passes if it is within 1e-4 of the CPU's, plus 1e-5 of the largest element among that sample's results (or of 1).
+Otherwise it has to be near the CPU's result in float64, where "near" allows twice the CPU's own error in float32. For {random}
+of the passing entries, some samples are random or not set, and only their shape and type are compared.
+
+`make test-slow` checks this table. To generate it, run `python -m support.opinfo > ../docs/pytorch-operators.md` in
+`tests/`.
+
+| Entry | Result | Gradient |
+|---|---|---|
+"""
 
 
 class Verdict(NamedTuple):
@@ -57,7 +74,9 @@ def _forward(entry, sample, device, widens=False):
     def is_leaf(value):
         return isinstance(value, torch.Size)
 
-    args, kwargs = tree_map(lambda x: _copied(x, device, widens), ([sample.input, *sample.args], sample.kwargs), is_leaf=is_leaf)
+    args, kwargs = tree_map(
+        lambda x: _copied(x, device, widens), ([sample.input, *sample.args], sample.kwargs), is_leaf=is_leaf
+    )
     if (at := _STAYS_ON_CPU.get(entry.name)) and isinstance(args[at], torch.Tensor):
         args[at] = sample.args[at - 1]
     leaves = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
@@ -149,3 +168,29 @@ def verdict(name, most=None):
                     if not (checks_values and _is_as_exact(entry, sample, part, ours, theirs)):
                         raise AssertionError(f"{name} has a wrong {part} for {sample.summary()}: {error}") from error
     return Verdict(len(samples), lacks, gradient_lacks, has_gradient, is_random)
+
+
+def row(name, most=None):
+    found = verdict(name, most)
+    result = f"lacks `{found.lacks}`" if found.lacks else "shape and type" if found.is_random else "yes"
+    if found.lacks == "CUDA":
+        result = "CUDA only"
+    gradient = f"lacks `{found.gradient_lacks}`" if found.gradient_lacks else result * found.has_gradient
+    return f"| `{name}` | {result} | {'' if found.lacks else gradient} |"
+
+
+def page():
+    rows = [row(name) for name in sorted(ENTRIES)]
+    passing = [line for line in rows if "lacks" not in line and "CUDA only" not in line]
+    heading = _HEADING.format(
+        version=torch.__version__.partition("+")[0],
+        total=len(rows),
+        passing=len(passing),
+        random=sum("shape and type" in line for line in passing),
+    )
+    return heading + "\n".join(rows)
+
+
+if __name__ == "__main__":
+    with tgd.local():
+        print(page())

@@ -3,7 +3,9 @@
 `torch.compile(model, backend="tgd")` needs no import.
 """
 
-from tgd.torch import versions  # noqa: F401, I001. It comes first, as it refuses a PyTorch that the rest would fail on
+# The first refuses a PyTorch that the rest would fail on, and the second adds the device.
+from tgd.torch import versions  # noqa: I001, F401
+from tgd.torch import device  # noqa: F401
 from tgd.torch.device.dispatch import cpu_fallback
 from tgd.torch.placement import distribute
 

@@ -7,14 +7,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tgd.torch.compiling.calls import CompiledGraph
 from tgd.torch.operators import LOWERINGS
-from tgd.torch.operators.table import Operator
+from tgd.torch.operators.table import Operator, named
+
+_MORE_DECOMPOSED = (
+    "native_layer_norm native_group_norm_backward native_batch_norm native_batch_norm_backward "
+    "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training _native_batch_norm_legit.no_stats "
+    "_batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward "
+    "elu hardtanh leaky_relu embedding_dense_backward linalg_vector_norm"
+)
 
 
 def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
@@ -41,4 +48,10 @@ def _forward(graph: torch.fx.GraphModule, examples: object, is_for_inference: bo
 
 @functools.cache
 def _decompositions() -> dict[Operator, Callable[..., Any]]:
-    return {op: function for op, function in core_aten_decompositions().items() if op not in LOWERINGS}
+    """They leave a graph of operators that have lowerings, which is what sizes that vary need."""
+    more = {op: decomposition_table[op] for op in named(_MORE_DECOMPOSED) if op in decomposition_table}
+    return {
+        op: function
+        for op, function in (more | dict(core_aten_decompositions().items())).items()
+        if op not in LOWERINGS
+    }

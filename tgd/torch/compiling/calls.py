@@ -12,8 +12,9 @@ import torch
 from tgd.client.cluster import Device
 from tgd.client.cluster.connecting import default_device
 from tgd.torch.compiling import sizes
-from tgd.torch.compiling.forms import FixedSizes, Form, OpByOp, VaryingSizes, windows_of
+from tgd.torch.compiling.forms import FixedSizes, Form, OpByOp, windows_of
 from tgd.torch.compiling.graphs import Graph, base_of, is_on_cpu, viewer
+from tgd.torch.compiling.varying import VaryingSizes, readings_of
 from tgd.torch.compiling.weights import copy_of
 from tgd.torch.device.dispatch import keep_backward_on_this_thread
 from tgd.torch.lazy.memory import memory_of
@@ -59,7 +60,9 @@ class CompiledGraph:
     def __call__(self, given: list[Any]) -> list[Any]:
         graph, args = self._graph, list(given)
         given.clear()
-        ours = (memory_of(arg).value.device for arg in args if isinstance(arg, torch.Tensor) and arg.device.type == NAME)
+        ours = (
+            memory_of(arg).value.device for arg in args if isinstance(arg, torch.Tensor) and arg.device.type == NAME
+        )
         home = next(ours, None) or default_device()
         tensors = {at: self._sent(at, arg, home) for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
         call = _Call(graph, [tensors.get(at, arg) for at, arg in enumerate(args)], tensors, home, self._has_backward)
@@ -73,8 +76,13 @@ class CompiledGraph:
         known = dict(zip(graph.numbers, numbers))
         on_device = viewer(known | dict(zip(graph.inputs, call.args)) | dict(zip(graph.results, results)))
         copies = downloaded([results[at] for at in self._downloads])
-        on_cpu = viewer(known | dict(zip(graph.inputs, args)) | {graph.results[at]: x for at, x in zip(self._downloads, copies)})
-        returned = [on_cpu(output).cpu() if is_returned else on_device(output) for output, is_returned in zip(graph.outputs, self._returned)]
+        on_cpu = viewer(
+            known | dict(zip(graph.inputs, args)) | {graph.results[at]: x for at, x in zip(self._downloads, copies)}
+        )
+        returned = [
+            on_cpu(output).cpu() if is_returned else on_device(output)
+            for output, is_returned in zip(graph.outputs, self._returned)
+        ]
         return returned + list(map(on_device, graph.outputs[len(returned) :]))
 
     def _sent(self, at: int, tensor: torch.Tensor, home: Device) -> torch.Tensor:
@@ -108,9 +116,7 @@ class CompiledGraph:
         return form
 
     def _for_range(self, call: _Call, devices: object, symbols: dict[Any, int]) -> Form | None:
-        examples = {at: self._graph.inputs[at].meta["val"] for at in call.tensors}
-        still = [x for at, x in call.tensors.items() if not any(isinstance(n, torch.SymInt) for n in examples[at].shape)]
-        key = devices, tuple(map(sizes.range_of, symbols.values())), tuple(windows_of(still, can_move=False)[0]), "range"
+        key = devices, tuple(map(sizes.range_of, symbols.values())), readings_of(call), VaryingSizes
         if key not in self._forms:
             form = None
             with contextlib.suppress(Unsupported, NeedsValue, ValueError, TypeError):  # it needs fixed sizes

@@ -34,8 +34,11 @@ class Graph:
         self.module = module
         self.inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
         self.outputs: Sequence[Any] = module.graph.output_node().args[0]
-        # Such an operator sees the memory around a tensor, which a placeholder lacks.
-        self.uses_strides = any("as_strided" in str(node.target) for node in module.graph.nodes)
+        # Such an operator sees the memory around an input, which a stand-in for that lacks.
+        strided = (
+            node for node in module.graph.nodes if node.op == "call_function" and "as_strided" in str(node.target)
+        )
+        self.uses_strides = any(base_of(node.args[0]).op == "placeholder" for node in strided)
         found: dict[Node, None] = {}
         stack = [output for output in self.outputs if isinstance(output, Node)][::-1]
         while stack:

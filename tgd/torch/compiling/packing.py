@@ -14,13 +14,12 @@ from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.structure import flatten
-from tgd.torch.lazy.memory import Memory, memory_of
+from tgd.torch.lazy.memory import Memory, memory_of, size_of
 from tgd.torch.lazy.recipes import Layout, Recipe
 from tgd.torch.lazy.tape import Tape
-from tgd.torch.lazy.templates import KEY, Template, placeholder
+from tgd.torch.lazy.templates import Slot, Template, placeholder
 from tgd.torch.lazy.types import torch_type
 from tgd.torch.lazy.windows import Window, dense_strides, window_of
-from tgd.torch.lazy.memory import size_of
 
 _MOST_OF_MEMORY = 0.25  # that a device's weights may take, as they are then there twice
 
@@ -56,8 +55,8 @@ def split(recipe: Recipe, fixed: Collection[int]) -> tuple[Recipe, Packer, list[
     if not fixed or any(size > device.memory_total * _MOST_OF_MEMORY for device, size in taken.items()):
         return None
     varying = [tensor._node for at, tensor in enumerate(template.inputs) if at not in fixed]
-    keys = [node for node in toposort(template.roots) if node.op is Op.SCALAR and node.arg == KEY]
-    roots, _, kept = fixed_work(template.roots, [*varying, *keys])
+    slots = [node for node in toposort(template.roots) if node.op is Op.SCALAR and isinstance(node.arg, Slot)]
+    roots, _, kept = fixed_work(template.roots, [*varying, *slots])
     if not kept:
         return None
     flat = flatten(kept)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from tgd.client.tensor import Tensor
 from tgd.compiler.ir.uop import Shape, Size, UOp, as_index
 from tgd.compiler.sizes import tidy
 from tgd.torch.compiling.graphs import Graph, is_on_cpu
-from tgd.torch.lazy.templates import Context, Spec
+from tgd.torch.lazy.templates import Context, Slot, Spec
 from tgd.torch.lazy.tracing import call
 from tgd.torch.lazy.transfers import uploaded
 from tgd.torch.lazy.types import Unsupported, tgd_device, tgd_type
-from tgd.torch.operators import LOWERINGS
+from tgd.torch.operators import LOWERINGS, TAKING_SLOTS
 from tgd.torch.operators.table import lower, shaped_like
 
 Symbols = Mapping[Any, Size]  # by PyTorch's expression for each
@@ -59,14 +59,25 @@ def symbols_of(graph: Graph, args: Sequence[Any]) -> dict[Any, int]:
     """The value of each size that varies."""
     found = {}
     for node, arg in zip(graph.inputs, args):
-        pairs = zip(node.meta["val"].shape, arg.shape) if isinstance(arg, torch.Tensor) else [(node.meta.get("val"), arg)]
+        pairs = (
+            zip(node.meta["val"].shape, arg.shape) if isinstance(arg, torch.Tensor) else [(node.meta.get("val"), arg)]
+        )
         found |= {size.node.expr: value for size, value in pairs if isinstance(size, torch.SymInt)}
     return {symbol: value for symbol, value in found.items() if symbol.is_Symbol}
+
+
+def floats_of(graph: Graph, args: Sequence[Any], expressions: Sequence[Any], symbols: Symbols) -> list[float]:
+    """The values of floats that are made of sizes, such as a mean's factor."""
+    pairs = zip((node.meta.get("val") for node in graph.inputs), args) if expressions else ()
+    known = {example.node.expr: arg for example, arg in pairs if isinstance(example, torch.SymFloat)}
+    return [float(expression.subs(known).subs(symbols)) for expression in expressions]
 
 
 def evaluate(size: Any, symbols: Symbols) -> Any:
     if isinstance(size, torch.SymInt):
         return _evaluate(size.node.expr, symbols)
+    if isinstance(size, torch.SymFloat) and UOp not in map(type, symbols.values()):
+        return float(size.node.expr.subs(symbols))
     if not isinstance(size, int | float):
         raise Unsupported("a number that varies, and is no size")
     return size
@@ -86,12 +97,23 @@ def shape_of(example: torch.Tensor, symbols: Symbols) -> Shape:
     return tuple(evaluate(size, symbols) for size in example.shape)
 
 
-def lowered(graph: Graph, context: Context, inputs: Mapping[Node, Tensor], symbols: Symbols) -> list[Tensor]:
-    """The graph's results. An operator that needs a fixed size raises ValueError, TypeError or Unsupported."""
-    values: dict[Node, Any] = dict(inputs)
+def lowered(
+    graph: Graph, context: Context, inputs: Mapping[Node, Tensor], symbols: Symbols, slots: Iterator[Slot]
+) -> tuple[list[Tensor], list[Any]]:
+    """The graph's results, and the floats that each call has to give, in the next `slots`.
 
-    def value_of(node: Node) -> Any:
-        return values[node] if node in values else evaluate(node.meta.get("val"), symbols)
+    An operator that needs a fixed size raises ValueError, TypeError or Unsupported.
+    """
+    values: dict[Node, Any] = dict(inputs)
+    floats: list[Any] = []
+
+    def operand(user: Node, device: Device, node: Node) -> Any:
+        if node in values:
+            return values[node].to(device) if is_on_cpu(node) else values[node]
+        if isinstance(example := node.meta.get("val"), torch.SymFloat) and user.target in TAKING_SLOTS:
+            floats.append(example.node.expr)
+            return next(slots)
+        return evaluate(example, symbols)
 
     for node in graph.module.graph.nodes:
         example = node.meta.get("val")
@@ -103,7 +125,7 @@ def lowered(graph: Graph, context: Context, inputs: Mapping[Node, Tensor], symbo
         if node.op == "get_attr":
             values[node] = _constant(context, operator.attrgetter(node.target)(graph.module), device)
             continue
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: value_of(n).to(device) if is_on_cpu(n) else value_of(n))  # noqa: B023
+        args, kwargs = map_arg((node.args, node.kwargs), functools.partial(operand, node, device))
         if node.target is operator.getitem:
             values[node] = args[0][args[1]]
         elif node.target in LOWERINGS and not _takes_masks(node):
@@ -111,11 +133,15 @@ def lowered(graph: Graph, context: Context, inputs: Mapping[Node, Tensor], symbo
             values[node] = shaped_like(example, lower(context.expecting(specs, device), node.target, args, kwargs))
         elif node.target is torch.ops.prims.convert_element_type.default:
             values[node] = args[0].cast(tgd_type(first.dtype))
+        elif node.target is torch.ops.prims.iota.default:
+            values[node] = (Tensor._iota(args[0], device).long() * kwargs["step"] + kwargs["start"]).cast(
+                tgd_type(first.dtype)
+            )
         elif "device" in kwargs or any(isinstance(leaf, UOp) for leaf in tree_leaves((args, kwargs))):
             raise Unsupported("sizes that vary")
         else:
             values[node] = call(context, node.target, *args, **kwargs)
-    return [values[node] for node in graph.results]
+    return [values[node] for node in graph.results], floats
 
 
 def _takes_masks(node: Node) -> bool:

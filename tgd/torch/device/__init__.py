@@ -2,28 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tgd.torch.device import autocast, kernels, module
+from tgd.torch.device import autocast, kernels, module, storages
 from tgd.torch.device.frames import unseen_by_dynamo
 from tgd.torch.lazy.tape import open_tapes
 from tgd.torch.lazy.types import NAME
-
-_BEFORE_PYTORCHS_OWN = 19  # its way of loading a storage needs an allocator
-
-
-def _tag(storage: torch.UntypedStorage) -> str | None:
-    return str(storage.device) if storage.device.type == NAME else None
-
-
-def _restore(storage: torch.UntypedStorage, location: str) -> Any:
-    if location.partition(":")[0] != NAME:
-        return None
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(location).untyped_storage()
 
 
 @unseen_by_dynamo
@@ -38,5 +24,5 @@ if (_taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
     raise ImportError(f'PyTorch has room for one device from outside, and "{_taken}" has taken it')
 _setup_privateuseone_for_python_backend(NAME, module)
 _LIBRARIES = [*kernels.register(), *autocast.register()]
-torch.serialization.register_package(_BEFORE_PYTORCHS_OWN, _tag, _restore)
+storages.register()
 register_optimizer_step_post_hook(_end_step)

@@ -15,7 +15,7 @@ from tgd.torch.lazy.tape import current_cluster
 from tgd.torch.lazy.transfers import download, upload
 from tgd.torch.lazy.types import NAME, tgd_device
 from tgd.torch.lazy.windows import span
-from tgd.torch.operators import COMPOSITIONS, REPLACEMENTS, LOWERINGS
+from tgd.torch.operators import COMPOSITIONS, LOWERINGS, REPLACEMENTS
 from tgd.torch.operators.table import Operator, aten, named, overloads
 from tgd.torch.operators.variants import functional_form
 
@@ -26,7 +26,7 @@ _AS_ON_CPU = (
     "set_.source_Storage set_.source_Tensor set_.source_Storage_storage_offset"
 )
 # PyTorch has kernels of these for any device, but its decompositions fuse better.
-_DECOMPOSED = "native_layer_norm native_group_norm embedding_dense_backward"
+_DECOMPOSED = "native_layer_norm embedding_dense_backward"
 _set_storage = aten.set_.source_Storage_storage_offset.redispatch
 
 
@@ -138,7 +138,7 @@ def register() -> list[torch.library.Library]:
         for key in (_KEY, f"Autograd{_KEY}"):
             library.impl(op, unseen_by_dynamo(replacement), key)
     ours = [op for op in (*LOWERINGS, *COMPOSITIONS, *named(_DECOMPOSED)) if not _is_view_or_blank(op)]
-    for op in {*ours, *(other for op in ours for other in _in_place_forms(op))} - _OWN.keys():
+    for op in set(ours).union(*map(_in_place_forms, ours)) - _OWN.keys():
         kernel = dispatch_lists if op.name().startswith("aten::_foreach") else dispatch
         library.impl(op, unseen_by_dynamo(functools.partial(kernel, op)), _KEY)
     for key in (_KEY, f"Autograd{_KEY}"):

@@ -16,6 +16,7 @@ from tgd.torch.lazy.types import NAME, tgd_device
 __all__ = ["get_rng_state", "initial_seed", "manual_seed", "set_rng_state"]
 
 manual_seed_all = manual_seed
+_initialized = True  # so that a checkpoint restores the random state
 
 
 def is_available() -> bool:

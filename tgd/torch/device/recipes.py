@@ -101,7 +101,9 @@ def recipe_for(request: Request) -> Recipe | Callable[..., Any]:
             "Please clone() the tensor before performing the operation."
         )
     template = Template(inputs, [*values, *written.values()], context.checks)
-    return Recipe(str(op.overloadpacket), template, windows, made, list(written), next(floats), template.is_random, returns)
+    return Recipe(
+        str(op.overloadpacket), template, windows, made, list(written), next(floats), template.is_random, returns
+    )
 
 
 def _ways(op: Operator) -> list[Callable[..., Any] | None]:

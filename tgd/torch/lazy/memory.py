@@ -63,32 +63,14 @@ class Memory:
         self.replaced: Value | None = None  # its latest computed value, whose buffer the next may take over
 
 
-class Storage(torch.UntypedStorage):  # type: ignore[misc]
-    """PyTorch cannot allocate a storage on a device that is written in Python, so this allocates through a tensor."""
-
-    memory: Memory
-
-    def as_tensor(self) -> torch.Tensor:
-        return on_storage(self, (self.nbytes(),), (1,), torch.uint8)
-
-    def clone(self) -> Any:
-        return self.as_tensor().clone().untyped_storage()
-
-    def new(self) -> Any:
-        return new_storage(Memory(Value(self.memory.value.device, 0)))
-
-    def to(self, *, device: Any, non_blocking: bool = False) -> Any:
-        return self.as_tensor().to(device).untyped_storage()
-
-
-def new_storage(memory: Memory) -> Storage:
+def new_storage(memory: Memory) -> torch.UntypedStorage:
     value = memory.value
     storage = torch._C._construct_storage_from_data_pointer(next(_addresses), torch_device(value.device), value.size)
-    storage.__class__, storage.memory = Storage, memory
-    return storage  # type: ignore[no-any-return]
+    storage.memory = memory
+    return storage
 
 
-def on_storage(storage: Storage, shape: Ints, strides: Ints, dtype: torch.dtype) -> torch.Tensor:
+def on_storage(storage: torch.UntypedStorage, shape: Ints, strides: Ints, dtype: torch.dtype) -> torch.Tensor:
     tensor = _blank(storage.device, dtype, torch.is_inference_mode_enabled()).data
     return _set_storage(ON_CPU, tensor, storage, 0, shape, strides)
 

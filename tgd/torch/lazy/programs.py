@@ -32,6 +32,10 @@ class Outcome(NamedTuple):
     buffer: Buffer
     failures: Sequence[tuple[type[Exception], str]]
 
+    @property
+    def has_arrived(self) -> bool:
+        return bool((ahead := self.buffer._prefetched) and ahead[1].answer is not None)
+
 
 def size_in(slot: Slot, lo: int, hi: int) -> UOp:
     """A size that each call gives anew."""

@@ -26,6 +26,8 @@ from tgd.torch.lazy.memory import Call, Memory, Value, new_tensor, size_of, work
 from tgd.torch.lazy.programs import Outcome, Program
 from tgd.torch.lazy.recipes import Recipe
 
+COMPILED = "torch.compile"  # the name of a recipe that is a whole graph
+_LAYERS = frozenset({"aten.addmm", "aten.convolution", "aten.mm", COMPILED})
 _MAX_CALLS = 1024  # in one graph
 _MAX_CALLS_OF_A_STEP = 50_000  # in one that is differentiated
 _LEAST_TURN = 32  # calls
@@ -80,11 +82,6 @@ class Tape:
             self._changed.extend(map(weakref.ref, changed))
         return tensors
 
-    def flush_if_pending(self, recipe: Recipe) -> None:
-        """For a recipe that is a whole model. Outside a training step, each call of it begins a graph."""
-        if recipe in self._first_uses and not (self._has_forward or self._has_backward):
-            self.flush()
-
     def _start_over(self) -> None:
         self._count = 0
         self._first_uses: dict[Recipe, int] = {}
@@ -92,23 +89,26 @@ class Tape:
 
     def _cut_if_due(self, recipe: Recipe, memories: Sequence[Memory], needs_gradient: bool) -> None:
         is_backward = torch._C._current_graph_task_id() >= 0
-        if self._has_forward or self._has_backward:
+        if is_backward or needs_gradient:
             # A training step ends where the next one's forward pass begins.
-            is_due = (self._has_backward and needs_gradient and not is_backward) or self._count >= _MAX_CALLS_OF_A_STEP
+            is_due = self._has_backward and not is_backward
         else:
-            is_due = self._count >= _MAX_CALLS or (not needs_gradient and self._is_next_turn(recipe, memories))
-        if is_due:
+            is_due = recipe.name in _LAYERS and self._is_next_turn(recipe, memories)
+        is_step = self._has_forward or self._has_backward
+        if is_due or self._count >= (_MAX_CALLS_OF_A_STEP if is_step else _MAX_CALLS):
             self.flush()
+            if recipe.name in _LAYERS:
+                self._first_uses[recipe] = 0
         self._count += 1
         self._has_forward |= needs_gradient
         self._has_backward |= is_backward
 
     def _is_next_turn(self, recipe: Recipe, memories: Sequence[Memory]) -> bool:
-        """Whether a call on a stored matrix comes round again, as it does in the next layer or for the next batch."""
-        if self._count - self._first_uses.setdefault(recipe, self._count) < _LEAST_TURN:
+        """Whether a call on stored weights comes round again, as it does in the next layer or for the next batch."""
+        if not any(type(memory.value.source) is Buffer for memory in memories):
             return False
-        matrices = (memory for memory, window in zip(memories, recipe.windows) if len(window.axes) > 1)
-        return not recipe.written and any(type(memory.value.source) is Buffer for memory in matrices)
+        since = self._count - self._first_uses.setdefault(recipe, self._count)
+        return since >= (1 if recipe.name == COMPILED else _LEAST_TURN)
 
     def flush(self, wanted: Value | None = None) -> None:
         """Starts all pending work, and does not wait for it. `wanted` is about to be read."""
@@ -161,10 +161,12 @@ class Tape:
 
     def raise_failures(self, leaving: int = 0) -> None:
         """Raises the error of a check that has failed. It waits for all but the latest `leaving` replays."""
-        while len(self._unchecked) > leaving:
+        while True:
             try:
+                if len(self._unchecked) <= leaving and not self._unchecked[0].has_arrived:
+                    return
                 outcome = self._unchecked.popleft()
-            except IndexError:  # another thread took it
+            except IndexError:
                 return
             if number := int.from_bytes(outcome.buffer.read(), "little"):
                 error, message = outcome.failures[number - 1]

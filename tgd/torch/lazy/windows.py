@@ -159,5 +159,8 @@ def _region(cuts: Sequence[Cut], starts: Iterator[Size]) -> StridedSlice:
 def _places(window: Window, memory: Tensor) -> Tensor:
     places = memory._as_tensor(window.offset, memory._iota(window.elements, memory.device).dtype)
     for axis in window.axes:
-        places = places.unsqueeze(-1) + memory._iota(window.shape[axis], memory.device).cast(places.dtype) * window.strides[axis]
+        places = (
+            places.unsqueeze(-1)
+            + memory._iota(window.shape[axis], memory.device).cast(places.dtype) * window.strides[axis]
+        )
     return places.flatten()

@@ -2,9 +2,9 @@
 
 import importlib
 
-from tgd.torch.operators.table import COMPOSITIONS, REPLACEMENTS, LOWERINGS, TAKING_SLOTS
+from tgd.torch.operators.table import COMPOSITIONS, LOWERINGS, REPLACEMENTS, TAKING_SLOTS
 
-__all__ = ["COMPOSITIONS", "REPLACEMENTS", "LOWERINGS", "TAKING_SLOTS"]
+__all__ = ["COMPOSITIONS", "LOWERINGS", "REPLACEMENTS", "TAKING_SLOTS"]
 
 _TOPICS = "gradients indexing layers linalg pointwise random reductions selections shapes spatial special training"
 for _topic in _TOPICS.split():

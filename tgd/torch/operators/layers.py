@@ -42,7 +42,9 @@ def _weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> tuple[Tens
 @composes("native_batch_norm")
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, is_training: bool, *rest: Any) -> Any:
     """As on the CPU, it saves no statistics unless it has computed them."""
-    result, *saved = decomposition_table[aten.native_batch_norm.default](x, weight, bias, mean, variance, is_training, *rest)
+    result, *saved = decomposition_table[aten.native_batch_norm.default](
+        x, weight, bias, mean, variance, is_training, *rest
+    )
     return result, *(each if is_training else each.new_empty(0) for each in saved)
 
 

@@ -85,7 +85,9 @@ def _cholesky_solve(context: Context, b: Tensor, factor: Tensor, is_upper: bool)
 
 
 lowers("cholesky")(lambda context, a, is_upper: _cholesky(context, a, upper=is_upper, check_errors=True)[0])
-lowers("cholesky_inverse")(lambda context, a, is_upper: _cholesky_solve(context, _identity(a, a.shape[-1]), a, is_upper))
+lowers("cholesky_inverse")(
+    lambda context, a, is_upper: _cholesky_solve(context, _identity(a, a.shape[-1]), a, is_upper)
+)
 
 
 def _swapped(a: Tensor, k: int, other: Tensor) -> Tensor:
@@ -121,7 +123,11 @@ def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
 @lowers("lu_unpack")
 def _unpack(context: Context, lu: Tensor, pivots: Tensor, *wanted: bool) -> tuple[Tensor, Tensor, Tensor]:
     count = len(_steps(lu))
-    return _permutation(lu, pivots), lu[..., :count].tril(-1) + _identity(lu, lu.shape[-2], count), lu[..., :count, :].triu()
+    return (
+        _permutation(lu, pivots),
+        lu[..., :count].tril(-1) + _identity(lu, lu.shape[-2], count),
+        lu[..., :count, :].triu(),
+    )
 
 
 @lowers("linalg_lu_solve")
@@ -205,7 +211,9 @@ def _exponential(a: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def _factors_transpose(op: Operator, *others: tuple[int, ...]) -> bool:
     """Whether the LU that it keeps of a contiguous matrix is the transpose's. Its gradient relies on which it is."""
-    results = op(torch.tensor([[2.0, 1.0], [0.0, 2.0]], device="cpu"), *(torch.ones(size, device="cpu") for size in others))
+    results = op(
+        torch.tensor([[2.0, 1.0], [0.0, 2.0]], device="cpu"), *(torch.ones(size, device="cpu") for size in others)
+    )
     return next(not result[0, 1] for result in results if result.ndim == 2)
 
 

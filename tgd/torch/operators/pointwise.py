@@ -34,11 +34,49 @@ def of_c_library(name: str) -> Callable[..., Tensor]:
     return lambda x, *others: x._apply(Op.MATH, name, *(other._node for other in others))
 
 
-for _name in (
-    "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp2 expm1 floor fmod log log10 log1p "
-    "log2 maximum minimum neg reciprocal relu rsqrt sigmoid sign silu sin sinh sqrt tan tanh trunc "
-    "bitwise_and bitwise_not bitwise_or bitwise_xor"
-).split():
+for _name in [
+    "abs",
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "ceil",
+    "copysign",
+    "cos",
+    "cosh",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "fmod",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "maximum",
+    "minimum",
+    "neg",
+    "reciprocal",
+    "relu",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "silu",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
+]:
     pointwise(_name, getattr(Tensor, _name))
 for _name in ("erfc", "hypot", "lgamma"):
     pointwise(_name, of_c_library(_name))
@@ -80,7 +118,22 @@ def _for_each(name: str, overloads: str = "") -> None:
         return [of_one(context.expecting([spec], context.device), *own, **kwargs) for spec, *own in rows]
 
 
-for _name in "abs add clamp_max clamp_min div lerp maximum minimum mul neg reciprocal sign sqrt sub".split():
+for _name in [
+    "abs",
+    "add",
+    "clamp_max",
+    "clamp_min",
+    "div",
+    "lerp",
+    "maximum",
+    "minimum",
+    "mul",
+    "neg",
+    "reciprocal",
+    "sign",
+    "sqrt",
+    "sub",
+]:
     _for_each(_name)
 for _name in ("addcdiv", "addcmul"):
     _for_each(_name, "Scalar ScalarList")

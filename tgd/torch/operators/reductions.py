@@ -63,6 +63,17 @@ def _softmax_or_zeros(context: Context, x: Tensor, axis: int, dtype: Any) -> Ten
     return powers * total.eq(0).where(0, 1 / total)
 
 
+@lowers("native_group_norm")
+def _group_norm(context: Context, x: Tensor, weight: Any, bias: Any, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
+    count, channels, places, groups, epsilon = settings
+    x = _exact(context, x)._reshaped(count, groups, channels // groups, places)
+    mean = x.mean((2, 3), keepdim=True)
+    scale = ((x - mean).square().mean((2, 3), keepdim=True) + epsilon).rsqrt()
+    result = (x - mean) * scale
+    result = result if weight is None else result * weight.reshape(groups, -1, 1)
+    return result if bias is None else result + bias.reshape(groups, -1, 1), mean, scale
+
+
 @lowers("topk")
 def _top(context: Context, x: Tensor, count: int, axis: int, largest: bool, is_sorted: bool) -> tuple[Any, Any]:
     if not x.ndim:

@@ -27,9 +27,9 @@ def functional_form(op: Operator) -> Operator | None:
         for other in (getattr(packet, overload) for overload in packet.overloads()):
             schema, inputs = other._schema, _inputs(other)
             is_factory = [each for each in inputs if each[0] not in _OF_THE_RESULT] == wanted
-            if not schema.is_mutable and len(schema.returns) == len(written_parameters(op)):
-                if inputs == wanted or (is_factory and "layout" in dict(inputs)):
-                    return other
+            takes_the_same = inputs == wanted or (is_factory and "layout" in dict(inputs))
+            if takes_the_same and not schema.is_mutable and len(schema.returns) == len(written_parameters(op)):
+                return other
     return None
 
 
