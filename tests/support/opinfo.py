@@ -22,13 +22,14 @@ _STAYS_ON_CPU = {"tensor_split": 1}  # an argument that PyTorch wants there
 
 _HEADING = """# PyTorch's operators
 
-PyTorch {version} describes its operators in {total} *OpInfo* entries that take float32, each with sample inputs. On [the
-`tgd` device](pytorch.md), {passing} of them pass on all of their samples, with their gradients, and none gives a wrong value.
-The others raise an error that names what tgd lacks, for some or all of their samples.
+PyTorch {version} describes its operators in {total} *OpInfo* entries that take float32, each with sample inputs. On
+[the `tgd` device](pytorch.md), {passing} of them pass on all of their samples, with their gradients. None gives a wrong
+value. The others raise an error that names what tgd lacks, for some or all of their samples.
 
-A result passes if it is within 1e-4 of the CPU's, plus 1e-5 of the largest element among that sample's results (or of 1).
-Otherwise it has to be near the CPU's result in float64, where "near" allows twice the CPU's own error in float32. For {random}
-of the passing entries, some samples are random or not set, and only their shape and type are compared.
+A result passes if it differs from the CPU's by at most 1e-4 of that, plus 1e-5 of the largest element among the
+sample's results (or of 1). Failing that, it is compared with the CPU's result in float64, and is also allowed twice the
+error that the CPU has in float32. For {random} of the passing entries, some samples are random or not set, and only
+their shapes and types are compared.
 
 `make test-slow` checks this table. To generate it, run `python -m support.opinfo > ../docs/pytorch-operators.md` in
 `tests/`.

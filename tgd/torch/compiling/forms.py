@@ -46,7 +46,8 @@ class OpByOp:
 
 
 def windows_of(tensors: Collection[torch.Tensor], can_move: bool) -> tuple[list[Window], list[int]]:
-    windows, starts = [], []
+    windows: list[Window] = []
+    starts: list[int] = []
     for tensor in tensors:
         value = memory_of(tensor).value
         window, own = window_on(tensor, value, can_move and type(value.source) is Buffer)

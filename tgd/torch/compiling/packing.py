@@ -60,7 +60,7 @@ def split(recipe: Recipe, fixed: Collection[int]) -> tuple[Recipe, Packer, list[
     if not kept:
         return None
     flat = flatten(kept)
-    positions = {tensor._node: at for at, tensor in enumerate(template.inputs)}
+    positions: dict[UOp, int] = {tensor._node: at for at, tensor in enumerate(template.inputs)}
     leaves = [node for node in flat.positions if node.op is Op.BUFFER]
     used = [positions[node] for node in leaves if node in positions]
     layouts = [_layout(node) for node in kept]
@@ -70,7 +70,7 @@ def split(recipe: Recipe, fixed: Collection[int]) -> tuple[Recipe, Packer, list[
     packer = _packers.setdefault(key, Packer(Recipe(recipe.name, ahead, windows, layouts)))
     results, count = list(map(Tensor._wrap, roots)), len(template.outputs)
     checks = [check._replace(has_failed=flag) for check, flag in zip(template.checks, results[count:])]
-    inputs = [*template.inputs, *(placeholder(node.shape, node.dtype, node.device) for node in kept)]
+    inputs = [*template.inputs, *(placeholder(each.shape, each.dtype, each.device) for each in ahead.outputs)]
     rest = Template([*template.inputs, *ahead.outputs], results[:count], checks)
     rest = Template(inputs, *rest.apply(inputs, lambda slot, dtype: UOp(Op.SCALAR, dtype, (), slot)))
     return replace(recipe, template=rest, windows=[*recipe.windows, *map(_whole, layouts)]), packer, used

@@ -57,7 +57,7 @@ def range_of(size: int) -> tuple[int, int]:
 
 def symbols_of(graph: Graph, args: Sequence[Any]) -> dict[Any, int]:
     """The value of each size that varies."""
-    found = {}
+    found: dict[Any, int] = {}
     for node, arg in zip(graph.inputs, args):
         pairs = (
             zip(node.meta["val"].shape, arg.shape) if isinstance(arg, torch.Tensor) else [(node.meta.get("val"), arg)]

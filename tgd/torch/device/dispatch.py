@@ -86,7 +86,8 @@ _takes_slots = functools.cache(takes_slots)
 
 def _record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kind: list[Any] = [id(op), torch.get_default_dtype(), *kwargs]
-    operands, memories, windows, floats, starts = [], [], [], [], []
+    operands, memories, windows, floats = [], [], [], []
+    starts: list[int] = []
     generator = device = None
     needs_gradient = False
     stack = [*args, *kwargs.values()][::-1]
@@ -140,7 +141,7 @@ def _record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def keep_backward_on_this_thread() -> None:
-    """Autograd has a thread for only the first device of a back end in Python. One thread also keeps the order fixed."""
+    """Autograd has a thread for only the first device of a back end in Python. One thread also fixes the order."""
     torch._C._set_multithreading_enabled(False)
 
 

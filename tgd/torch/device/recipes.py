@@ -68,7 +68,9 @@ def recipe_for(request: Request) -> Recipe | Callable[..., Any]:
         try:
             if function is None:
                 results = _lowered(context, form, request, *symbolic)
-            elif (results := _Results(*trace(context, function, *symbolic, strides))).tree is NotImplemented:
+            elif (
+                results := _Results(*trace(context, function, symbolic[0], symbolic[1], strides))
+            ).tree is NotImplemented:
                 continue
         except NeedsValue:
             assert function
@@ -141,7 +143,7 @@ def _lowered(
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (request.args, dict(request.kwargs)))
         if any(parameter.name == "device" for parameter in op._schema.arguments):
             meta_kwargs |= {"device": "meta", "pin_memory": None}
-        example = EXAMPLES.get(op, op)(*meta_args, **meta_kwargs)
+        example = (EXAMPLES.get(op) or op)(*meta_args, **meta_kwargs)
     leaves = tree_leaves(example)
     specs = [None if leaf is None else Spec(tuple(leaf.shape), tgd_type(leaf.dtype)) for leaf in leaves]
     results = lower(context.expecting(specs, context.device), op, args, kwargs)

@@ -53,7 +53,7 @@ class Program:
         flat.origins = [""] * len(flat.entries)
         for node, position in flat.positions.items():
             flat.origins[position] = graph.origins.get(node, "")
-        leaves = {graph.memories[ref]._node: ref for ref in graph.memories if isinstance(ref, int)}
+        leaves: dict[UOp, int] = {graph.memories[ref]._node: ref for ref in graph.memories if isinstance(ref, int)}
         stored = [node for node in flat.positions if node.op is Op.BUFFER]
         given_up = set(donors) - {None}
         self._plan = planner.plan(flat.structure(nodes, [n for n in stored if leaves.get(n) not in given_up]))
@@ -147,7 +147,7 @@ def _flags(checks: Sequence[Check]) -> tuple[list[UOp], list[list[tuple[type[Exc
     by_device: dict[Device, dict[UOp, Check]] = {}
     for check in checks:
         by_device.setdefault(check.has_failed.device, {})[check.has_failed._node] = check
-    flags = []
+    flags: list[UOp] = []
     for device, own in by_device.items():
         flag = Tensor.zeros((), dtype=dtypes.int32, device=device)
         for number, check in reversed(list(enumerate(own.values(), 1))):

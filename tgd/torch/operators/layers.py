@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.nn import functional
 
 from tgd.torch.operators.table import aten, composes, replaces
-
-Tensor = torch.Tensor
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -123,7 +122,7 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
 
 @replaces("_embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *given: Any) -> tuple[Tensor, ...]:
-    defaults = False, 0, False, None, False, -1
+    defaults: tuple[Any, ...] = False, 0, False, None, False, -1
     by_frequency, mode, _, weights, has_last_offset, padding = (*given, *defaults[len(given) :])
     count, places = len(offsets) - has_last_offset, torch.arange(len(indices), device=table.device)
     bags = torch.searchsorted(offsets.long(), places, right=True) - 1

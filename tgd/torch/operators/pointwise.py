@@ -140,7 +140,7 @@ for _name in ("addcdiv", "addcmul"):
 
 
 @lowers("pow.Tensor_Scalar")
-def _power(context: Context, x: Tensor, exponent: Any) -> Tensor:
+def _power(context: Context, x: Tensor, exponent: float) -> Tensor:
     return context.tensor(x, context.exact) ** exponent
 
 

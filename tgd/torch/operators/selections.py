@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tgd.torch.lazy.types import Unsupported
 from tgd.torch.operators.table import aten, composes
 
-Tensor = torch.Tensor
 Indices = Sequence[Any]
 
 

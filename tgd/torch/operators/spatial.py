@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tgd.client.tensor import Tensor
@@ -37,10 +37,10 @@ def _convolution(
     if any(other.dtype is not x.dtype for other in (weight, bias) if other is not None):
         raise RuntimeError(f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same")
     x, weight, rank = x.cast(context.exact), weight.cast(context.exact), weight.ndim - 2
-    settings = groups, *(_each(sizes, rank) for sizes in (stride, dilation, padding))
+    stride, dilation, padding = (_each(sizes, rank) for sizes in (stride, dilation, padding))
     if is_transposed:
-        return x.conv_transpose2d(weight, bias, *settings, _each(output_padding, rank))  # type: ignore[call-arg]
-    return x.conv2d(weight, bias, *settings)
+        return x.conv_transpose2d(weight, bias, groups, stride, dilation, padding, _each(output_padding, rank))
+    return x.conv2d(weight, bias, groups, stride, dilation, padding)
 
 
 @lowers("convolution_backward")
@@ -72,8 +72,8 @@ def _average(
 def _maximum(
     rank: int, context: Context, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Any:
-    sizes = (_each(sizes, rank) for sizes in (kernel, stride, dilation, padding))
-    return x.max_pool2d(*sizes, ceil_mode=ceil_mode, return_indices=True)  # type: ignore[misc]
+    kernel, stride, dilation, padding = (_each(sizes, rank) for sizes in (kernel, stride, dilation, padding))
+    return x.max_pool2d(kernel, stride, dilation, padding, ceil_mode, return_indices=True)
 
 
 def _maximum_backward(rank: int, context: Context, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
@@ -124,13 +124,11 @@ def _adaptive_average_backward(rank: int, context: Context, gradient: Tensor, x:
 
 
 for _rank in (2, 3):
+    lowers(f"avg_pool{_rank}d")(partial(_average, _rank))
+    lowers(f"avg_pool{_rank}d_backward")(partial(_average_backward, _rank))
+    lowers(f"max_pool{_rank}d_with_indices")(partial(_maximum, _rank))
+    lowers(f"max_pool{_rank}d_with_indices_backward")(partial(_maximum_backward, _rank))
     lowers(f"_adaptive_avg_pool{_rank}d")(_adaptive_average)
+    lowers(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_average_backward, _rank))
     lowers(f"adaptive_max_pool{_rank}d")(_adaptive_maximum)
-    for _names, _function in {
-        f"avg_pool{_rank}d": _average,
-        f"avg_pool{_rank}d_backward": _average_backward,
-        f"max_pool{_rank}d_with_indices": _maximum,
-        f"max_pool{_rank}d_with_indices_backward adaptive_max_pool{_rank}d_backward": _maximum_backward,
-        f"_adaptive_avg_pool{_rank}d_backward": _adaptive_average_backward,
-    }.items():
-        lowers(_names)(functools.partial(_function, _rank))  # type: ignore[arg-type]
+    lowers(f"adaptive_max_pool{_rank}d_backward")(partial(_maximum_backward, _rank))

@@ -55,7 +55,7 @@ def _polygamma(context: Context, order: int, x: Tensor) -> Tensor:
         coefficients = [-a - b for a, b in zip([*slopes, 0, 0], [0, 0, *slopes])]
     value = _zeta(context.tensor(order + 1, x.dtype), (x < 0).where(1 - x, x)) * float(math.factorial(order))
     cotangent = _polynomial(1 / (math.pi * (x - x.round())).tan(), coefficients) * math.pi ** (order + 1)
-    return (x < 0).where(-value - cotangent, value if order % 2 else -value)  # type: ignore[no-any-return]
+    return (x < 0).where(-value - cotangent, value if order % 2 else -value)
 
 
 def _inverse_erfc(tail: Tensor, rest: Tensor) -> Tensor:
