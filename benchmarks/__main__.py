@@ -32,6 +32,8 @@ OTHERS = (
     "language",
     "loading",
     "pytorch",
+    "all_reduce",
+    "many_hosts",
     "scaling",
     "growth",
     "profiling",

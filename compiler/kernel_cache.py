@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 
 from tgd.compiler.ir.ops import Op
@@ -41,15 +43,18 @@ class KernelCache:
         found: list[tuple[_Kernel, Owner]] = []
         missing: defaultdict[tuple[Owner, str], dict[UOp, _Kernel]] = defaultdict(dict)
         for ast, device in wanted:
-            if (kernel := self._kernels.get(key := (ast, device.info))) is None:
-                kernel = self._kernels[key] = _Kernel(self._policy(*key), {})
+            if (kernel := self._kernels.get(key := (ast, _kind_of(device.info)))) is None:
+                kernel = self._kernels[key] = _Kernel(self._policy(ast, device.info), {})
                 self.rendered += 1
             self._kernels.move_to_end(key)
             found.append((kernel, device))
             if device not in kernel.programs:
                 missing[device, kernel.compiled.function.format][ast] = kernel
+        sources: dict[tuple[int, ...], str] = {}
         for (device, format), kernels in missing.items():
-            program = Program(device, program_source(kernel.compiled.function for kernel in kernels.values()), format)
+            if (which := tuple(map(id, kernels.values()))) not in sources:
+                sources[which] = program_source(kernel.compiled.function for kernel in kernels.values())
+            program = Program(device, sources[which], format)
             for kernel in kernels.values():
                 kernel.programs[device] = program
         while len(self._kernels) > _MAX_KERNELS:
@@ -60,6 +65,12 @@ class KernelCache:
         """The items, with their kernels as they are compiled now. `kernels` has the IR of each, by position."""
         found = dict(zip(kernels, self.find((ast, device_of(items[at])) for at, ast in kernels.items())))
         return [relaunch(item, *found[at]) if at in found else item for at, item in enumerate(items)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(info: DeviceInfo) -> DeviceInfo:
+    """Devices that differ only in their memory get the same kernels."""
+    return msgspec.structs.replace(info, memory_total=0, max_allocation=0)
 
 
 def device_of(launch: ExecItem) -> Owner:

@@ -72,7 +72,7 @@ def serve(options: Options) -> None:
         )
         stack.callback(engines.close)
         cache = WeightCache(settings.cache(), options.cache_size)
-        offered = [msgspec.structs.replace(share.info, takes_guard=True) for share in shares]
+        offered = [msgspec.structs.replace(share.info, takes_guard=True, takes_collectives=True) for share in shares]
         host = HostSetup(options, socket, bound, authenticator, invitations, devices, offered, cache)
         supervisor = Supervisor(host, loop, engines)
         if options.metrics is not None:

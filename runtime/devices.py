@@ -48,6 +48,7 @@ class DeviceInfo(Struct, frozen=True):
     backend: str = "opencl"
     native: Target | None = None  # if it runs another format better than OpenCL C
     takes_guard: bool = False  # whether its daemon knows that command, which release 0.1.0 does not
+    takes_collectives: bool = False  # likewise, the step Exchange
 
     @property
     def target(self) -> Target:

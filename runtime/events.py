@@ -16,6 +16,7 @@ class Kind(IntEnum):
     DOWNLOAD = 5
     BUILD = 6
     MEMORY = 7  # the device's live bytes have changed
+    COLLECTIVE = 8  # this host's part of one
 
 
 class Row(NamedTuple):

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer, Program
+from tgd.runtime.collectives import Collective
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.expr import Apply, Expr, Symbolic, Values, Var, as_expr, evaluate, variables
 from tgd.runtime.origins import user_line
@@ -54,10 +55,11 @@ class ExecItem:
     """A kernel launch, a copy within a host, or a transfer between hosts. Make one with `kernel` or `copy`.
 
     A list of items is a schedule, which `Cluster.run` runs and `Cluster.capture` stores. `reads` and `writes` are the
-    buffers that order an item against the others.
+    buffers that order an item against the others. The compiler also makes items of the kind "collective", which read
+    one buffer and write one on each of their hosts.
     """
 
-    kind: Literal["kernel", "copy", "transfer"]
+    kind: Literal["kernel", "copy", "transfer", "collective"]
     name: str
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
@@ -68,6 +70,7 @@ class ExecItem:
     global_size: tuple[Expr, ...] = ()
     local_size: tuple[int, ...] = ()
     origin: str = ""  # the user's line, for errors and profiles
+    collective: Collective | None = None
 
     @staticmethod
     def kernel(
@@ -152,6 +155,8 @@ class ExecItem:
     def __repr__(self) -> str:
         if self.program:
             return f"<ExecItem kernel {self.name} over {self.global_size} on {self.program.device}>"
+        if self.collective:
+            return f"<ExecItem {self.name} of {self.size} bytes on {len(self.reads)} hosts>"
         return f"<ExecItem {self.kind} of {self.size} bytes from {self.reads[0].device} to {self.writes[0].device}>"
 
 

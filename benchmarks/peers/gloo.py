@@ -1,6 +1,6 @@
-"""PyTorch's Gloo all-reduce, between this process and a child.
+"""PyTorch's Gloo all-reduce, between this process and its children.
 
-A work is named SIZExCOUNT: so many bytes, reduced so many times in a row.
+The first argument is the number of ranks. A work is named SIZExCOUNT: so many bytes, reduced so many times in a row.
 """
 
 import os
@@ -12,12 +12,16 @@ from turns import take_turns
 
 def main(folder: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    (told, tell), child = os.pipe(), os.fork()
+    ranks, rank, tells = int(sys.argv[1]), 0, []
+    while not rank and len(tells) < ranks - 1:
+        told, tell = os.pipe()
+        tells.append(tell)
+        rank = 0 if os.fork() else len(tells)
     import torch
     from torch import distributed
 
-    distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=int(not child), world_size=2)
-    counts = {name: int(name.split("x")[1]) for name in sys.argv[1:]}
+    distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=ranks)
+    counts = {name: int(name.split("x")[1]) for name in sys.argv[2:]}
     tensors = {name: torch.ones(int(name.split("x")[0]) // 4) for name in counts}
 
     def reduce(name: str) -> None:
@@ -25,22 +29,24 @@ def main(folder: str) -> None:
             distributed.all_reduce(tensors[name])
 
     def lead(name: str) -> None:
-        os.write(tell, name.rjust(16).encode())
+        for tell in tells:
+            os.write(tell, name.rjust(16).encode())
         reduce(name)
 
     for name, tensor in tensors.items():
         reduce(name)
-        assert (tensor == 2 ** counts[name]).all()
+        assert (tensor == float(ranks ** counts[name])).all()
         tensor.zero_()  # or the sums would overflow
-    if child:
+    if not rank:
         take_turns({name: lambda name=name: lead(name) for name in tensors})
+    for tell in tells:
         os.close(tell)
-        os.wait()
-    else:
-        os.close(tell)
+    if rank:
         while name := os.read(told, 16).decode().strip():
             reduce(name)
         os._exit(0)
+    for _ in tells:
+        os.wait()
 
 
 with tempfile.TemporaryDirectory() as temporary:

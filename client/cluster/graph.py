@@ -13,7 +13,9 @@ from tgd.client.cluster.device import Device
 from tgd.client.cluster.events.replays import StepInfo, StepInfos
 from tgd.client.cluster.events.spans import spanned
 from tgd.client.cluster.host_graph import HostGraph, Resolved, UnchangingBindings
-from tgd.runtime.buffer import Buffer
+from tgd.client.cluster.routes import route
+from tgd.runtime.buffer import Buffer, Program
+from tgd.runtime.collectives import Collective
 from tgd.runtime.expr import Expr, Symbolic, Values, Var, as_expr, evaluate, length
 from tgd.runtime.items import ExecItem
 from tgd.runtime.wire import commands as wire
@@ -167,35 +169,55 @@ class Graph:
         return values
 
     def _add(self, index: int, item: ExecItem) -> None:
-        if item.program:
-            device = self._device(item.program.device)
-            first = second = self._host_of(device)
-            args = [first.argument(arg) for arg in item.args]
-            reads, writes = [first.slot(b) for b in item.reads], [first.slot(b, True) for b in item.writes]
-            program = device._build(item.program, item.origin)
-            first.steps.append(wire.Launch(program, item.name, args, item.global_size, item.local_size, reads, writes))
-            self._grids.update(size for size in item.global_size if not isinstance(size, int))
+        if item.collective:
+            hosts = self._add_collective(index, item, item.collective)
         else:
-            [source], [target] = item.reads, item.writes
-            first, second = self._host_of(self._device(source.device)), self._host_of(self._device(target.device))
-            src, dst = first.slot(source), second.slot(target, True)
-            if first is second:
-                first.steps.append(wire.Copy(dst, src, item.size))
-            else:
-                self._pairs.add((first.connection.number, second.connection.number))
-                first.steps.append(wire.Send(src, item.size, second.connection.number, index))
-                second.steps.append(wire.Receive(dst, item.size, first.connection.number, index))
-            # A small transfer is sent at once, so only the receiver's credit bounds how many pile up.
-            first.weight += _TASK_BYTES
-            second.weight += _TASK_BYTES + min(target.size, INLINE) * (first is not second)
-            if not isinstance(item.size, int):
-                self._lengths.add((item.size, min(source.size, target.size)))
-        for host in {first, second}:
+            hosts = self._add_launch(item, item.program) if item.program else self._add_copy(index, item)
+        for host in hosts:
             host.items.append(index)
         for variable in item.variables():
             self._variables.add(variable)
-            first.variables.add(variable.name)
-            second.variables.add(variable.name)
+            for host in hosts:
+                host.variables.add(variable.name)
+        if not isinstance(item.size, int):
+            self._lengths.add((item.size, min(item.reads[0].size, item.writes[0].size)))
+
+    def _add_launch(self, item: ExecItem, program: Program) -> set[HostGraph]:
+        host = self._host_of(device := self._device(program.device))
+        args = [host.argument(arg) for arg in item.args]
+        reads, writes = [host.slot(b) for b in item.reads], [host.slot(b, True) for b in item.writes]
+        handle = device._build(program, item.origin)
+        host.steps.append(wire.Launch(handle, item.name, args, item.global_size, item.local_size, reads, writes))
+        self._grids.update(size for size in item.global_size if not isinstance(size, int))
+        return {host}
+
+    def _add_copy(self, index: int, item: ExecItem) -> set[HostGraph]:
+        [source], [target] = item.reads, item.writes
+        first, second = self._host_of(self._device(source.device)), self._host_of(self._device(target.device))
+        src, dst = first.slot(source), second.slot(target, True)
+        if first is second:
+            first.steps.append(wire.Copy(dst, src, item.size))
+        else:
+            self._pairs.add((first.connection.number, second.connection.number))
+            first.steps.append(wire.Send(src, item.size, second.connection.number, index))
+            second.steps.append(wire.Receive(dst, item.size, first.connection.number, index))
+        # A small transfer is sent at once, so only the receiver's credit bounds how many pile up.
+        first.weight += _TASK_BYTES
+        second.weight += _TASK_BYTES + min(target.size, INLINE) * (first is not second)
+        return {first, second}
+
+    def _add_collective(self, index: int, item: ExecItem, collective: Collective) -> set[HostGraph]:
+        devices = [self._device(buffer.device) for buffer in item.reads]
+        hosts, peers = list(map(self._host_of, devices)), [device._connection.number for device in devices]
+        algorithm, pairs = route(
+            collective.name, item.size if isinstance(item.size, int) else item.reads[0].size // 2, devices
+        )
+        self._pairs |= pairs
+        for rank, (host, source, target) in enumerate(zip(hosts, item.reads, item.writes)):
+            slots = host.slot(target, True), host.slot(source)
+            host.steps.append(wire.Exchange(*slots, item.size, collective, algorithm, peers, rank, index))
+            host.weight += _TASK_BYTES
+        return set(hosts)
 
     def _device(self, device: object) -> Device:
         if not isinstance(device, Device) or device._pool is not self._pool:

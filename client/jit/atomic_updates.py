@@ -77,7 +77,7 @@ def _with_updates_last(items: Sequence[ExecItem], state: frozenset[Buffer]) -> l
     earlier = _dependencies(items)
     needed: set[int] = set()
     for at in reversed(range(len(items))):
-        if at in needed or items[at].kind == "transfer":
+        if at in needed or items[at].kind in ("transfer", "collective"):
             needed |= {at, *earlier[at]}
     late: set[int] = set()
     for at, item in enumerate(items):
@@ -111,6 +111,9 @@ def _liveness_checks(items: Sequence[ExecItem], state: frozenset[Buffer]) -> lis
     for item in items:
         if _overwrites(item, state):
             updating.add(item.writes[0].device.host)
+        elif item.collective:  # which ends on no host before all have begun it
+            members = {buffer.device.host for buffer in item.reads}
+            unheard = {pair: None for pair in unheard if pair[1] in updating or not members.issuperset(pair)}
         elif item.kind == "transfer" and (target := item.writes[0].device.host) not in updating:
             unheard.pop((item.reads[0].device.host, target), None)
     sent, received = ({host: Placeholder(device, 0, "") for host, device in hosts.items()} for _ in range(2))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tgd.compiler.ir.ops import Home, Op
 from tgd.compiler.ir.uop import Shape, UOp
@@ -60,6 +60,14 @@ class Fold(NamedTuple):
 class Scatter(NamedTuple):
     axis: int
     op: Op | None  # how a new element combines with the old one; None replaces it
+
+
+class Exchange(NamedTuple):
+    """A collective, as the argument of a CALL. "scatter" and "gather" are between one device and all the ranks."""
+
+    name: Literal["all_reduce", "reduce_scatter", "all_gather", "scatter", "gather"]
+    op: Op = Op.ADD
+    blocks: tuple[int, ...] = ()  # each device's elements
 
 
 class Custom(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from tgd.compiler.ir.ops import ARITHMETIC, IDENTITIES, OVERWRITES, Home, Lineage, Op
 from tgd.runtime.dtypes import DType
@@ -78,6 +78,8 @@ def device(op: Op, src: tuple[Source, ...], arg: Any) -> Home | None:
     if op in _PLACED or op is Op.COPY or op is Op.SHARD or op is Op.JOIN:
         placed: Home = arg if op is Op.COPY else arg.device
         return placed
+    if op is Op.CALL or op is Op.OUTPUT:  # the tensors of an exchange are on several
+        return src[0].device if op is Op.CALL else cast(Source, src[0].src[arg]).device
     found = None
     for source in src:
         if (other := source.device) is None or other is found:

@@ -72,7 +72,7 @@ class Op(IntEnum):
     SCATTER = auto()  # old, indices, new; Scatter. An index out of range is skipped
     OWN = auto()  # old; a note that keeps it apart: the old value, in memory that its one user may overwrite
     CUSTOM = auto()  # tensors; Custom: one of them, as a user's kernel leaves it. It is scheduled as the next two
-    CALL = auto()  # tensors; the kernel to run on their buffers
+    CALL = auto()  # tensors; the kernel to run on their buffers, or an Exchange between them
     OUTPUT = auto()  # a CALL; the position of a tensor that it has written
     CONTIGUOUS = auto()  # x: x, which is to be stored
     MARK = auto()  # x; anything with a `lineage`: x, with a note for autograd that the compiler ignores

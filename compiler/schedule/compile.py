@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tgd.compiler.ir.arguments import Split
+from tgd.compiler.ir.arguments import Exchange, Split
 from tgd.compiler.ir.ops import OVERWRITES, Op
 from tgd.compiler.ir.uop import Shape, UOp, toposort
 from tgd.compiler.kernel.copies import as_plain_copy
@@ -18,13 +19,15 @@ from tgd.compiler.schedule.lowering import Lowered, lower, lower_call
 from tgd.compiler.schedule.memory import Placeholder, plan_memory
 from tgd.compiler.schedule.ordering import order_work, reads_elsewhere, surviving
 from tgd.compiler.schedule.prepare import prepare
+from tgd.compiler.schedule.steps import ExchangeStep, KernelStep, Replication, Step
 from tgd.compiler.schedule.structure import Structure, rebuild, scalar_name, storage_of
 from tgd.compiler.shard.pieces import Shards, home, size_in_bytes
+from tgd.compiler.shard.ranks import Asymmetric, as_one
 from tgd.compiler.sizes import capacity, span, tidy
 from tgd.compiler.tracking import note_schedule, track_rewrites
-from tgd.runtime.buffer import Buffer, Owner, Program
+from tgd.runtime.buffer import Buffer, Program
 from tgd.runtime.dtypes import DType
-from tgd.runtime.expr import Var
+from tgd.runtime.expr import Var, as_expr
 from tgd.runtime.items import Argument, ExecItem, Symbol
 
 
@@ -47,17 +50,23 @@ class Schedule:
     kernels: dict[int, UOp] = field(default_factory=dict)  # the IR of each item that is one, by its position
 
 
-class _Call(NamedTuple):
-    device: Owner
-    lowered: Lowered
-    origin: str
-
-
 @track_rewrites
 def compile_schedule(structure: Structure, kernel_cache: KernelCache) -> Schedule:
+    nodes = _rebuilt(structure)
+    if found := as_one(structure, [nodes[at] for at in structure.roots]):
+        with contextlib.suppress(Asymmetric):
+            return _compile(structure, _rebuilt(found[0]), kernel_cache, Replication(found[1]))
+    return _compile(structure, nodes, kernel_cache, Replication(None))
+
+
+def _rebuilt(structure: Structure) -> list[UOp]:
     nodes: list[UOp] = []
     for entry in structure.entries:
         nodes.append(rebuild(entry, nodes))
+    return nodes
+
+
+def _compile(structure: Structure, nodes: list[UOp], kernel_cache: KernelCache, replication: Replication) -> Schedule:
     roots, held = ([nodes[at] for at in positions] for positions in (structure.roots, structure.held))
     # A collective is finished on all of its devices if anything may still want it, or it would be run again.
     wanted = dict.fromkeys([*map(storage_of, roots), *(node for node in held if node.op is Op.SHARD)])
@@ -88,19 +97,22 @@ def compile_schedule(structure: Structure, kernel_cache: KernelCache) -> Schedul
 
     def slot(node: UOp, find: Callable[[UOp], Buffer]) -> Slot:
         parts, split, _ = shards[node]
-        return Slot(tuple(map(find, parts)), split, node.shape if split else None)
+        return Slot(replication.buffers(map(find, parts)), split, node.shape if split else None)
 
     given = {at: slot(node, buffers.__getitem__) for at, node in inputs.items()}
     results = {at: slot(node, own_buffer) for at, node in enumerate(nodes) if node in kept and at not in inputs}
-    calls = {at: step for at, step in enumerate(steps) if isinstance(step, _Call)}
+    own_steps = list(replication.steps(steps))
+    calls = {at: step for at, step in enumerate(own_steps) if isinstance(step, KernelStep)}
     found = dict(zip(calls, kernel_cache.find((call.lowered.ast, call.device) for call in calls.values())))
-    items = [_launch(step, *found[at]) if isinstance(step, _Call) else step for at, step in enumerate(steps)]
-    items, temporaries = plan_memory(items, claimed.union(*(slot.buffers for slot in given.values())))
+    items = [_launch(step, *found[at]) if isinstance(step, KernelStep) else step for at, step in enumerate(own_steps)]
+    items, temporaries = plan_memory(
+        items, {buffer for slot in (*given.values(), *results.values()) for buffer in slot.buffers}
+    )
     note_schedule(roots, items)
     return Schedule(items, given, results, temporaries, {at: call.lowered.ast for at, call in calls.items()})
 
 
-def _launch(call: _Call, kernel: Compiled, program: Program) -> ExecItem:
+def _launch(call: KernelStep, kernel: Compiled, program: Program) -> ExecItem:
     lowered = call.lowered
 
     def argument(node: UOp, dtype: DType) -> Argument:
@@ -147,16 +159,19 @@ def _steps(
     buffers: dict[UOp, Buffer],
     origins: Mapping[UOp, str],
     simplified: dict[UOp, UOp],
-) -> Iterator[ExecItem | _Call]:
+) -> Iterator[Step]:
     """Gives each node of the work a buffer as it goes."""
     for node, is_in_place in work:
         if node.op is Op.OUTPUT:
             buffers[node] = buffers[node.src[0].src[node.arg]]
             continue
+        if node.op is Op.CALL and isinstance(node.arg, Exchange):
+            yield _exchange(node, [buffers[storage_of(source)] for source in node.src], origins[node])
+            continue
         if node.op is Op.CALL:
             lowered = lower_call(node, buffers)
             if any(capacity(node.src[at].shape) for at in lowered.outputs):
-                yield _Call(home(node), lowered, origins[node])
+                yield KernelStep(home(node), lowered, origins[node])
             continue
         old = buffers.get(storage_of(node.src[0])) if node.src else None
         buffers.setdefault(node, old if old and is_in_place else _placeholder(node, origins))
@@ -167,7 +182,13 @@ def _steps(
             lowered = lower(kernel, buffers, simplified)
             folds = [step.use.node for step in kernel.steps if step.use.node.op is Op.FOLD]
             origin = origins[max(folds, key=lambda fold: capacity(fold.src[0].shape), default=node)]
-            yield _as_copy(lowered, origin) or _Call(home(node), lowered, origin)
+            yield _as_copy(lowered, origin) or KernelStep(home(node), lowered, origin)
+
+
+def _exchange(call: UOp, buffers: Sequence[Buffer], origin: str) -> ExchangeStep:
+    first, count = call.src[0], len(buffers) // 2
+    size = as_expr(tidy((sum(call.arg.blocks) or span(first.shape)) * first.dtype.itemsize))
+    return ExchangeStep(call.arg, first.dtype, size, buffers[:count], buffers[count:], origin)
 
 
 def _placeholder(node: UOp, origins: Mapping[UOp, str]) -> Buffer:

@@ -31,7 +31,7 @@ def plan_memory(items: Sequence[ExecItem], lasting: Collection[Buffer]) -> tuple
     travelling = {
         buffer
         for item, buffers in zip(items, uses)
-        if item.kind != "kernel" and item.reads[0].device is not item.writes[0].device
+        if item.collective or (item.kind != "kernel" and item.reads[0].device is not item.writes[0].device)
         for buffer in buffers
     }
     groups: list[list[Buffer]] = []

@@ -10,6 +10,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
+from tgd.compiler.ir.arguments import Exchange
 from tgd.compiler.ir.ops import OVERWRITES, Op
 from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.fusion import Fusion, Kernel
@@ -38,7 +39,7 @@ def order_work(order: Sequence[UOp], fusion: Fusion, kept: Collection[UOp]) -> l
     # What needs no data from another device goes first, so that a device works while that data is on its way.
     rank: dict[UOp, tuple[int, int]] = {}
     for at, node in enumerate(work):
-        rank[node] = max((rank[source][0] + (source.op is Op.COPY) for source in inputs[node]), default=0), at
+        rank[node] = max((rank[source][0] + _travels(source) for source in inputs[node]), default=0), at
     readers: defaultdict[UOp, set[UOp]] = defaultdict(set)
     for node in work:
         for source in inputs[node]:
@@ -71,6 +72,10 @@ def order_work(order: Sequence[UOp], fusion: Fusion, kept: Collection[UOp]) -> l
             if not waiting[reader]:
                 heapq.heappush(ready, rank[reader])
     return result
+
+
+def _travels(node: UOp) -> bool:
+    return node.op is Op.COPY or (node.op is Op.CALL and isinstance(node.arg, Exchange))
 
 
 def _inputs(node: UOp, fusion: Fusion) -> set[UOp]:

@@ -1,22 +1,25 @@
-"""Collectives, as plain copies and arithmetic. Daemons know none of them.
+"""Collectives. Data crosses to each host once, and is combined or handed on within the host.
 
-Data crosses to each host once, and is combined or handed on within the host. A small message goes directly, for
-the fewest hops. A large one goes around a ring in chunks, so that each link carries its share, all at the same time.
+Between hosts, an all-reduce, a reduce-scatter or an all-gather is one step (`exchanges.py`). The others are plain
+copies and arithmetic, and so are all of them for a daemon of release 0.1.0. Then a small message goes directly, for the
+fewest hops. A large one goes around a ring in chunks, so that each link carries its share, all at the same time.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from tgd.compiler.ir.arguments import Split
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.shard.pieces import copy, cut, cuts, even_sizes, home, join, reshape, size_in_bytes, starts_of
+from tgd.compiler.shard import exchanges
+from tgd.compiler.shard.pieces import SMALL, copy, cut, cuts, even_sizes, home, join, reshape, size_in_bytes, starts_of
+from tgd.compiler.shard.ranks import ranks_of
 from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime.buffer import Owner
 
-SMALL = 256 << 10  # bytes
 _CHUNK = 8 << 20
 _MAX_MESH = 8  # hosts that may all send to each other at once
 
@@ -39,10 +42,13 @@ def broadcast(node: UOp, devices: Sequence[Owner]) -> list[UOp]:
 
 
 def all_gather(parts: Sequence[UOp], axis: int, devices: Sequence[Owner]) -> list[UOp]:
-    gateways = list({device.host: device for device in reversed(devices)}.values())[::-1]
-    wholes = {
-        gateway.host: join(pieces, axis) for gateway, *pieces in zip(gateways, *(broadcast(p, gateways) for p in parts))
-    }
+    gateways = _gateways(devices)
+    if local := _by_gateway(parts, gateways):
+        joined = [join([copy(part, gateway) for part in own], axis) for gateway, own in zip(gateways, local)]
+        gathered = exchanges.all_gather(joined, Split(axis, tuple(int(part.shape[axis]) for part in joined)))
+    else:
+        gathered = [join(pieces, axis) for pieces in zip(*(broadcast(part, gateways) for part in parts))]
+    wholes = {gateway.host: whole for gateway, whole in zip(gateways, gathered)}
     return [copy(wholes[device.host], device) for device in devices]
 
 
@@ -66,8 +72,14 @@ def reduce_to(parts: Sequence[UOp], op: Op, device: Owner) -> UOp:
 
 
 def reduce_scatter(parts: Sequence[UOp], op: Op, split: Split, devices: Sequence[Owner]) -> list[UOp]:
-    totals = [cuts(total, split) for total in _per_host(parts, op)]
-    return [_combine([copy(piece, device) for piece in pieces], op) for device, *pieces in zip(devices, *totals)]
+    totals = _per_host(parts, op)
+    if list(map(home, parts)) == list(devices) and (local := _by_gateway(parts, _gateways(devices))):
+        sizes = iter(split.sizes)
+        splits = [Split(split.axis, tuple(next(sizes) for _ in own)) for own in local]
+        shares = exchanges.reduce_scatter(totals, op, Split(split.axis, tuple(sum(each.sizes) for each in splits)))
+        return list(map(copy, (piece for share, own in zip(shares, splits) for piece in cuts(share, own)), devices))
+    pieces = zip(*(cuts(total, split) for total in totals))
+    return [_combine([copy(piece, device) for piece in own], op) for device, own in zip(devices, pieces)]
 
 
 def all_reduce(parts: Sequence[UOp], op: Op) -> list[UOp]:
@@ -75,7 +87,9 @@ def all_reduce(parts: Sequence[UOp], op: Op) -> list[UOp]:
     totals = _per_host(parts, op)
     gateways = [home(total) for total in totals]
     is_uniform = len({(gateway.info.name, gateway.info.driver) for gateway in gateways}) == 1
-    if len(gateways) == 2 and is_uniform and _is_large(totals[0]):
+    if exchanges.take_steps(gateways) or ranks_of(gateways):
+        results = exchanges.all_reduce(totals, op)
+    elif len(gateways) == 2 and is_uniform and _is_large(totals[0]):
         results = _swap(totals, op)
     elif len(gateways) > 1 and _is_large(totals[0]):
         results = _ring(totals, op)
@@ -114,6 +128,22 @@ def _ring(totals: list[UOp], op: Op) -> list[UOp]:
 def _chunks(node: UOp, multiple: int) -> list[UOp]:
     count, size = -(-size_in_bytes(node) // (_CHUNK * multiple)) * multiple, capacity(node.shape)
     return cuts(reshape(node, (size,)), Split(0, even_sizes(size, count)))
+
+
+def _gateways(devices: Sequence[Owner]) -> list[Owner]:
+    """The first of each host."""
+    firsts: dict[str, Owner] = {}
+    for device in devices:
+        firsts.setdefault(device.host, device)
+    return list(firsts.values())
+
+
+def _by_gateway(parts: Sequence[UOp], gateways: Sequence[Owner]) -> list[list[UOp]] | None:
+    """Each host's parts, if they are in the hosts' order and one step can exchange them."""
+    runs = [list(own) for _, own in itertools.groupby(parts, lambda part: home(part).host)]
+    is_in_order = [home(own[0]).host for own in runs] == [gateway.host for gateway in gateways]
+    has_data = all(is_static(part.shape) for part in parts) and any(capacity(part.shape) for part in parts)
+    return runs if is_in_order and has_data and exchanges.take_steps(gateways) else None
 
 
 def _per_host(parts: Sequence[UOp], op: Op) -> list[UOp]:

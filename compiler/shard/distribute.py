@@ -15,8 +15,10 @@ from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.shard.collectives import all_reduce
 from tgd.compiler.shard.pieces import Shards, cut, join, reshape, size_in_bytes, starts_of
+from tgd.compiler.shard.ranks import ranks_of
 from tgd.compiler.shard.rules import distribute_node, keeps_pending
 from tgd.compiler.sizes import capacity, is_static
+from tgd.runtime.buffer import Owner
 
 _BUCKET_PER_DEVICE = 1 << 20  # bytes, so that a ring's chunks stay large however many devices there are
 
@@ -31,7 +33,7 @@ def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Shard
 class _Distribution:
     def __init__(self, order: Sequence[UOp], wanted: Collection[UOp]) -> None:
         self.shards: dict[UOp, Shards] = {}
-        self._capacity = _BUCKET_PER_DEVICE * max(4, *(len(n.device) for n in order if isinstance(n.device, tuple)))
+        self._capacity = _BUCKET_PER_DEVICE * max(4, *(_count(n.device) for n in order if isinstance(n.device, tuple)))
         self._bucket: dict[UOp, None] = {}
         self._deferred: list[tuple[int, int]] = []
         self._ready: list[tuple[int, int]] = []
@@ -74,6 +76,10 @@ class _Distribution:
         for rank in self._deferred:
             heapq.heappush(self._ready, rank)
         self._bucket, self._deferred = {}, []
+
+
+def _count(devices: tuple[Owner, ...]) -> int:
+    return len(ranks.devices if (ranks := ranks_of(devices[:1])) else devices)
 
 
 def _rewrite(node: UOp, sources: list[Shards]) -> Shards:

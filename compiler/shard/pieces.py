@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from tgd.compiler.ir.arguments import Place, Split, StridedSlice
 from tgd.compiler.ir.ops import Op
-from tgd.compiler.ir.uop import Shape, UOp
+from tgd.compiler.ir.uop import Shape, Size, UOp
 from tgd.compiler.sizes import capacity
 from tgd.runtime.buffer import Owner
+
+SMALL = 256 << 10  # bytes, that go directly to each device, for the fewest hops
 
 
 class Shards(NamedTuple):
@@ -46,11 +48,11 @@ def size_in_bytes(node: UOp) -> int:
     return capacity(node.shape) * node.dtype.itemsize
 
 
-def _run(shape: Shape, axis: int, start: int, size: int) -> StridedSlice:
+def _run(shape: Shape, axis: int, start: Size, size: int) -> StridedSlice:
     return StridedSlice(put((0,) * len(shape), axis, start), (1,) * len(shape), put(shape, axis, size))
 
 
-def cut(node: UOp, axis: int, start: int, size: int) -> UOp:
+def cut(node: UOp, axis: int, start: Size, size: int) -> UOp:
     return node if size == node.shape[axis] else UOp(Op.SLICE, node.dtype, (node,), _run(node.shape, axis, start, size))
 
 

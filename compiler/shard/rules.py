@@ -14,6 +14,7 @@ from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.layouts import conform
 from tgd.compiler.shard.pieces import Shards, home, part_shapes, put, starts_of
+from tgd.compiler.shard.ranks import ranks_of, require_alike
 from tgd.compiler.sizes import capacity, exact_quotient, product
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Owner
@@ -33,7 +34,10 @@ def distribute_node(node: UOp, sources: Sequence[Shards]) -> Shards:
     if node.op is Op.COPY:
         return conform(sources[0], [node.arg], None)
     assert isinstance(node.device, tuple)
-    return _Rules(node, sources, node.device).apply()
+    result = _Rules(node, sources, node.device).apply()
+    if result.split and ranks_of(node.device[:1]):
+        require_alike(result.split.sizes)
+    return result
 
 
 class _Rules:
@@ -41,6 +45,7 @@ class _Rules:
         self.node = node
         self.sources = sources
         self.devices = devices
+        self.ranks = ranks_of(devices[:1])  # if one stands for them all
 
     def apply(self) -> Shards:
         node, op, devices = self.node, self.node.op, self.devices
@@ -81,6 +86,8 @@ class _Rules:
     ) -> Shards:
         """The same operation on each device."""
         node, args = self.node, args or [self.node.arg] * len(self.devices)
+        if self.ranks:
+            require_alike(args)
         return Shards(tuple(UOp(node.op, node.dtype, tuple(src), arg) for arg, *src in zip(args, *operands)), split)
 
     def _laid_out(self, which: int, split: Split | None) -> Sequence[UOp]:
@@ -126,7 +133,8 @@ class _Rules:
     def _local_indices(self, split: Split) -> list[UOp]:
         """The indices as each device counts them. Those of other devices are out of its range."""
         wide = dtypes.int32 if dtypes.promote(self.node.src[1].dtype, dtypes.int32) is dtypes.int32 else dtypes.int64
-        return [part.cast(wide) - start for part, start in zip(self._laid_out(1, None), starts_of(split.sizes))]
+        starts = [UOp(Op.SIZE, wide, (), self.ranks.start_of(split.sizes[0]))] if self.ranks else starts_of(split.sizes)
+        return [part.cast(wide) - start for part, start in zip(self._laid_out(1, None), starts)]
 
     def _gather(self) -> Shards:
         table, axis = self.sources[0], self.node.arg
@@ -152,6 +160,8 @@ class _Rules:
             return self._each(None, [self._laid_out(which, None) for which in range(3)])
         # The gradient of an embedding: each device adds up its own rows, and the sums are combined later.
         first, *others = self._laid_out(0, None)
+        if self.ranks:
+            require_alike([storage_of(node.src[0]).src[0] is node.like(0), True])
         zeros = (UOp(Op.FILL, node.dtype, (node.like(0),), Place(node.shape, home(other))) for other in others)
         return self._each(None, [[first, *zeros], self._laid_out(1, new.split), new.parts])._replace(pending=Op.ADD)
 

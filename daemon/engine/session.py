@@ -15,7 +15,7 @@ from tgd.daemon.tasks.ledger import Ledger
 from tgd.daemon.tasks.memory import Allocation, Block, LoadedProgram, Region
 from tgd.daemon.tasks.profile import Profile
 from tgd.daemon.tasks.scheduler import Resource, Scheduler, Task, Work
-from tgd.daemon.transfers import guards
+from tgd.daemon.transfers import collectives, guards
 from tgd.daemon.transfers.tasks import PeerTransfers
 from tgd.runtime.devices import DeviceInfo
 from tgd.runtime.errors import Error, OutOfMemory, ProtocolError
@@ -66,6 +66,7 @@ class Session:
         self._graphs: dict[int, Graph] = {}
         self._origins: dict[int, str] = {}
         self._peers: dict[int, PeerTransfers] = {}
+        self._collective_turn = Resource()
         self._spent = self._credit = self._credit_reported = 0
         self._fatal: wire.Fatal | None = None
 
@@ -199,6 +200,8 @@ class Session:
         return tasks
 
     def _tasks_for(self, position: int, segment: Segment, replay: BoundReplay) -> list[Task]:
+        if isinstance(segment, wire.Exchange):
+            return [self._exchange(position, segment, replay)]
         if not isinstance(segment, KernelBatch):
             return [self._transfer(position, segment, replay)]
         allocations = replay.allocations
@@ -231,6 +234,19 @@ class Session:
         target = replay.region(segment.dst, segment.size)
         work = peer.receive(transfer, target, replay.covered(segment.dst, segment.size))
         task = self._task(work, Kind.RECEIVE, target, None, place)
+        return guards.guarded_receive(replay, task, target) if replay.guarded else task
+
+    def _exchange(self, position: int, step: wire.Exchange, replay: BoundReplay) -> Task:
+        read, written = collectives.sizes_of(step)
+        source, target = replay.region(step.src, read), replay.region(step.dst, written)
+        peers = {rank: _find(self._peers, step.peers[rank], "peer") for rank in collectives.partners_of(step)}
+        graph = replay.command.handle, replay.command.number
+        part = collectives.Part(
+            self.ledger, step, (*graph, step.index), peers, target, replay.covered(step.dst, written)
+        )
+        work = guards.guarded_copy(replay, source, part.run)
+        task = self._task(work, Kind.COLLECTIVE, target, source, (*graph, position))
+        task.writes = [*task.writes, self._collective_turn]
         return guards.guarded_receive(replay, task, target) if replay.guarded else task
 
     def _task(

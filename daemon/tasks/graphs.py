@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from msgspec.structs import astuple
+
 from tgd.daemon.tasks.memory import Allocation, LoadedProgram, Region
 from tgd.daemon.tasks.scheduler import Resource
 from tgd.runtime import dtypes
@@ -14,7 +16,7 @@ from tgd.runtime.errors import ProtocolError
 from tgd.runtime.expr import MAX_DEPTH, Expr, is_within, length
 from tgd.runtime.items import Symbol, check_launch
 from tgd.runtime.wire.base import Failure
-from tgd.runtime.wire.commands import Capture, Copy, Launch, Receive, Replay, Send, Step
+from tgd.runtime.wire.commands import Capture, Copy, Exchange, Launch, Receive, Replay, Send, Step
 
 _MAX_SCALAR = 1024
 _LONG = 16  # steps, whose arguments take longer to set than a task does to run
@@ -47,7 +49,8 @@ class KernelBatch:
         self.barrier: ReceiveBarrier | None = None  # if it overwrites a guarded slot
 
 
-Segment: TypeAlias = KernelBatch | Copy | Send | Receive  # one task of each replay. A Copy here is between devices
+# One task of each replay. A Copy here is between devices.
+Segment: TypeAlias = KernelBatch | Copy | Send | Receive | Exchange
 
 
 @dataclass(slots=True)
@@ -60,7 +63,7 @@ class BoundReplay:
     command: Replay
     guarded: frozenset[int]
     frame: Any = None  # the back end's own form of it
-    arrivals: list[Resource] = field(default_factory=list)  # one for each Receive, if any slot is guarded
+    arrivals: list[Resource] = field(default_factory=list)  # one for each step that receives, if it is guarded
     loss: Failure | None = None  # of a host. A guarded replay does nothing more once it has seen one
 
     def note_loss(self, failure: Failure | None) -> None:
@@ -97,7 +100,7 @@ class Graph:
         for step in capture.steps:
             self._check(step, devices)
         self.segments = self._cut(capture.steps)
-        if any(isinstance(step, Receive) for step in capture.steps):  # then there is time while another host works
+        if any(isinstance(step, Receive | Exchange) for step in capture.steps):  # there is time while others work
             for _, segment in self.segments:
                 if isinstance(segment, KernelBatch) and len(segment.steps) >= _LONG:
                     segment.arguments = Resource()
@@ -108,7 +111,7 @@ class Graph:
         self._guarded, received = frozenset(slots), 0
         latest: dict[int, ReceiveBarrier] = {}
         for _, segment in self.segments:
-            received += isinstance(segment, Receive)
+            received += isinstance(segment, Receive | Exchange)
             if isinstance(segment, KernelBatch) and not self._guarded.isdisjoint(segment.writes):
                 before = latest.get(segment.device) or ReceiveBarrier(slice(0), Resource())
                 segment.barrier = latest[segment.device] = ReceiveBarrier(
@@ -135,6 +138,8 @@ class Graph:
             raise ProtocolError("a step names a slot that its graph does not have")
         if not all(is_within(expr, MAX_DEPTH) for expr in _expressions(step)):
             raise ProtocolError(f"a size nests more than {MAX_DEPTH} deep")
+        if isinstance(step, Exchange):
+            _check_exchange(step)
         if not isinstance(step, Launch):
             return
         if not (step.name.isascii() and step.name.isidentifier()):
@@ -194,6 +199,20 @@ class Graph:
                 segments.append((position, KernelBatch(device, position + 1 - len(gathered), gathered, self._programs)))
                 gathered = []
         return segments
+
+
+def _check_exchange(step: Exchange) -> None:
+    name, combiner, dtype, blocks = astuple(step.collective)
+    if dtype not in dtypes.BY_NAME or (dtypes.BY_NAME[dtype].is_float and combiner.startswith("bitwise")):
+        raise ProtocolError(f"a collective cannot combine {dtype!r} by {combiner}")
+    if step.rank >= len(step.peers) or len(set(step.peers)) < len(step.peers):
+        raise ProtocolError("a collective names a host twice, or lacks this one")
+    if name == "all_reduce":
+        is_whole = not blocks
+    else:
+        is_whole = len(blocks) == len(step.peers) and min(blocks) >= 0 and step.algorithm != "direct"
+    if not is_whole or (blocks and sum(blocks) * dtypes.BY_NAME[dtype].itemsize != step.size):
+        raise ProtocolError(f"the blocks of a {name} do not fit its hosts, its size or its algorithm")
 
 
 def _expressions(step: Step) -> Sequence[Expr]:

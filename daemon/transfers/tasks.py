@@ -85,6 +85,14 @@ class PeerTransfers:
                 break
         covered.overwrite(failure)
 
+    def push(self, transfer: TransferId, data: memoryview | Failure) -> None:
+        """Sends one message of a collective, at once. Large data is not copied."""
+        self._post_data(transfer, 0, data if isinstance(data, Failure) or len(data) > INLINE else bytes(data))
+
+    def take(self, transfer: TransferId, size: int) -> Generator[Any, Any, memoryview | Failure]:
+        """The next message of a collective."""
+        return self._next_chunk(transfer, 0, size)
+
     def _next_grant(self, transfer: TransferId, size: int) -> Generator[Any, Any, int]:
         message, _ = yield from self._next(transfer)
         if isinstance(message, Chunk):

@@ -34,6 +34,7 @@ Route: TypeAlias = tuple[sockets.Socket, bytes | None]  # and the frame that goe
 # Until a connection has proved fast, large messages go in parts, so that one on its way is not taken for silence.
 _PART = 32 << 10
 _FAST = 4 << 20  # bytes a second
+_MAX_UNACKNOWLEDGED = 16 << 20  # bytes, which the other end has to keep
 
 Incoming: TypeAlias = Knock | Answer | Switch | Ack | Part | Whole | Packet[T]
 
@@ -73,6 +74,7 @@ class Channel(Generic[T]):
         self._is_fast = False
         self._second, self._delivered_before = 0.0, 0
         self._parts = bytearray()
+        self._unacknowledged = 0
 
     def has_key(self, key: bytes) -> bool:
         return hmac.compare_digest(key, self._key)
@@ -146,7 +148,10 @@ class Channel(Generic[T]):
                 self.send_ack(False)
         elif before == stream.received:
             stream.received += 1
+            self._unacknowledged = self._unacknowledged * stream.owes_ack + len(payload or b"")
             stream.owes_ack = True
+            if self._unacknowledged > _MAX_UNACKNOWLEDGED:
+                self.send_ack(False)
             return message.body, payload
         return None
 

@@ -7,10 +7,11 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta
 
+from tgd.runtime.collectives import Algorithm, Collective
 from tgd.runtime.events import MAX_EVENTS
 from tgd.runtime.expr import Expr
 from tgd.runtime.items import Symbol
-from tgd.runtime.wire.base import BATCH_COST, MAX_STEPS, Count, Failure, Key, Label, Message, Seconds
+from tgd.runtime.wire.base import BATCH_COST, MAX_PEERS, MAX_STEPS, Count, Failure, Key, Label, Message, Seconds
 from tgd.runtime.wire.endpoint import EngineEndpoint
 
 # The steps of a graph. They name buffers by slot: a position in the graph's table of bindings.
@@ -46,7 +47,20 @@ class Receive(Message, frozen=True):
     index: Count
 
 
-Step: TypeAlias = Launch | Copy | Send | Receive
+class Exchange(Message, frozen=True):
+    """This host's part of a collective."""
+
+    dst: Count
+    src: Count
+    size: Expr  # of the whole, in bytes
+    collective: Collective
+    algorithm: Algorithm
+    peers: Annotated[list[Count], Meta(min_length=2, max_length=MAX_PEERS)]  # by rank, with this host among them
+    rank: Count
+    index: Count  # the same on all of them
+
+
+Step: TypeAlias = Launch | Copy | Send | Receive | Exchange
 
 
 # Commands.

@@ -1,3 +1,6 @@
+import contextlib
+import functools
+
 import msgspec
 import numpy as np
 import pytest
@@ -5,6 +8,8 @@ from support.reference import assert_same, floats, integers
 
 import tgd
 from tgd import Tensor
+from tgd.client.cluster import routes
+from tgd.runtime.collectives import fastest, rounds
 
 GROUPS = {
     "one device": [0],
@@ -44,10 +49,75 @@ def test_every_collective(cluster, group, rows):
     check_all([cluster.devices[number] for number in GROUPS[group]], rows)
 
 
+@pytest.mark.parametrize("rows", [5, 100_004])
+@pytest.mark.parametrize("group", ["two hosts", "mixed"])
+def test_with_a_daemon_that_does_not_know_the_step(cluster, monkeypatch, group, rows):
+    old = cluster.devices[2]
+    monkeypatch.setattr(old, "info", msgspec.structs.replace(old.info, takes_collectives=False))
+    check_all(devices := [cluster.devices[number] for number in GROUPS[group]], rows)
+    items = Tensor.schedule(*tgd.all_reduce([Tensor.empty(rows, device=device) for device in devices]))
+    assert "collective" not in {item.kind for item in items}
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "tree", "ring"])
+def test_each_algorithm_on_each_type_and_size(cluster, hosts, monkeypatch, algorithm):
+    monkeypatch.setattr(routes, "fastest", lambda *_: algorithm)
+    extra = ["direct", "tree", "ring"].index(algorithm)  # so that each has structures, and so graphs, of its own
+    for dtype, size in (("int8", 1), ("bool", 70), ("bfloat16", 40_000), ("float64", 2_000_000)):
+        arrays = [
+            integers(size + extra, low=0, high=3).astype(tgd.Tensor.empty(dtype=dtype).dtype.dtype) for _ in hosts
+        ]
+        totals = tgd.all_reduce([Tensor(array, device) for array, device in zip(arrays, hosts)], "max")
+        for total in totals:
+            assert np.array_equal(total.numpy(), functools.reduce(np.maximum, arrays))
+
+
+@pytest.mark.parametrize("algorithm", ["tree", "ring"])
+def test_the_rounds_leave_every_host_with_each_part_once(algorithm):
+    for count in range(2, 40):
+        held = [[[rank] for _ in range(count)] for rank in range(count)]
+        for distance, sent, received, combines in rounds("all_reduce", algorithm, count):
+            messages = [{(rank + at) % count: held[rank][(rank + at) % count] for at in sent} for rank in range(count)]
+            for rank in range(count):
+                message = messages[(rank - distance) % count]
+                assert list(message) == [(rank + at) % count for at in received]
+                for block, parts in message.items():
+                    held[rank][block] = parts + held[rank][block] * combines
+        assert all(sorted(parts) == list(range(count)) for blocks in held for parts in blocks)
+        assert sum(len(each.sent) for each in rounds("all_reduce", algorithm, count)) == 2 * (count - 1)
+
+
+def test_the_algorithm_follows_the_size_and_the_links():
+    def ethernet(distance):
+        return 0.3e-3, 117e6
+
+    assert [fastest("all_reduce", size, 8, ethernet) for size in (4 << 10, 1 << 20, 1 << 30)] == [
+        "direct",
+        "tree",
+        "ring",
+    ]
+    assert fastest("all_reduce", 4 << 10, 32, ethernet) == "tree"
+    assert fastest("all_reduce", 1 << 20, 8, lambda distance: (0.3e-3, 117e6 if distance == 1 else 12e6)) == "ring"
+
+
+def test_a_failure_on_one_host_reaches_all_and_the_next_collective_works(cluster, hosts):
+    tensors = [Tensor.ones(50_000, device=device).realize() for device in hosts]
+    huge = Tensor.empty(1 << 38, device=hosts[1]).realize()
+    for total in tgd.all_reduce([tensors[0], huge[:50_000] + 1, tensors[2]]):
+        with pytest.raises(tgd.OutOfMemory):
+            total.numpy()
+    with contextlib.suppress(tgd.OutOfMemory):
+        cluster.synchronize()
+    assert all((total.numpy() == 3).all() for total in tgd.all_reduce(tensors))
+
+
 def test_eight_daemons():
     with tgd.local(hosts=8) as cluster:
         for rows in (9, 30_000):
             check_all(cluster.devices, rows)
+        check_all(cluster.devices[:7], 300_000)
+        ones = [Tensor.empty(1 << 20, device=device).realize() for device in cluster.devices]
+        assert [item.kind for item in Tensor.schedule(*tgd.all_reduce(ones))] == ["collective"]
 
 
 @pytest.mark.parametrize("size", [1000, 200_000])

@@ -116,9 +116,9 @@ def test_gradients_leave_in_buckets_while_the_backward_pass_goes_on(hosts):
     weights = [tensor.shard_(hosts[:2]).requires_grad_().realize() for tensor in nn.state.get_parameters(layers)]
     Tensor.empty(8, 512).shard(hosts[:2], 0).realize().sequential(layers).square().sum().backward()
     items = Tensor.schedule(*(weight.grad for weight in weights))
-    sends = [at for at, item in enumerate(items) if item.kind == "transfer"]
+    sends = [at for at, item in enumerate(items) if item.kind == "collective"]
     products = [at for at, item in enumerate(items) if item.name.startswith("reduce") and "512_512" in item.name]
-    assert len(sends) < len(weights)
+    assert 1 < len(sends) < len(layers)
     assert sum(at > sends[0] for at in products) >= 2 * 12
 
 

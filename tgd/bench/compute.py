@@ -30,6 +30,7 @@ def training_step(devices: Sequence[Device], width: int, batch: int) -> Callable
     ]
     inputs = Tensor(generator.standard_normal((batch, width), np.float32), devices[0]).shard(devices, 0)
     optimizer = nn.optim.SGD(weights, lr=0.1)
+    inputs.realize(*weights)
 
     @jit
     def step(x: Tensor) -> Tensor:

@@ -25,7 +25,9 @@ class StepInfo(NamedTuple):
     @staticmethod
     def of(index: int, item: ExecItem, host: str) -> StepInfo:
         name = item.name
-        if item.program is None:
+        if item.collective:
+            name = f"{name} on {len(item.reads)} hosts"
+        elif item.program is None:
             source, target = item.reads[0].device, item.writes[0].device
             name = "copy" if source is target else f"copy from {source}"
             if item.kind == "transfer":

@@ -21,6 +21,7 @@ from tgd.daemon.tasks.actions import Compile, SendToClient, SendToPeer
 from tgd.daemon.weight_cache import WeightCache
 from tgd.runtime import backends, settings
 from tgd.runtime.backends.discovery import discover
+from tgd.runtime.collectives import Collective
 from tgd.runtime.devices import OPENCL_C
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.expr import Apply, Var
@@ -71,6 +72,13 @@ def sound_session(pick):
             commands.append((host, wire.Capture(number, [(0, len(array))], [launch])))
             commands += [(host, wire.Replay(number, run, [(0, first, 0)], {"n": value})) for run in range(3)]
             array[0] = (int(array[0]) + 3 * value) % 256
+        elif kind == "copy" and host != far and value % 2:
+            algorithm, greatest = pick.choice(["direct", "tree", "ring"]), Collective("all_reduce", "maximum", "uint8")
+            for where, handle in ((host, first), (far, second)):
+                step = wire.Exchange(0, 0, size, greatest, algorithm, [0, 1], where, 0)
+                commands.append((where, wire.Capture(number, [(0, size)], [step])))
+                commands.append((where, wire.Replay(number, 1, [(0, handle, 0)], {})))
+            array[:size] = other[:size] = np.maximum(array[:size], other[:size])
         elif kind == "copy":
             length = Apply("+", n, size - 99)
             parts = [(host, [first, second], wire.Copy(1, 0, length))]

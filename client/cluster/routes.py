@@ -1,0 +1,27 @@
+"""How a collective travels, and so which of its hosts have to meet."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tgd.client.cluster.device import Device
+from tgd.runtime.collectives import Algorithm, Name, distances, fastest
+
+_ETHERNET = 0.3e-3, 117e6  # the delay and the rate of a link that has not been measured: 1 Gbit/s
+
+
+def route(name: Name, size: int, devices: Sequence[Device]) -> tuple[Algorithm, set[tuple[int, int]]]:
+    """The algorithm, and the numbers of the hosts that it joins."""
+
+    def pairs(distance: int) -> list[tuple[Device, Device]]:
+        return list(zip(devices, [*devices[distance:], *devices[:distance]]))
+
+    @functools.cache
+    def worst(distance: int) -> tuple[float, float]:
+        delays, rates = zip(*(_ETHERNET for pair in pairs(distance)))
+        return max(delays), min(rates)
+
+    algorithm = fastest(name, size, len(devices), worst)
+    joined = (pair for distance in distances(algorithm, len(devices)) for pair in pairs(distance))
+    return algorithm, {(a._connection.number, b._connection.number) for a, b in joined}

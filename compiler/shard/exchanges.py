@@ -1,0 +1,67 @@
+"""A collective as one node, which becomes one step of the schedule. Each engine works out its own messages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tgd.compiler.ir.arguments import Exchange, Place, Split
+from tgd.compiler.ir.ops import VOID, Op
+from tgd.compiler.ir.uop import Shape, UOp
+from tgd.compiler.shard.pieces import home, put
+from tgd.compiler.sizes import capacity
+from tgd.runtime.buffer import Owner
+
+
+def take_steps(devices: Sequence[Owner]) -> bool:
+    """Whether each is on a host of its own, whose daemon knows the step."""
+    is_apart = len({device.host for device in devices}) == len(devices) > 1
+    return is_apart and all(device.info.takes_collectives for device in devices)
+
+
+def all_reduce(parts: Sequence[UOp], op: Op) -> list[UOp]:
+    if not capacity(parts[0].shape):
+        return list(parts)
+    return exchanged(Exchange("all_reduce", op), parts, [Place(part.shape, home(part)) for part in parts])
+
+
+def reduce_scatter(parts: Sequence[UOp], op: Op, split: Split) -> list[UOp]:
+    fronts = [to_front(part, split.axis) for part in parts]
+    places = [Place(put(front.shape, 0, size), home(front)) for front, size in zip(fronts, split.sizes)]
+    exchange = Exchange("reduce_scatter", op, blocks_of(fronts[0].shape, split))
+    return [from_front(result, split.axis) for result in exchanged(exchange, fronts, places)]
+
+
+def all_gather(parts: Sequence[UOp], split: Split) -> list[UOp]:
+    fronts = [to_front(part, split.axis) for part in parts]
+    places = [Place(put(front.shape, 0, sum(split.sizes)), home(front)) for front in fronts]
+    exchange = Exchange("all_gather", Op.ADD, blocks_of(fronts[0].shape, split))
+    return [from_front(result, split.axis) for result in exchanged(exchange, fronts, places)]
+
+
+def exchanged(exchange: Exchange, parts: Sequence[UOp], places: Sequence[Place]) -> list[UOp]:
+    """It is a CALL on the parts, and then on memory for each result."""
+    dtype, note = parts[0].dtype, UOp(Op.CALL, VOID, tuple(parts), exchange)
+    rooms = [UOp(Op.EMPTY, dtype, (), place._replace(note=note)) for place in places]
+    call = UOp(Op.CALL, VOID, (*parts, *rooms), exchange)
+    return [UOp(Op.OUTPUT, dtype, (call,), at) for at in range(len(parts), len(call.src))]
+
+
+def blocks_of(front: Shape, split: Split) -> tuple[int, ...]:
+    return tuple(size * capacity(front[1:]) for size in split.sizes)
+
+
+def to_front(node: UOp, axis: int) -> UOp:
+    """Then each device's block is one run of memory."""
+    return _permuted(node, (axis, *(other for other in range(len(node.shape)) if other != axis)))
+
+
+def from_front(node: UOp, axis: int) -> UOp:
+    return _permuted(node, (*range(1, axis + 1), 0, *range(axis + 1, len(node.shape))))
+
+
+def _permuted(node: UOp, order: tuple[int, ...]) -> UOp:
+    if order == tuple(sorted(order)):
+        return node
+    if (moved := [axis for axis in order if node.shape[axis] != 1]) == sorted(moved):
+        return UOp(Op.RESHAPE, node.dtype, (node,), tuple(node.shape[axis] for axis in order))
+    return UOp(Op.PERMUTE, node.dtype, (node,), order)

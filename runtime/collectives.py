@@ -1,0 +1,88 @@
+"""A collective, and the rounds of messages that it takes. Each host works out its own from its rank.
+
+The data is cut into a block for each host. A reduce-scatter leaves each block's total on its own host, an all-gather is
+the same rounds backwards, and an all-reduce is one after the other. So each total is made in one place.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+Name: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather"]
+Combiner: TypeAlias = Literal["add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or"]  # NumPy's names
+# Direct is one round, in which each host sends all of its data to every other. Only an all-reduce can be direct.
+Algorithm: TypeAlias = Literal["direct", "tree", "ring"]
+
+_MAX_MESH = 8  # hosts that may all send to each other at once
+_MESSAGE = 100e-6  # seconds that an engine spends on one, whatever its size
+_MEMORY_RATE = 5e9  # bytes a second, of a copy or a sum
+
+
+class Collective(Struct, frozen=True, array_like=True):
+    name: Name
+    combiner: Combiner
+    dtype: str
+    blocks: tuple[int, ...] = ()  # the elements of each, unless it is an all-reduce, whose blocks are even
+
+
+class Round(NamedTuple):
+    """A host sends to the one that is `distance` after it, and hears from the one as far before it.
+
+    Blocks are counted from the host's own.
+    """
+
+    distance: int
+    sent: range
+    received: range
+    combines: bool  # what it receives with what it has, rather than taking it as it is
+
+
+@functools.lru_cache(maxsize=64)
+def rounds(name: Name, algorithm: Algorithm, count: int) -> tuple[Round, ...]:
+    """For a ring or a tree of `count` hosts."""
+    scatter = tuple(_ring(count) if algorithm == "ring" else _tree(count))
+    gather = tuple(Round(-each.distance, each.received, each.sent, False) for each in reversed(scatter))
+    return {"reduce_scatter": scatter, "all_gather": gather, "all_reduce": scatter + gather}[name]
+
+
+def _ring(count: int) -> Iterator[Round]:
+    for block in range(count - 1, 0, -1):
+        yield Round(1, range(block, block + 1), range(block - 1, block), True)
+
+
+def _tree(count: int) -> Iterator[Round]:
+    """Each round hands on half of the blocks that are left. It moves as few bytes as a ring, for any count."""
+    while count > 1:
+        half = -(-count // 2)
+        yield Round(half, range(half, count), range(count - half), True)
+        count = half
+
+
+def distances(algorithm: Algorithm, count: int) -> set[int]:
+    """How far apart the ranks are of hosts that talk to each other."""
+    if algorithm == "direct":
+        return set(range(1, count))
+    return {each.distance for each in rounds("reduce_scatter", algorithm, count)}
+
+
+def fastest(name: Name, size: int, count: int, link: Callable[[int], tuple[float, float]]) -> Algorithm:
+    """For `size` bytes in all. `link` gives the delay and the rate of the worst link between ranks so far apart."""
+
+    def seconds(algorithm: Algorithm) -> float:
+        if algorithm == "direct":
+            delays, rates = zip(*map(link, range(1, count)))
+            return float(max(delays) + (count - 1) * (_MESSAGE + size / min(rates)) + count * size / _MEMORY_RATE)
+        total = 0.0
+        for distance, sent, _, _ in rounds(name, algorithm, count):
+            (delay, rate), message = link(abs(distance)), size * len(sent) / count
+            total += delay + _MESSAGE + message / rate + message / _MEMORY_RATE * (len(sent) > 1)
+        return total
+
+    choices: list[Algorithm] = ["ring", "tree"]
+    if name == "all_reduce" and count <= _MAX_MESH:
+        choices.append("direct")
+    return min(choices, key=seconds)
