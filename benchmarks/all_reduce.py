@@ -48,7 +48,8 @@ def all_reduces(plain: tgd.Cluster, encrypted: tgd.Cluster, ring: Elsewhere) -> 
             )
             assert all(work.is_right() for work in ours)
             time, curve, slow, *floors = (seconds / count for seconds in times)
-            title = f"all-reduce on {hosts} hosts, {format_bytes(size)}, {f'each of {count} in a row' if count > 1 else 'one alone'}"
+            how = f"each of {count} in a row" if count > 1 else "one alone"
+            title = f"all-reduce on {hosts} hosts, {format_bytes(size)}, {how}"
             yield from against_plain(title, duration, (curve, time), "Gloo", slow, TARGETS[size] if count == 1 else 1.5)
             for floor in floors:
                 yield from against_plain(title, duration, (curve, time), "bare ring", floor, 0.8)

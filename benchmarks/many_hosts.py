@@ -36,10 +36,12 @@ def cpu_seconds(pids: list[int]) -> float:
 
 def wait_until_idle(pids: list[int]) -> None:
     """Each daemon starts a spare engine after a client has connected."""
-    before = -1.0
-    while (now := cpu_seconds(pids)) - before > 0.02 * len(pids) + 0.05:
+    before = 0.0
+    for _ in range(20):
+        if (now := cpu_seconds(pids)) - before < 0.5 + 0.03 * len(pids):
+            return
         before = now
-        time.sleep(3)
+        time.sleep(1)
 
 
 def costs(hosts: dict[str, int]) -> Costs:
