@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -126,7 +125,8 @@ class ExecItem:
     def variables(self) -> Iterator[Var]:
         """The variables in this item's sizes and arguments, which each replay gives a value."""
         for expr in (self.size, *self.global_size, *(arg.value for arg in self.args if isinstance(arg, Symbol))):
-            yield from variables(expr)
+            if type(expr) is not int:
+                yield from variables(expr)
 
     def bind(self, buffers: Mapping[Buffer, Buffer], values: Values) -> ExecItem:
         """This item with other buffers in the place of some, and with numbers for the variables in `values`."""
@@ -135,21 +135,29 @@ class ExecItem:
             return all(var.name in values for var in variables(expr))
 
         def size(expr: Expr) -> Expr:
-            return evaluate(expr, values) if known(expr) else expr
+            return expr if type(expr) is int or not known(expr) else evaluate(expr, values)
 
         def argument(arg: Argument) -> Argument:
             if isinstance(arg, Buffer):
                 return rebound(arg, buffers)
             return arg.resolve(values) if isinstance(arg, Symbol) and known(arg.value) else arg
 
-        return dataclasses.replace(
-            self,
-            reads=tuple(rebound(buffer, buffers) for buffer in self.reads),
-            writes=tuple(rebound(buffer, buffers) for buffer in self.writes),
-            estimates=Estimates(size(self.estimates.operations), size(self.estimates.bytes)),
-            size=size(self.size),
-            args=tuple(map(argument, self.args)),
-            global_size=tuple(map(size, self.global_size)),
+        def each(own: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+            return tuple([rebound(buffer, buffers) for buffer in own]) if buffers else own
+
+        return ExecItem(
+            self.kind,
+            self.name,
+            each(self.reads),
+            each(self.writes),
+            Estimates(size(self.estimates.operations), size(self.estimates.bytes)),
+            size(self.size),
+            self.program,
+            tuple(map(argument, self.args)),
+            tuple(map(size, self.global_size)),
+            self.local_size,
+            self.origin,
+            self.collective,
         )
 
     def __repr__(self) -> str:

@@ -171,7 +171,9 @@ def _compile(tracer: CallTracer, finals: list[_Final], template: Any, precompute
     arguments = {name: node for name, node in flat.arguments.items() if _varies(node)}
     fixed = {name: value_of(node) for name, node in flat.arguments.items() if name not in arguments}
     schedule = planner.compile(flat.structure(roots, held)) if planner else Schedule([], {}, {}, [])
-    schedule = replace(schedule, items=[item.bind({}, fixed) for item in schedule.items])
+    schedule = replace(
+        schedule, items=[item.bind({}, fixed) if any(item.variables()) else item for item in schedule.items]
+    )
     state: frozenset[Buffer] = frozenset()
     if planner and len(planner.cluster._pool.connections) > 1:
         updates = {source.placeholder: changed[at] for at, source in enumerate(sources) if at in changed}

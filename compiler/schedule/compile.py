@@ -132,7 +132,8 @@ def _launch(call: KernelStep, kernel: Compiled, program: Program) -> ExecItem:
         reads=[lowered.buffers[at] for at in lowered.updated],
         estimates=kernel.estimates,
     )
-    return replace(item, origin=call.origin).bind({}, lowered.offsets)
+    item = replace(item, origin=call.origin)
+    return item.bind({}, lowered.offsets) if any(item.variables()) else item
 
 
 def _fuse(order: list[UOp], forced: set[UOp], simplified: dict[UOp, UOp]) -> Fusion:

@@ -57,5 +57,7 @@ def plan_memory(items: Sequence[ExecItem], lasting: Collection[Buffer]) -> tuple
             if last_use[buffer] == at and buffer not in travelling:
                 free[buffer.device].append(group_of[buffer])
     shared = [max(members, key=lambda buffer: buffer.size) for members in groups]
-    places = {buffer: shared[group] for buffer, group in group_of.items()}
-    return [item.bind(places, {}) for item in items], shared
+    places = {buffer: shared[group] for buffer, group in group_of.items() if shared[group] is not buffer}
+    return [
+        item if places.keys().isdisjoint(used) else item.bind(places, {}) for item, used in zip(items, uses)
+    ], shared
