@@ -9,7 +9,9 @@ from typing import Any, NoReturn, Self
 
 import msgspec
 
+from tgd.client.cluster.connections.engine import EngineConnection
 from tgd.client.cluster.connections.pool import ConnectionPool
+from tgd.client.cluster.connections.signals import uninterrupted
 from tgd.client.cluster.device import Device
 from tgd.client.cluster.events.debug import DebugPrinter
 from tgd.client.cluster.events.recorder import EventRecorder
@@ -53,7 +55,7 @@ class Cluster:
             if picked and max(picked) >= count:
                 pool.close()
                 raise ValueError(f"{connection.name} has no device {max(picked)}: it offers {count}, numbered from 0")
-            self.devices += tuple(Device(self, connection, index) for index in picked or range(count))
+            self.devices += self._devices_of(connection)
         self._printer = DebugPrinter(self._recorder, debug) if debug else None
         registry.add(self)
         atexit.register(self.close)
@@ -80,6 +82,29 @@ class Cluster:
         """Waits for all work sent so far, and raises the first of its errors that no read has shown."""
         self._pool.sync(self._pool.connections)
         self._pool.raise_failures()
+
+    def reconnect(self) -> tuple[Device, ...]:
+        """Takes back the lost hosts that answer again, and returns the devices of all hosts that are not lost.
+
+        It does not wait: a lost host is dialled in the background, and a later call takes it back. It then has new
+        devices, which replace its old ones in `devices`. What was on those stays lost.
+        """
+        with uninterrupted:
+            for connection in self._pool.take_back():
+                self._recorder.include(connection)
+                others = (device for device in self.devices if device._connection.number != connection.number)
+                devices = (*others, *self._devices_of(connection))
+                self.devices = tuple(sorted(devices, key=lambda device: device._connection.number))
+        return tuple(device for device in self.devices if not device._is_lost)
+
+    def _devices_of(self, connection: EngineConnection) -> tuple[Device, ...]:
+        picked = connection.lease.supervisor.host.picks or range(len(connection.devices))
+        return tuple(Device(self, connection, index) for index in picked)
+
+    def _settle(self, devices: Iterable[Device]) -> list[Error]:
+        """Waits for the work on these devices' hosts alone, and returns its errors since the last such wait."""
+        answers = self._pool.sync(list({device._connection for device in devices}))
+        return [failure.exception() for answer in answers for failure in answer.failures]
 
     def stats(self) -> dict[str, int]:
         """Waits for all work sent so far, and returns the totals since the cluster was opened.

@@ -74,7 +74,7 @@ class Op(IntEnum):
     CUSTOM = auto()  # tensors; Custom: one of them, as a user's kernel leaves it. It is scheduled as the next two
     CALL = auto()  # tensors; the kernel to run on their buffers
     OUTPUT = auto()  # a CALL; the position of a tensor that it has written
-    CONTIGUOUS = auto()  # x: x, which is to be stored
+    CONTIGUOUS = auto()  # x; None, or a pipeline's turn: x, which is to be stored
     MARK = auto()  # x; anything with a `lineage`: x, with a note for autograd that the compiler ignores
 
     # Kernels.

@@ -15,6 +15,7 @@ from tgd.compiler.ir.uop import UOp, toposort
 from tgd.compiler.schedule.fusion import Fusion, Kernel
 from tgd.compiler.schedule.indexing import offset
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.schedule.turns import find_turns
 from tgd.compiler.simplify import simplify
 
 
@@ -36,21 +37,23 @@ def order_work(order: Sequence[UOp], fusion: Fusion, kept: Collection[UOp]) -> l
     work = [node for node in order if node in fusion.stored]
     inputs = {node: _inputs(node, fusion) for node in work}
     # What needs no data from another device goes first, so that a device works while that data is on its way.
-    rank: dict[UOp, tuple[int, int]] = {}
+    rank: dict[UOp, tuple[int, int, int]] = {}
+    turns = find_turns(order)
     for at, node in enumerate(work):
-        rank[node] = max((rank[source][0] + (source.op is Op.COPY) for source in inputs[node]), default=0), at
+        hops = max((rank[source][1] + (source.op is Op.COPY) for source in inputs[node]), default=0)
+        rank[node] = turns.get(node, 0), hops, at
     readers: defaultdict[UOp, set[UOp]] = defaultdict(set)
     for node in work:
         for source in inputs[node]:
             readers[source].add(node)
     waiting = {node: len(inputs[node]) for node in work}
-    ready = [rank[node] for node in work if not inputs[node]]
+    ready = sorted(rank[node] for node in work if not inputs[node])
     deferred: dict[UOp, UOp] = {}  # by old value: the update that waits for its other readers
     taken = set(kept)
     result: list[tuple[UOp, bool]] = []
     while ready or deferred:
         if ready:
-            node = work[heapq.heappop(ready)[1]]
+            node = work[heapq.heappop(ready)[-1]]
             old = storage_of(node.src[0]) if node in fusion.kernels and node.op in OVERWRITES else None
             is_in_place = old in inputs[node] and old not in taken and not reads_elsewhere(fusion.kernels[node])
             if old is not None and is_in_place and len(readers[old]) > 1:

@@ -14,6 +14,7 @@ from collections.abc import Collection, Sequence
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.shard.collectives import all_reduce
+from tgd.compiler.shard.halos import Halos
 from tgd.compiler.shard.pieces import Shards, cut, join, reshape, size_in_bytes, starts_of
 from tgd.compiler.shard.rules import distribute_node, keeps_pending
 from tgd.compiler.sizes import capacity, is_static
@@ -25,12 +26,13 @@ def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Shard
     """Each node's parts, in a good order to compute them in. `wanted` nodes are left with nothing pending."""
     if not any(isinstance(node.device, tuple) for node in order):
         return {node: Shards((node,)) for node in order}
-    return _Distribution(order, wanted).shards
+    return _Distribution(order, wanted).halos.regions.sent_once()
 
 
 class _Distribution:
     def __init__(self, order: Sequence[UOp], wanted: Collection[UOp]) -> None:
         self.shards: dict[UOp, Shards] = {}
+        self.halos = Halos(self.shards)
         self._capacity = _BUCKET_PER_DEVICE * max(4, *(len(n.device) for n in order if isinstance(n.device, tuple)))
         self._bucket: dict[UOp, None] = {}
         self._deferred: list[tuple[int, int]] = []
@@ -55,7 +57,8 @@ class _Distribution:
                     self._bucket |= dict.fromkeys(pending)
                     self._deferred.append(ranks[node])
                     continue
-            self.shards[node] = each = _rewrite(node, sources)
+            self.shards[node] = each = self.halos.rewrite(node) or _rewrite(node, sources)
+            self.halos.note(node)
             if each.pending and node in wanted:
                 self._bucket[node] = None
             for user in users[node]:

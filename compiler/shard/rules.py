@@ -12,6 +12,7 @@ from tgd.compiler.ir.arguments import Place, Split, Stored, StridedSlice
 from tgd.compiler.ir.ops import ARITHMETIC, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.schedule.turns import names_turn
 from tgd.compiler.shard.layouts import conform
 from tgd.compiler.shard.pieces import Shards, home, part_shapes, put, starts_of
 from tgd.compiler.sizes import capacity, exact_quotient, product
@@ -26,7 +27,7 @@ def keeps_pending(node: UOp, sources: Sequence[Shards]) -> bool:
     if node.op in (Op.SHARD, Op.COPY) and sources[0].pending:
         return node.op is Op.COPY or node.arg.split is not None  # a cheaper collective than an all-reduce will do
     is_sum = node.op is Op.ADD and all(s.pending is Op.ADD and s.parts[0].shape == node.shape for s in sources)
-    return node.op in _LINEAR or is_sum
+    return node.op in _LINEAR or is_sum or names_turn(node)  # so micro-batches share one all-reduce
 
 
 def distribute_node(node: UOp, sources: Sequence[Shards]) -> Shards:

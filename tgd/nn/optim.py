@@ -100,6 +100,11 @@ class Optimizer(ABC):
     def _state(self) -> dict[str, object]:
         return {"lr": self._lr, "masters": self.masters}
 
+    def _owners(self) -> dict[int, Tensor]:
+        """By the id of each piece of state that is laid out after a parameter: that parameter."""
+        owners = {id(state): param for states in self._per_param for state, param in zip(states, self.params)}
+        return owners | {id(master): self.params[int(number)] for number, master in self.masters.items()}
+
     def _zeros(self) -> list[Tensor]:
         """A new piece of state for each parameter."""
         zeros = (self._laid_out(param.zeros_like(dtype=_state_type(param)), param) for param in self.params)

@@ -37,6 +37,12 @@ class Lease:
         if isinstance(answer := self.supervisor.exchange(message, self.interval, elapsed), Welcome):
             self.welcome = answer
 
+    def successor(self) -> Lease:
+        """A new session with the same host, which has yet to admit it."""
+        lease = Lease(self.supervisor.host, self._timeout, self._hello.lease)
+        lease.supervisor.gives_up_if_refused = self.supervisor.gives_up_if_refused
+        return lease
+
     def close(self) -> None:
         """Ends the session, and waits a moment to hear that its memory is free."""
         supervisor, deadline = self.supervisor, time.monotonic() + min(self._timeout, _FAREWELL)

@@ -32,7 +32,7 @@ class SendCommand(NamedTuple):
 
 
 class GiveUp(NamedTuple):
-    """The host is lost for good: close its connection, and fail all that is asked of it."""
+    """The host's session is lost for good: close its connection, and fail all that is asked of it."""
 
     host: int
     failure: Failure
@@ -44,7 +44,7 @@ class Liveness:
 
     def __init__(self, members: Sequence[Member], timeout: float) -> None:
         self.keys: dict[tuple[int, int], bytes] = {}  # of the channel between two engines, under both orders
-        self._members = members
+        self._members = list(members)
         self._timeout = timeout
         self._silent: set[tuple[int, int]] = set()  # an engine, and the peer that it does not hear
         self._lost: set[int] = set()
@@ -55,6 +55,11 @@ class Liveness:
         for host, peer in ((first, second), (second, first)):
             self.keys[host, peer] = key
             yield SendCommand(host, Meet(peer, self._members[peer].endpoint, key, self._timeout))
+
+    def on_return(self, host: int, member: Member) -> None:
+        """A host that was given up has a new session. Its engine has met no other yet."""
+        self._lost.remove(host)
+        self._members[host] = member
 
     def on_report(self, host: int, report: Hearing) -> None:
         if self.keys.get(pair := (host, report.peer)) == report.key:  # or it is about a channel that was given up

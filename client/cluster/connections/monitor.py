@@ -26,6 +26,9 @@ class Monitor:
             if pair not in self._liveness.keys:
                 self._carry_out(self._liveness.introduce(*pair, new_secret()))
 
+    def on_return(self, connection: EngineConnection) -> None:
+        self._liveness.on_return(connection.number, Member(connection.name, connection.peer_endpoint))
+
     def tick(self) -> None:
         """Takes in all that has arrived, gives up on what is lost, and lets the rest reconnect."""
         elapsed = self._stopwatch.lap()

@@ -6,6 +6,7 @@ The calling thread uses the engine sockets itself, under one lock. No thread hol
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -28,6 +29,8 @@ from tgd.runtime.wire.waiting import Waiter
 
 _SLEEP_MS = 25
 
+log = logging.getLogger("tgd")
+
 
 class ConnectionPool:
     """One session on each host: a lease from its supervisor, and a connection to its engine."""
@@ -41,6 +44,7 @@ class ConnectionPool:
         self.connections: list[EngineConnection] = []
         self.replays: Replays | None = None  # while engines record
         self.is_closed = self.is_inherited = False
+        self._timeout = timeout
         self._reported: set[str] = set()
         self._leases: list[Lease] = []
         self._waiter = Waiter()
@@ -115,6 +119,39 @@ class ConnectionPool:
             for other in errors[1:]:
                 errors[0].add_note(f"also: {other}")
             raise errors[0]
+
+    def take_back(self) -> list[EngineConnection]:
+        """New connections to the lost hosts that have admitted this client again. The others go on being dialled."""
+        returned = []
+        with self.lock:
+            self.check_usable(self.connections[0].name)
+            lost = [connection for connection in self.connections if connection.failure]
+            self.monitor.tick()  # the other engines forget a host before they meet it again
+            for old in lost:
+                if self._is_readmitted(old):
+                    new = EngineConnection(old.number, self._leases[old.number], self._timeout, self.traffic, self._waiter)
+                    self.connections[old.number] = new
+                    self.monitor.on_return(new)
+                    self._reported.add(Failure("HostLost", "").as_loss_of(old.name).id)
+                    returned.append(new)
+        return returned
+
+    def _is_readmitted(self, old: EngineConnection) -> bool:
+        """Starts a new attempt if none is under way."""
+        assert self._keep_alive
+        lease = self._leases[old.number]
+        failure, picks = lease.supervisor.failure, lease.supervisor.host.picks
+        if lease is old.lease:
+            pass
+        elif failure:
+            if failure.kind != "HostLost":
+                log.warning("%s. It stays out of the cluster for now", failure.text)
+        elif lease.welcome and picks and max(picks) >= len(lease.welcome.devices):
+            log.warning("%s is back without its device %d. It stays out of the cluster for now", old.name, max(picks))
+        else:
+            return lease.welcome is not None
+        self._keep_alive.start_over(old.number)
+        return False
 
     def close(self) -> None:
         if self.is_closed or self.is_inherited:

@@ -67,6 +67,7 @@ class EventRecorder:
         self._pool = pool
         self._number = secrets.randbits(63)  # a profile can outlast a cluster, whose id() then goes to the next
         self._lock = threading.RLock()  # a signal handler may close the cluster
+        self._capacity = 0  # events that each host keeps; 0 while they do not record
         self._collections: list[Collected] = []
         self._offsets: defaultdict[EngineConnection, list[ClockOffset]] = defaultdict(list)
 
@@ -87,6 +88,12 @@ class EventRecorder:
                 if not self._collections:
                     self._switch(0)
 
+    def include(self, connection: EngineConnection) -> None:
+        """Has a host that has come back record as the others do."""
+        with self._lock, self._pool.lock:
+            if self._capacity:
+                connection.add(Record(self._capacity))
+
     def collect(self) -> None:
         """Gives the listeners all events that have ended."""
         with self._lock:
@@ -104,6 +111,7 @@ class EventRecorder:
     def _switch(self, capacity: int) -> None:
         pool = self._pool
         self._offsets.clear()
+        self._capacity = capacity
         with pool.lock:
             pool.replays = Replays(capacity * len(pool.connections)) if capacity else None
             for connection in pool.connections:

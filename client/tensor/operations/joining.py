@@ -60,10 +60,27 @@ class Joining:
             return cropped._pad_axis(axis, max(before, 0), max(after, 0), mode)
         if max(before, after) > {"reflect": size - 1, "circular": size}.get(mode, max(before, after) if size else 0):
             raise ValueError(f"{mode} padding of {before} and {after} is too much for an axis of {size}")
+        if isinstance(self.device, tuple):  # a gather would involve all of a split axis, and slices only its ends
+            padded = self._between_edges(axis, max(before, 0), max(after, 0), mode)
+            return padded.narrow(axis, -min(before, 0), size + before + after)
         at = self._iota(size + before + after, self.device) - before
         if mode == "reflect":
             at = size - 1 - (size - 1 - at.abs()).abs()
         return self._take(axis, at % size if mode == "circular" else at.clip(0, size - 1))
+
+    def _between_edges(self: Self, axis: int, before: int, after: int, mode: str) -> Self:
+        size = int(self.shape[axis])
+
+        def edge(count: int, is_first: bool) -> Self:
+            if mode == "circular":
+                return self.narrow(axis, size - count if is_first else 0, count)
+            if mode == "reflect":
+                return self._apply(Op.SLICE, self._range_along(axis, count if is_first else size - 2, count, -1))
+            return self.narrow(axis, 0 if is_first else size - 1, 1).expand(self._range_along(axis, 0, count).sizes)
+
+        parts = [edge(before, True), self] if before else [self]
+        parts += [edge(after, False)] if after else []
+        return parts[0].cat(*parts[1:], dim=axis)
 
     def _take(self: Self, axis: int, positions: Self) -> Self:
         """The slices at a vector of positions along an axis."""
