@@ -1,4 +1,7 @@
-"""Two hosts against one, with each daemon pinned to a core of its own: two kinds of training step, and a prefill."""
+"""Two hosts against one, with each daemon pinned to a core of its own: two kinds of training step, and a prefill.
+
+It also counts the bytes that a stencil sends between the two.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -6,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import tgd
-from benchmarks.support.harness import Result, by_turns, tcp_cluster
+from benchmarks.support.harness import Result, at_most, by_turns, tcp_cluster
 from benchmarks.support.workloads import MODEL
 from tgd import Tensor, nn
 from tgd.bench.compute import training_step
@@ -47,6 +50,17 @@ def pipeline_step(devices: Sequence[tgd.Device]) -> Callable[[], float]:
     return lambda: float(step())
 
 
+def stencil(cluster: tgd.Cluster) -> Result:
+    """Heat spreads on a torus, so each host needs two rows of the other's at each step."""
+    step = tgd.jit(lambda x: (x.roll(1, 0) + x.roll(-1, 0) + x.roll(1, 1) + x.roll(-1, 1)) / 4)
+    x, steps = Tensor.rand(WIDTH, WIDTH).shard(cluster.devices, 0).realize(), 10
+    before = cluster.stats()["peer_bytes"]
+    for _ in range(steps):
+        x = step(x)
+    sent, edges = (cluster.stats()["peer_bytes"] - before) // steps, 4 * WIDTH * x.element_size()
+    return at_most("a stencil's bytes between 2 hosts", f"{sent:,}", f"its edges: {edges:,}", sent / edges, 2)
+
+
 def first_token(generator: tgd.models.Generator) -> int:
     return next(generator.generate(PROMPT, 1))
 
@@ -58,6 +72,7 @@ def measure() -> Iterator[Result]:
         yield Result("training step, 2 hosts of a core each", *figures, "≥ 1.7×", ratio >= 1.7)
         figures, ratio = compare(cluster, list(map(pipeline_step, groups)), rounds=5)
         yield Result("pipeline training step, 2 hosts of a core each", *figures, "≥ 1.6×", ratio >= 1.6)
+        yield stencil(cluster)
         generators = [tgd.models.Generator(tgd.models.load(MODEL, devices)) for devices in groups]
         figures, _ = compare(cluster, [partial(first_token, generator) for generator in generators], rounds=2)
         yield Result(f"SmolLM2-135M prefill of {len(PROMPT)}, 2 hosts of a core each", *figures, "", True)

@@ -8,6 +8,7 @@ borders, and a result that is as long as its origin takes that split again. So a
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
 
 from tgd.compiler.ir.arguments import Split
@@ -187,4 +188,4 @@ def _covered(windows: range, stride: int, span: int) -> range:
 def _sizes(starts: list[int], length: int) -> tuple[int, ...]:
     """Of the parts that start there, as far as the axis allows. The first starts at 0."""
     borders = [0, *(min(max(start, 0), length) for start in starts[1:]), length]
-    return tuple(high - low for low, high in zip(borders, borders[1:]))
+    return tuple(high - low for low, high in itertools.pairwise(borders))

@@ -107,7 +107,9 @@ def test_only_edges_move(cluster, hosts, name):
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        pytest.param(name, sizes, marks=[] if (name, sizes[0]) in [("convolution", 0), ("roll", 1)] else pytest.mark.slow)
+        pytest.param(
+            name, sizes, marks=[] if (name, sizes[0]) in [("convolution", 0), ("roll", 1)] else pytest.mark.slow
+        )
         for name in STENCILS
         for sizes in ([0, 1, 0, 58, 1], [1, 1, 29, 29, 0])
     ],

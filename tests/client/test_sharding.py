@@ -96,7 +96,7 @@ def peer_bytes(cluster, tensor):
 def test_work_stays_where_the_data_is(cluster, hosts):
     a, w = floats(9, 16), floats(16, 12)
     x, replicated = Tensor(a).shard(hosts, 0).realize(), Tensor(w).shard(hosts).realize()
-    rows = (x @ replicated).softmax()[1:8].reshape(7, 3, 4).pad((1, 1, 0, 0, 2, 0))
+    rows = (x @ replicated).softmax()[1:8].reshape(7, 3, 4).pad((1, 1, 0, 0, 3, 0))
     assert rows.device == hosts and peer_bytes(cluster, rows) == 0
     assert peer_bytes(cluster, Tensor.rand(99, 99).shard(hosts, 1)) == 0
     # Columns, then rows: one exchange of the result, from each host to the two others.

@@ -111,6 +111,22 @@ def test_sharded_state_is_held_once(cluster, hosts):
     assert (held(False), held(True)) == (3, 1)
 
 
+def test_each_device_holds_its_share_of_adams_state_and_of_the_master_copies(hosts):
+    free = [device.memory_free for device in hosts]
+    weight = Tensor.ones(90, 100, dtype="bfloat16").shard(hosts)
+    optimizer = nn.optim.Adam([weight], shard_state=True)
+
+    @tgd.jit
+    def step():
+        (Tensor.ones(3, 90, dtype="bfloat16").shard(hosts, 0) @ weight).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(), step()
+    held = [before - device.memory_free - weight.nbytes() for before, device in zip(free, hosts)]
+    assert held == pytest.approx([3 * 4 * 90 * columns for columns in (34, 33, 33)], abs=64)
+
+
 def test_gradients_leave_in_buckets_while_the_backward_pass_goes_on(hosts):
     layers = [nn.Linear(512, 512) for _ in range(12)]
     weights = [tensor.shard_(hosts[:2]).requires_grad_().realize() for tensor in nn.state.get_parameters(layers)]

@@ -66,14 +66,15 @@ def test_the_example_follows_pytorchs_curve_while_each_host_in_turn_is_killed_an
         run = example.train(cluster, model, steps=1 << 30)
 
         def run_until(hosts):
-            """So that each kill falls at some point within a step, it comes from another thread."""
             for report in run:
                 reports.append(report)
                 if report.hosts == hosts:
-                    return reports.extend(itertools.islice(run, 5))
+                    break
+            reports.extend(itertools.islice(run, 5))
 
         run_until(3)
         for victims in ([0], [1, 2]):
+            # From another thread, so that it falls at any point within a step.
             killer = threading.Thread(target=lambda victims=victims: list(map(fleet.kill, victims)))
             killer.start()
             run_until(3 - len(victims))

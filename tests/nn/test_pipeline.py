@@ -72,6 +72,26 @@ def test_stages_may_be_replicated_with_their_optimizer_state_sharded(cluster):
     assert all("split along" in repr(state) for state in optimizer.m + optimizer.v)
 
 
+@pytest.mark.slow
+def test_an_embedding_and_batch_statistics_go_micro_batch_by_micro_batch(hosts):
+    table, norm = nn.Embedding(WIDTH, WIDTH), nn.BatchNorm(WIDTH)
+    theirs = torch.nn.Sequential(torch.nn.Embedding(WIDTH, WIDTH), torch.nn.BatchNorm1d(WIDTH))
+    theirs[0].weight.data = torch.tensor(table.weight.numpy())
+    for labels in torch.tensor(LABELS).long():
+        (torch.nn.functional.cross_entropy(theirs(labels), labels) / 3).backward()
+    step, _ = make_step(nn.Pipeline([table, norm], hosts[:2], 3))
+    tgd.jit(Tensor.train()(step))(Tensor(LABELS.flatten()), Tensor(LABELS.flatten()))
+    np.testing.assert_allclose(table.weight.grad.numpy(), theirs[0].weight.grad, atol=1e-5)
+    np.testing.assert_allclose(norm.running_var.numpy(), theirs[1].running_var, atol=1e-5)
+
+
+def test_each_device_holds_only_its_own_stage(hosts):
+    free = [device.memory_free for device in hosts]
+    pipeline = nn.Pipeline(make_stages(3, width=100), hosts)
+    assert [before - device.memory_free for before, device in zip(free, hosts)] == [4 * 100 * 101] * 3
+    assert list(nn.state.get_state_dict(pipeline))[:2] == ["stages.0.0.weight", "stages.0.0.bias"]
+
+
 def test_calling_it_gives_the_last_stages_output(hosts):
     stages = make_stages(2)
     expected = Tensor(INPUTS[0]).sequential(stages[0] + stages[1]).numpy()
@@ -81,7 +101,9 @@ def test_calling_it_gives_the_last_stages_output(hosts):
 def schedule_of(devices, micro_batches, **options):
     """That of a jitted step with Adam, on micro-batches of a fixed size."""
     width, rows, seen = 32, 256, []
-    step, _ = make_step(nn.Pipeline(make_stages(len(devices), width, **options), devices, micro_batches), Tensor.mse_loss)
+    step, _ = make_step(
+        nn.Pipeline(make_stages(len(devices), width, **options), devices, micro_batches), Tensor.mse_loss
+    )
     x, target = (Tensor.ones(rows * micro_batches, width, device=devices[at]).realize() for at in (0, -1))
     with WATCHERS.set_to((lambda schedule, _: seen.append(schedule),)):
         tgd.jit(Tensor.train()(step))(x, target)
@@ -111,19 +133,24 @@ def test_the_stages_work_at_the_same_time(hosts):
 def test_more_micro_batches_keep_no_more_of_a_stages_activations(hosts):
     def activations(micro_batches):
         """How many the first device has room for, apart from those that travel."""
-        schedule = schedule_of(hosts, micro_batches, depth=4, between=nn.Dropout(0.1))
-        travelling = {buffer for item in schedule.items if item.kind == "transfer" for buffer in (*item.reads, *item.writes)}
+        schedule = schedule_of(hosts, micro_batches, depth=3, between=nn.Dropout(0.1))
+        travelling = {
+            buffer for item in schedule.items if item.kind == "transfer" for buffer in (*item.reads, *item.writes)
+        }
         own = (buffer for buffer in schedule.temporaries if buffer.device is hosts[0] and buffer not in travelling)
         return sum(buffer.size for buffer in own) / (256 * 32 * 4)
 
-    assert activations(2) < activations(6) > 0.9 * activations(18)
+    assert activations(2) < activations(8) == activations(16)
 
 
 def test_replicated_stages_exchange_their_gradients_once_for_all_micro_batches(cluster):
     def transfers_within_stages(micro_batches):
         a, _, b, _, c, _ = cluster.devices
         schedule = schedule_of([[a, b], [c]], micro_batches)
-        return sum(item.kind == "transfer" and (item.reads[0].device, item.writes[0].device) == (a, b) for item in schedule.items)
+        return sum(
+            item.kind == "transfer" and (item.reads[0].device, item.writes[0].device) == (a, b)
+            for item in schedule.items
+        )
 
     assert transfers_within_stages(2) == transfers_within_stages(4) > 0
 

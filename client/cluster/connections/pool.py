@@ -126,10 +126,13 @@ class ConnectionPool:
         with self.lock:
             self.check_usable(self.connections[0].name)
             lost = [connection for connection in self.connections if connection.failure]
-            self.monitor.tick()  # the other engines forget a host before they meet it again
+            if lost:
+                self.monitor.tick()  # the other engines forget a host before they meet it again
             for old in lost:
                 if self._is_readmitted(old):
-                    new = EngineConnection(old.number, self._leases[old.number], self._timeout, self.traffic, self._waiter)
+                    new = EngineConnection(
+                        old.number, self._leases[old.number], self._timeout, self.traffic, self._waiter
+                    )
                     self.connections[old.number] = new
                     self.monitor.on_return(new)
                     self._reported.add(Failure("HostLost", "").as_loss_of(old.name).id)
