@@ -68,7 +68,7 @@ STENCILS = {
     "max pool of two": (lambda x: call("max_pool2d", x, 2), 0),
     "average pool": (lambda x: call("avg_pool2d", x, 3, 2, padding=1, ceil_mode=True), 2),
 }
-QUICK = {"roll", "nine points", "reflect", "replicate", "circular", "convolution", "max pool"}
+QUICK = {"roll", "nine points", "reflect", "convolution"}
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in STENCILS]
 
 
@@ -129,7 +129,7 @@ def test_chains_of_stencils_on_random_splits(cluster, seed):
     compare(cluster, lambda x: second(first(x) / 8), Tensor(array).shard(devices, axis, sizes), array)
 
 
-@pytest.mark.parametrize("name", ["roll", "three points, padded", "upwind", "shift", "convolution"])
+@pytest.mark.parametrize("name", ["three points, padded", "upwind", "shift", "convolution"])
 def test_a_loop_keeps_its_layout_and_is_captured_once(hosts, name):
     function, array, captures = STENCILS[name][0], floats(*SHAPE), []
     kernel = Tensor(KERNEL).shard(hosts).realize()

@@ -120,8 +120,9 @@ def test_a_run_shrinks_to_the_hosts_that_live_and_grows_again(tmp_path_factory):
         apart = Tensor([3.0], a).shard([a, b, c]).realize()
         buffers_of(apart._node)[2].write(np.float32([4]))
         before = whole.state()
+        _, spin = spinning(a)
         cluster.synchronize()
-        cluster.run([spinning(a)[1]])
+        cluster.run([spin])  # so that the host dies in the middle of the next step
         whole.step()
         fleet.kill(0)
         with pytest.raises(tgd.HostLost):

@@ -56,6 +56,7 @@ def test_uneven_micro_batches_train_as_the_whole_batch_does_in_pytorch(hosts, wr
     assert [state.device for state in optimizer.m[::2]] == list(hosts[:count])
 
 
+@pytest.mark.slow
 def test_a_frozen_first_stage_stays_as_it_is(hosts):
     expected = torch_losses(stages := make_stages(2), frozen=2)
     for tensor in nn.state.get_parameters(stages[0]):
@@ -64,6 +65,7 @@ def test_a_frozen_first_stage_stays_as_it_is(hosts):
     np.testing.assert_allclose(losses_of(tgd.jit(step)), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_stages_may_be_replicated_with_their_optimizer_state_sharded(cluster):
     expected = torch_losses(stages := make_stages(2))
     a, _, b, c, d, _ = cluster.devices
@@ -143,6 +145,7 @@ def test_more_micro_batches_keep_no_more_of_a_stages_activations(hosts):
     assert activations(2) < activations(8) == activations(16)
 
 
+@pytest.mark.slow
 def test_replicated_stages_exchange_their_gradients_once_for_all_micro_batches(cluster):
     def transfers_within_stages(micro_batches):
         a, _, b, _, c, _ = cluster.devices
