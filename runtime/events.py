@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 ROW_FORMAT = "<9q"
 MAX_EVENTS = 1 << 24
+PEER_SHIFT = 32  # a row of a collective has the other host's rank in the bits of `step` from here on
 
 
 class Kind(IntEnum):
@@ -16,7 +17,6 @@ class Kind(IntEnum):
     DOWNLOAD = 5
     BUILD = 6
     MEMORY = 7  # the device's live bytes have changed
-    COLLECTIVE = 8  # this host's part of one
 
 
 class Row(NamedTuple):

@@ -14,6 +14,7 @@ from collections.abc import Collection, Sequence
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.shard.collectives import all_reduce
+from tgd.compiler.shard.halos import Halos
 from tgd.compiler.shard.pieces import Shards, cut, join, reshape, size_in_bytes, starts_of
 from tgd.compiler.shard.ranks import ranks_of
 from tgd.compiler.shard.rules import distribute_node, keeps_pending
@@ -27,13 +28,16 @@ def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Shard
     """Each node's parts, in a good order to compute them in. `wanted` nodes are left with nothing pending."""
     if not any(isinstance(node.device, tuple) for node in order):
         return {node: Shards((node,)) for node in order}
-    return _Distribution(order, wanted).shards
+    return _Distribution(order, wanted).halos.regions.sent_once()
 
 
 class _Distribution:
     def __init__(self, order: Sequence[UOp], wanted: Collection[UOp]) -> None:
         self.shards: dict[UOp, Shards] = {}
-        self._capacity = _BUCKET_PER_DEVICE * max(4, *(_count(n.device) for n in order if isinstance(n.device, tuple)))
+        self.halos = Halos(self.shards)
+        groups = {node.device for node in order if isinstance(node.device, tuple)}
+        self._capacity = _BUCKET_PER_DEVICE * max(4, *map(_count, groups))
+        has_halos = not any(ranks_of(group[:1]) for group in groups)  # which are not the same on each device
         self._bucket: dict[UOp, None] = {}
         self._deferred: list[tuple[int, int]] = []
         self._ready: list[tuple[int, int]] = []
@@ -57,7 +61,9 @@ class _Distribution:
                     self._bucket |= dict.fromkeys(pending)
                     self._deferred.append(ranks[node])
                     continue
-            self.shards[node] = each = _rewrite(node, sources)
+            self.shards[node] = each = self.halos.rewrite(node) or _rewrite(node, sources)
+            if has_halos:
+                self.halos.note(node)
             if each.pending and node in wanted:
                 self._bucket[node] = None
             for user in users[node]:

@@ -12,9 +12,10 @@ from tgd.compiler.ir.arguments import Place, Split, Stored, StridedSlice
 from tgd.compiler.ir.ops import ARITHMETIC, Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.schedule.turns import names_turn
 from tgd.compiler.shard.layouts import conform
 from tgd.compiler.shard.pieces import Shards, home, part_shapes, put, starts_of
-from tgd.compiler.shard.ranks import ranks_of, require_alike
+from tgd.compiler.shard.ranks import Asymmetric, ranks_of, require_alike
 from tgd.compiler.sizes import capacity, exact_quotient, product
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Owner
@@ -27,7 +28,7 @@ def keeps_pending(node: UOp, sources: Sequence[Shards]) -> bool:
     if node.op in (Op.SHARD, Op.COPY) and sources[0].pending:
         return node.op is Op.COPY or node.arg.split is not None  # a cheaper collective than an all-reduce will do
     is_sum = node.op is Op.ADD and all(s.pending is Op.ADD and s.parts[0].shape == node.shape for s in sources)
-    return node.op in _LINEAR or is_sum
+    return node.op in _LINEAR or is_sum or names_turn(node)  # so micro-batches share one all-reduce
 
 
 def distribute_node(node: UOp, sources: Sequence[Shards]) -> Shards:
@@ -128,6 +129,8 @@ class _Rules:
             if node.op in (Op.WINDOW, Op.UNWINDOW):
                 return self._each(new, [source.parts], [node.arg._replace(shape=shape) for shape in shapes])
             return self._each(new, [source.parts], shapes if node.op in (Op.RESHAPE, Op.EXPAND) else None)
+        if self.ranks and node.op in (Op.SLICE, Op.PAD, Op.WINDOW, Op.UNWINDOW):
+            raise Asymmetric  # each device can then fetch its own edges
         return self._each(None, [self._laid_out(0, None)])
 
     def _local_indices(self, split: Split) -> list[UOp]:

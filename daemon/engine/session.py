@@ -240,13 +240,11 @@ class Session:
         read, written = collectives.sizes_of(step)
         source, target = replay.region(step.src, read), replay.region(step.dst, written)
         peers = {rank: _find(self._peers, step.peers[rank], "peer") for rank in collectives.partners_of(step)}
-        graph = replay.command.handle, replay.command.number
-        part = collectives.Part(
-            self.ledger, step, (*graph, step.index), peers, target, replay.covered(step.dst, written)
-        )
-        work = guards.guarded_copy(replay, source, part.run)
-        task = self._task(work, Kind.COLLECTIVE, target, source, (*graph, position))
-        task.writes = [*task.writes, self._collective_turn]
+        graph, covered = (replay.command.handle, replay.command.number), replay.covered(step.dst, written)
+        tally = self._profile.tally(target.allocation.device, (*graph, position))
+        part = collectives.Part(self.ledger, step, (*graph, step.index), peers, target, covered, tally)
+        writes = [target.allocation.block, self._collective_turn]
+        task = Task(guards.guarded_copy(replay, source, part.run), [source.allocation.block], writes)
         return guards.guarded_receive(replay, task, target) if replay.guarded else task
 
     def _task(

@@ -9,9 +9,28 @@ from tgd.daemon.tasks.actions import ReadTimes, SetProfiling, WaitForPeer
 from tgd.daemon.tasks.events import EventLog, Place
 from tgd.daemon.tasks.scheduler import Work
 from tgd.runtime.errors import Error
-from tgd.runtime.events import Kind
+from tgd.runtime.events import PEER_SHIFT, Kind
 from tgd.runtime.wire.base import CHUNK
 from tgd.runtime.wire.commands import Clock, Collect, Record, Recorded, Reply, Time
+
+
+class Tally:
+    """The messages of a collective, as one send to each peer and one receive from each."""
+
+    def __init__(self, log: EventLog, device: int, place: Place) -> None:
+        self._log, self._device, self._place, self._ready = log, device, place, time.monotonic_ns()
+        self._transfers: dict[tuple[Kind, int], tuple[int, int, int]] = {}  # the start, the end and the bytes
+
+    def add(self, kind: Kind, rank: int, size: int) -> None:
+        now = time.monotonic_ns()
+        start, _, before = self._transfers.get((kind, rank), (now, now, 0))
+        self._transfers[kind, rank] = start, now, before + size
+
+    def close(self) -> None:
+        graph, replay, step = self._place
+        for (kind, rank), figures in self._transfers.items():
+            if self._log.reserve(1):
+                self._log.add(kind, self._device, (graph, replay, step | rank << PEER_SHIFT), self._ready, *figures)
 
 
 class Profile:
@@ -33,6 +52,9 @@ class Profile:
     def timed(self, work: Work, kind: Kind, device: int, size: int, place: Place = (0, 0, 0)) -> Work:
         """The same work. It counts as started at its first action that is more than waiting for a peer."""
         return _timed(self._log, work, kind, device, size, place, time.monotonic_ns()) if self._log else work
+
+    def tally(self, device: int, place: Place) -> Tally | None:
+        return Tally(self._log, device, place) if self._log else None
 
     def _answer(self, command: Record | Collect | Clock, log: EventLog | None) -> Work:
         if isinstance(command, Record):

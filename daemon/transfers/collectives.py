@@ -20,11 +20,13 @@ import numpy.typing as npt
 from tgd.daemon.tasks.compute import load, store
 from tgd.daemon.tasks.ledger import Ledger
 from tgd.daemon.tasks.memory import Region
+from tgd.daemon.tasks.profile import Tally
 from tgd.daemon.tasks.scheduler import Work
 from tgd.daemon.transfers.tasks import PeerTransfers
 from tgd.runtime import dtypes
 from tgd.runtime.collectives import distances, rounds
 from tgd.runtime.errors import Error
+from tgd.runtime.events import Kind
 from tgd.runtime.expr import Expr
 from tgd.runtime.wire.base import CHUNK, Failure
 from tgd.runtime.wire.commands import Exchange
@@ -61,9 +63,10 @@ class Part:
         peers: dict[int, PeerTransfers],
         target: Region,
         covered: Region,
+        tally: Tally | None,
     ) -> None:
         self._ledger, self._step, self._transfer, self._peers = ledger, step, transfer, peers
-        self._target, self._covered = target, covered
+        self._target, self._covered, self._tally = target, covered, tally
         self._dtype = dtypes.BY_NAME[step.collective.dtype].dtype
         self._combine = getattr(np, step.collective.combiner)
         self._failure: Failure | None = None
@@ -76,6 +79,8 @@ class Part:
             if (yield from _until_sent(work := work or running.popleft())):
                 running.append(work)
         self._covered.overwrite(self._failure or self._unstored)
+        if self._tally:
+            self._tally.close()
 
     def _slices(self) -> Iterator[Work]:
         step, count, itemsize = self._step, len(self._step.peers), self._dtype.itemsize
@@ -152,9 +157,13 @@ class Part:
 
     def _send(self, rank: int, data: Array) -> None:
         self._peers[rank].push(self._transfer, self._failure or data.view(np.uint8).data)
+        if self._tally:
+            self._tally.add(Kind.SEND, rank, data.nbytes)
 
     def _receive(self, rank: int, size: int) -> Generator[Any, Any, Array]:
         data = yield from self._peers[rank].take(self._transfer, size * self._dtype.itemsize)
+        if self._tally:
+            self._tally.add(Kind.RECEIVE, rank, size * self._dtype.itemsize)
         return self._array(self._ledger.record(data) if isinstance(data, Failure) else data, size)
 
     def _array(self, data: memoryview | Failure, size: int) -> Array:

@@ -7,6 +7,8 @@ from support.reference import assert_same, floats, integers
 
 import tgd
 from tgd import Tensor, Variable
+from tgd.compiler.schedule import compile
+from tgd.compiler.shard.ranks import Ranks
 
 SIDE = 6
 ORDER = np.array([5, 0, 0, 2, 3, 1], np.int32)
@@ -49,11 +51,13 @@ def random_layout(pick, devices):
     return devices, axis, None if axis is None or pick.random() < 0.5 else np.diff(edges).tolist()
 
 
-def check_random_program(cluster, seed):
+def check_random_program(cluster, seed, is_even=False):
     def run(is_sharded, wrap):
         pick = random.Random(seed)
         devices = pick.sample(cluster.devices, 1 + seed % 5)
         layouts = [random_layout(pick, devices) for _ in range(3)]
+        if is_even:  # on a device of each host, which the compiler can take as one
+            layouts = [(cluster.devices[::2][: 2 + seed % 2], axis, None) for _, axis, _ in layouts]
         steps = [(OPERATIONS[(seed + 7 * n) % len(OPERATIONS)], pick.randrange(2 + n)) for n in range(3)]
 
         def program(*inputs):
@@ -81,6 +85,34 @@ def test_random_programs_on_random_shardings(cluster, seed):
     check_random_program(cluster, seed)
 
 
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 100))])
+def test_random_programs_on_even_shardings(cluster, seed):
+    check_random_program(cluster, seed, is_even=True)
+
+
+@pytest.mark.parametrize("layouts", [(0, 0), (0, None), (1, 0), (None, 1)])
+def test_devices_that_do_the_same_are_compiled_for_once(hosts, monkeypatch, layouts):
+    def program(a, b, place):
+        a, b = (place(x, axis) for x, axis in zip((a, b), layouts))
+        drawn = a * Tensor.rand(SIDE, SIDE, device=a.device) + a.arange(SIDE, device=hosts[1]).to(a.device)
+        product = place(drawn, 0) @ place(b, None) if layouts[0] == 0 else place(drawn, None) @ b
+        sums = place((b * b).sum(layouts[1] or 0, keepdim=True).expand(SIDE, SIDE), None)
+        return product, sums, place(sums, 1).to(hosts[2]) * 2, b[Tensor(ORDER, hosts[0])], drawn.max().to(hosts[1])
+
+    def run(place):
+        Tensor.manual_seed(0)
+        results = program(*(Tensor(array, hosts[0]) for array in arrays), place)
+        results[0].realize(*results[1:])
+        return results
+
+    arrays, lowered, lower = floats(2, SIDE, SIDE), [], compile.lower
+    expected = run(lambda x, axis: x)
+    monkeypatch.setattr(compile, "lower", lambda kernel, *rest: lowered.append(kernel) or lower(kernel, *rest))
+    for ours, whole in zip(run(lambda x, axis: x.shard(hosts, axis)), expected, strict=True):
+        assert_same(ours, whole, rtol=1e-5, atol=1e-5)
+    assert any(isinstance(kernel.output.device, Ranks) for kernel in lowered)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20, 200))
 def test_many_random_programs_on_random_shardings(cluster, seed):
@@ -96,7 +128,7 @@ def peer_bytes(cluster, tensor):
 def test_work_stays_where_the_data_is(cluster, hosts):
     a, w = floats(9, 16), floats(16, 12)
     x, replicated = Tensor(a).shard(hosts, 0).realize(), Tensor(w).shard(hosts).realize()
-    rows = (x @ replicated).softmax()[1:8].reshape(7, 3, 4).pad((1, 1, 0, 0, 2, 0))
+    rows = (x @ replicated).softmax()[1:8].reshape(7, 3, 4).pad((1, 1, 0, 0, 3, 0))
     assert rows.device == hosts and peer_bytes(cluster, rows) == 0
     assert peer_bytes(cluster, Tensor.rand(99, 99).shard(hosts, 1)) == 0
     # Columns, then rows: one exchange of the result, from each host to the two others.

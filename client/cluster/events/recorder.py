@@ -20,7 +20,7 @@ from tgd.client.cluster.connections.pool import ConnectionPool
 from tgd.client.cluster.events.replays import Replays
 from tgd.client.cluster.events.spans import Mark
 from tgd.runtime.errors import Error
-from tgd.runtime.events import ROW_FORMAT, Kind, Row
+from tgd.runtime.events import PEER_SHIFT, ROW_FORMAT, Kind, Row
 from tgd.runtime.expr import evaluate
 from tgd.runtime.wire.commands import Clock, Collect, Record, Recorded, Time
 
@@ -67,6 +67,7 @@ class EventRecorder:
         self._pool = pool
         self._number = secrets.randbits(63)  # a profile can outlast a cluster, whose id() then goes to the next
         self._lock = threading.RLock()  # a signal handler may close the cluster
+        self._capacity = 0  # events that each host keeps; 0 while they do not record
         self._collections: list[Collected] = []
         self._offsets: defaultdict[EngineConnection, list[ClockOffset]] = defaultdict(list)
 
@@ -87,6 +88,12 @@ class EventRecorder:
                 if not self._collections:
                     self._switch(0)
 
+    def include(self, connection: EngineConnection) -> None:
+        """Has a host that has come back record as the others do."""
+        with self._lock, self._pool.lock:
+            if self._capacity:
+                connection.add(Record(self._capacity))
+
     def collect(self) -> None:
         """Gives the listeners all events that have ended."""
         with self._lock:
@@ -104,6 +111,7 @@ class EventRecorder:
     def _switch(self, capacity: int) -> None:
         pool = self._pool
         self._offsets.clear()
+        self._capacity = capacity
         with pool.lock:
             pool.replays = Replays(capacity * len(pool.connections)) if capacity else None
             for connection in pool.connections:
@@ -158,6 +166,11 @@ class EventRecorder:
                 event.name, event.origin, event.source = info.name, info.origin, info.source
                 event.operations = evaluate(info.estimates.operations, values)
                 event.bytes = evaluate(info.estimates.bytes, values)
-                if kind in (Kind.SEND, Kind.RECEIVE):
+                if info.members:
+                    peer, is_sent = row.step >> PEER_SHIFT, kind is Kind.SEND
+                    event.name = f"{'send to' if is_sent else 'receive from'} {info.members[peer]} in {info.name}"
+                    pair = (info.rank, peer) if is_sent else (peer, info.rank)
+                    event.bytes, event.transfer = row.bytes, (self._number, row.graph, row.replay, info.item, *pair)
+                elif kind in (Kind.SEND, Kind.RECEIVE):
                     event.transfer = self._number, row.graph, row.replay, info.item
             yield event

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tgd.client.cluster.events.spans import MARK, Mark
-from tgd.runtime.events import Row
+from tgd.runtime.events import PEER_SHIFT, Row
 from tgd.runtime.expr import Values
 from tgd.runtime.items import Estimates, ExecItem
 
@@ -21,13 +21,17 @@ class StepInfo(NamedTuple):
     origin: str
     estimates: Estimates
     source: str | None
+    members: tuple[str, ...] = ()  # of a collective: the devices, by rank
+    rank: int = 0
 
     @staticmethod
     def of(index: int, item: ExecItem, host: str) -> StepInfo:
         name = item.name
         if item.collective:
-            name = f"{name} on {len(item.reads)} hosts"
-        elif item.program is None:
+            members = tuple(repr(buffer.device) for buffer in item.reads)
+            rank = [buffer.device.host for buffer in item.reads].index(host)
+            return StepInfo(index, name, item.origin, item.estimates, None, members, rank)
+        if item.program is None:
             source, target = item.reads[0].device, item.writes[0].device
             name = "copy" if source is target else f"copy from {source}"
             if item.kind == "transfer":
@@ -52,7 +56,7 @@ class Replays:
 
     def find(self, host: int, row: Row) -> tuple[StepInfo, Values, Mark | None] | None:
         found = self._replays.get((row.graph, row.replay))
-        return (found[0][host][row.step], found[1], found[2]) if found else None
+        return (found[0][host][row.step % (1 << PEER_SHIFT)], found[1], found[2]) if found else None
 
     def forget_ended(self, count: int) -> None:
         """Drops those of the first `count` replays that have surely ended."""
