@@ -70,7 +70,7 @@ def derivative(g: Value, y: Value, sources: list[Value], which: int) -> Value:
         case Op.MATH:
             return g * (_SLOPES[arg](x, y) if len(sources) == 1 else _partial(arg, y, sources[0], sources[1], which))
         case Op.JOIN:
-            return g.narrow(0, sum(arg.split.sizes[:which]), x.shape[0])
+            return g.narrow(arg.split.axis, sum(arg.split.sizes[:which]), arg.split.sizes[which])
         case Op.RESHAPE:
             return g.reshape(x.shape)
         case Op.PERMUTE:

@@ -58,7 +58,7 @@ def shape(op: Op, src: tuple[Source, ...], arg: Any) -> tuple[Any, ...]:
             sizes[arg.axes[0]] = -(-(size if isinstance(size, int) else size.hi) // arg.block)
         result = tuple(sizes)
     elif op is Op.JOIN:
-        result = (sum(arg.split.sizes), *src[0].shape[1:])
+        result = (*src[0].shape[: arg.split.axis], sum(arg.split.sizes), *src[0].shape[arg.split.axis + 1 :])
     elif op is Op.GATHER:
         result = broadcast((*src[0].shape[:arg], 1, *src[0].shape[arg + 1 :]), src[1].shape)
     elif op is Op.LOAD or op is Op.VECTOR or op is Op.LANES:

@@ -81,7 +81,8 @@ class _Rules:
     ) -> Shards:
         """The same operation on each device."""
         node, args = self.node, args or [self.node.arg] * len(self.devices)
-        return Shards(tuple(UOp(node.op, node.dtype, tuple(src), arg) for arg, *src in zip(args, *operands)), split)
+        parts = (UOp(node.op, node.dtype, tuple(src), arg) for arg, *src in zip(args, *operands))
+        return Shards(tuple(map(_unsliced, parts)), split)
 
     def _laid_out(self, which: int, split: Split | None) -> Sequence[UOp]:
         if self.node.src[which].device is None:
@@ -161,6 +162,12 @@ class _Rules:
             sizes = tuple(int(part.sizes[split.axis]) for part in local)
             return self._each(split, [self.sources[0].parts, self._laid_out(1, Split(split.axis, sizes))], local)
         return conform(self._each(None, [self._laid_out(0, None), self._laid_out(1, None)]), self.devices, split)
+
+
+def _unsliced(part: UOp) -> UOp:
+    """A slice that takes all of a device's part is that part, which a kernel can then update in place."""
+    is_whole = part.op is Op.SLICE and part.shape == part.src[0].shape and set(part.arg.steps) == {1}
+    return part.src[0] if is_whole and all(start == 0 for start in part.arg.starts) else part
 
 
 def _carried(node: UOp, old: Split) -> Split | None:

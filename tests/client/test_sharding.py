@@ -182,3 +182,12 @@ def test_mistakes_in_sharding(hosts):
     ):
         with pytest.raises(error):
             mistake()
+
+
+def test_a_slice_that_is_one_devices_whole_part_is_a_value_of_its_own(hosts):
+    values = np.arange(8, dtype=np.float32)
+    x = Tensor(values).shard(hosts[:2], 0).realize()
+    first, second = x[:4].realize(), x[4:].to(hosts[1]).realize()
+    x.assign(x + 1).realize()
+    first.assign(first * 2).realize()
+    assert [each.tolist() for each in (x, first, second)] == [[*values + 1], [*values[:4] * 2], [*values[4:]]]

@@ -20,6 +20,7 @@ from support.reference import assert_same, in_8_bits
 import tgd
 from tgd import Tensor
 from tgd.models.matrices import Packed, pack
+from tgd.models.placement import held_by
 from tgd.models.quantizing import quantized
 from tgd.runtime import settings
 
@@ -43,14 +44,14 @@ def rounded_by_gguf(model, format):
     return model
 
 
-def round_activations(model):
-    """Has each quantised matrix take its inputs in 8 bits."""
+def round_activations(model, split):
+    """Has each quantised matrix take its inputs in 8 bits. A tensor split leaves those of GPT-2's c_attn in floats."""
 
     def hook(_, inputs):
         return torch.from_numpy(in_8_bits(inputs[0].detach().numpy())) if inputs[0].shape[-1] % 32 == 0 else None
 
-    for module in model.modules():
-        if type(module).__name__ in ("Linear", "Conv1D"):
+    for name, module in model.named_modules():
+        if type(module).__name__ in ("Linear", "Conv1D") and not (split == "tensor" and name.endswith("c_attn")):
             module.register_forward_pre_hook(hook)
     return model
 
@@ -92,11 +93,25 @@ def test_logits_are_those_of_transformers_with_weights_rounded_by_gguf(hosts, tm
     logits, expected = model(Tensor([PROMPT])).numpy(), reference(torch.tensor([PROMPT])).logits.detach().numpy()
     if model.embedding.panels:
         # Once one activation is rounded the other way, two runs part. So it is the size of the error that has to agree.
-        emulated = round_activations(reference)(torch.tensor([PROMPT])).logits.detach().numpy()
+        emulated = round_activations(reference, split)(torch.tensor([PROMPT])).logits.detach().numpy()
         assert 0.7 < np.linalg.norm(logits - expected) / np.linalg.norm(emulated - expected) < 1.4
         model.blocks[0].attention_norm.weight.requires_grad = True  # the same panels then multiply floats
         logits = model(Tensor([PROMPT]))
     assert_same(logits, expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_tensor_split_runs_the_kernels_of_one_device_on_each_part(cluster, hosts, tmp_path):
+    save_tiny_model(tmp_path, hidden_size=128, intermediate_size=160, num_hidden_layers=1, vocab_size=101)
+    whole, split = (tgd.models.load(tmp_path, hosts[:count], split="tensor", quantize="q8_0") for count in (1, 2))
+    for ours, theirs in ((split.blocks[0].down.weight, whole.blocks[0].down.weight), (split.head, whole.head)):
+        assert len(ours.panels.parts) == 2
+        assert held_by(ours).total() <= 2 * held_by(theirs).total() - ours.codes.nbytes() // 2
+        assert np.array_equal(ours.unpack().numpy(), theirs.unpack().numpy())
+    tokens = [list(tgd.models.Generator(model).generate(PROMPT, 12)) for model in (whole, split)]
+    assert tokens[0] == tokens[1]
+    tgd.nn.state.load_state_dict(split, tgd.nn.state.get_state_dict(whole))
+    assert split.head.panels and list(tgd.models.Generator(split).generate(PROMPT, 12)) == tokens[0]
 
 
 def test_the_command_sends_packed_weights(hosts, tmp_path):

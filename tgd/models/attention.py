@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ from tgd.client.tensor import Tensor
 from tgd.compiler import UOp, Variable
 from tgd.compiler.ir.uop import Size, as_index
 from tgd.compiler.kernel.matmuls import FEW_ROWS
+from tgd.compiler.shard.pieces import even_sizes
 from tgd.compiler.sizes import tidy, upper
 from tgd.models.kernels.paging import PAGE, Pages, enter
+from tgd.models.kernels.parts import joined, parts_of
 from tgd.models.kernels.prompt_attention import attend_many
 from tgd.models.kernels.softmax import Sight
 from tgd.models.kernels.token_attention import attend_one
 from tgd.models.kernels.warp_attention import attend_by_warps
-from tgd.models.kernels.writing import kernel_target
+from tgd.models.kernels.writing import kernel_target, suits_kernels
 from tgd.runtime.devices import NATIVE_C, Target
 from tgd.runtime.dtypes import DType
 
@@ -66,6 +69,10 @@ def attend(
 ) -> Tensor:
     """Over (batch, length, heads, head size). Query heads may share key heads. A score is `cap * tanh(score / cap)`."""
     sight = Sight(window, cap)
+    if cache and cache.pages and isinstance(k.device, tuple) and suits_kernels(q, k, v, cache.keys, cache.values):
+        heads = even_sizes(int(k.shape[2]), len(k.device))
+        if all(heads):
+            return _by_device(q, k, v, start, cache, sight, rotation, heads)
     if cache and (target := kernel_target(q, k, v, cache.keys, cache.values)):
         position = _position(k, start, cache)
         if target.format == NATIVE_C and k.shape[1] == 1:
@@ -73,6 +80,29 @@ def attend(
         if target.format == NATIVE_C or k.shape[1] == 1:
             return _by_kernel(_enter(q, k, v, position, cache, rotation), position, cache, sight, target)
     return _by_operations(q, k, v, start, cache, sight, rotation)
+
+
+def _by_device(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    start: Size,
+    cache: Cache,
+    sight: Sight,
+    rotation: Rotation | None,
+    heads: Sequence[int],
+) -> Tensor:
+    """Under a tensor split. Each device has so many key heads, and attends with them as if it were alone."""
+    assert cache.pages
+    group, mixed, caches = int(q.shape[2]) // sum(heads), [], []
+    new = zip(parts_of(q, 2, [group * count for count in heads]), parts_of(k, 2, heads), parts_of(v, 2, heads))
+    for device, own, keys, values in zip(k.device, new, *(parts_of(x, 1, heads) for x in (cache.keys, cache.values))):
+        caches.append(replace(cache, keys=keys, values=values, pages=Pages(*(x.to(device) for x in cache.pages))))
+        turn = Rotation(*(x.to(device) for x in rotation)) if rotation else None
+        mixed.append(attend(own[0], own[1], own[2], start, caches[-1], sight.window, turn, sight.cap))
+    cache.keys.replace(joined([each.keys for each in caches], 1))
+    cache.values.replace(joined([each.values for each in caches], 1))
+    return joined(mixed, 2)
 
 
 def _position(k: Tensor, start: Size, cache: Cache) -> UOp:

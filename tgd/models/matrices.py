@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TypeAlias
 
+from tgd.client.collectives import replicated_sum
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Home, Op
 from tgd.compiler.kernel.matmuls import FEW_ROWS, LEAST_TERMS, library_types
@@ -14,8 +15,10 @@ from tgd.compiler.sizes import capacity, product
 from tgd.models.formats import BLOCK, FORMATS, pack
 from tgd.models.kernels.activations import Rounded, rounded
 from tgd.models.kernels.batches import MOST_ROWS, times_batch
+from tgd.models.kernels.panels import Panels, SplitPanels
+from tgd.models.kernels.parts import joined, parts_of
 from tgd.models.kernels.products import Choice, times_floats
-from tgd.models.kernels.writing import kernel_target
+from tgd.models.kernels.writing import kernel_target, suits_kernels
 from tgd.models.packed import Packed
 from tgd.runtime import dtypes
 from tgd.runtime.devices import NATIVE_C, Target
@@ -86,10 +89,24 @@ class Rows:
         """The product in 8 or 16 bits, with all of a stack's outputs side by side. None if it has to be in float32."""
         if (result := self._in_halves(matrix)) is not None:
             return result
-        if not ((panels := matrix.panels) and (target := kernel_target(*self._inputs))):
+        if not ((panels := matrix.panels) and suits_kernels(*self._inputs)):
             return None
-        result = panels.multiply(self._rounded(target, not panels.is_fused))
+        result = self._times_panels(panels) if isinstance(panels, Panels) else self._times_parts(panels)
         return self._with_gradients(result, lambda x: x @ matrix.unpack().flatten(0, -2).T)
+
+    def _times_panels(self, panels: Panels) -> Tensor:
+        return panels.multiply(self._rounded(self._x.device.info.target, not panels.is_fused))
+
+    def _times_parts(self, matrix: SplitPanels) -> Tensor:
+        if matrix.axis == 0:
+            return joined([rows._times_panels(part) for rows, part in zip(self._replicas, matrix.parts)], -1)
+        inputs = parts_of(self.floats, -1, [part.inputs for part in matrix.parts])
+        return replicated_sum([Rows(x)._times_panels(part) for x, part in zip(inputs, matrix.parts)])
+
+    @cached_property
+    def _replicas(self) -> list[Rows]:
+        x, gains = self._x.shard(self._x.device), self._gains
+        return [Rows(x.to(device), None if gains is None else gains.to(device), self._eps) for device in x.device]
 
     def times_chosen(self, stack: Matrix, chosen: Tensor) -> Tensor:
         """The products, as (..., k, outputs), with the (..., k) `chosen` of a stack of (matrices, outputs, inputs).
@@ -103,7 +120,7 @@ class Rows:
         if target and isinstance(stack, Tensor) and kernel_target(stack):
             rows = self.floats.float().reshape(product(self._x.shape[:-1]), inputs)
             result = times_floats(stack, rows, Choice.of(chosen, matrices))
-        elif target and isinstance(stack, Packed) and stack.panels and not outputs % target.lanes:
+        elif target and isinstance(stack, Packed) and isinstance(stack.panels, Panels) and not outputs % target.lanes:
             result = stack.panels.multiply_chosen(self._rounded(target, True), Choice.of(chosen, matrices))
         else:
             return _times_chosen(stack, self.floats, chosen)

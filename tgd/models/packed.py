@@ -16,8 +16,8 @@ from tgd.compiler.schedule.structure import storage_of
 from tgd.models.file_views import pick, reinterpreted
 from tgd.models.formats import WEIGHT_FORMATS, Bits, Format, Integers
 from tgd.models.kernels.blocks import scale_of
-from tgd.models.kernels.panels import Panels
-from tgd.models.kernels.writing import kernel_target
+from tgd.models.kernels.panels import Panels, SplitPanels
+from tgd.models.kernels.writing import kernel_target, suits_kernels
 from tgd.nn.state import Repacked
 from tgd.runtime import dtypes
 
@@ -43,7 +43,7 @@ class Packed(Repacked):
     def __post_init__(self) -> None:
         # These are noted, since a captured function that looked at a view would have it computed.
         self._code_type = self.codes.dtype
-        self._panels: Panels | None = None
+        self._panels: Panels | SplitPanels | None = None
         self._views: list[tuple[Tensor, Hold]] = []
         self.shape: Shape = *self.codes.shape[:-2], self.codes.shape[-2] * self.format.block
 
@@ -53,13 +53,13 @@ class Packed(Repacked):
         return WEIGHT_FORMATS[self.format_name or ("Q8_0" if code_type is dtypes.int8 else "Q4_0")]
 
     @property
-    def panels(self) -> Panels | None:
+    def panels(self) -> Panels | SplitPanels | None:
         is_same = all(tensor is known for tensor, (known, _) in zip((self.scales, self.codes), self._views))
         return self._panels if is_same else None
 
     @property
     def device(self) -> Any:
-        return (self.panels.words if self.panels else self.codes).device
+        return (self.panels or self.codes).device
 
     @property
     def T(self) -> Tensor:
@@ -82,10 +82,13 @@ class Packed(Repacked):
         return {"scales": self.scales, "codes": self.codes}
 
     def repack(self) -> None:
-        if self.panels or not (target := kernel_target(self.codes, self.scales)):
+        if self.panels or not suits_kernels(self.codes, self.scales):
             return
-        self._views, self._code_type = [], self.codes.dtype
-        self._panels = Panels.of(self.format, self.scales, self.codes, target.lanes)
+        self._panels, self._views, self._code_type = None, [], self.codes.dtype
+        stored, target = (self.format, self.scales, self.codes), kernel_target(self.codes)
+        self._panels = Panels.of(*stored, target.lanes) if target else SplitPanels.of(*stored)
+        if self._panels is None:
+            return
         views = zip((self.scales, self.codes), self._parts())
         self._views = [(tensor.replace(view), Hold(view._node)) for tensor, view in views]
         self._check_views()
@@ -101,8 +104,8 @@ class Packed(Repacked):
     def _parts(self) -> tuple[Tensor, Tensor]:
         if self.panels is None:
             return self.scales, self.codes
-        scales, words = (part.unflatten(0, self.shape[:-1]) for part in self.panels.by_rows())
-        return scales, words.bitcast(self._code_type)
+        scales, codes = (part.unflatten(0, self.shape[:-1]) for part in self.panels.by_rows(self._code_type))
+        return scales, codes
 
 
 def unpacked(format: Format, scales: Tensor, codes: Tensor) -> Tensor:

@@ -9,8 +9,10 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import msgspec
 
 from tgd.client.cluster import Device
-from tgd.client.lazy.values import devices_of, split_of
+from tgd.client.lazy.values import devices_of
 from tgd.client.tensor import Tensor
+from tgd.compiler.ir.ops import Op
+from tgd.compiler.schedule.structure import storage_of
 from tgd.compiler.shard.pieces import even_sizes
 from tgd.models.file_views import pick, stacked
 from tgd.models.matrices import Matrix, Packed
@@ -152,5 +154,6 @@ def place(tensor: Tensor, home: Home, axis: int | None = None, unit: int = 1) ->
 
 def bytes_by_device(tensor: Tensor) -> dict[Device, int]:
     devices, total = devices_of(tensor._node), int(tensor.nbytes())
-    sizes = layout[0].sizes if (layout := split_of(tensor._node)) else None
+    stored = storage_of(tensor._node)
+    sizes = stored.arg.split.sizes if stored.op in (Op.BUFFER, Op.JOIN) and stored.arg.split else None
     return {device: total * sizes[at] // max(sum(sizes), 1) if sizes else total for at, device in enumerate(devices)}

@@ -9,13 +9,18 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
+from tgd.client.lazy.values import buffers_of, split_of
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Bytes, Op
 from tgd.compiler.ir.uop import UOp
+from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.shard.pieces import part_shapes
 from tgd.compiler.sizes import product
 from tgd.models.formats import BLOCK, Format
 from tgd.models.kernels.activations import Rounded
+from tgd.models.kernels.parts import joined
 from tgd.models.kernels.products import Choice, times_panels
 from tgd.models.kernels.writing import Ranges, as_written, at, private
 from tgd.runtime import dtypes
@@ -37,10 +42,18 @@ class Panels:
         rows = int(product(scales.shape[:-2]))
         return Panels(format, _repacked(scales, scales.dtype, lanes), _repacked(codes, dtypes.int32, lanes), rows)
 
-    def by_rows(self) -> tuple[Tensor, Tensor]:
-        """Views of the scales and the words, each as (rows, blocks, numbers in a block)."""
+    @property
+    def device(self) -> Any:
+        return self.words.device
+
+    @property
+    def inputs(self) -> int:
+        return int(self.words.shape[1]) * self.format.block
+
+    def by_rows(self, code_type: DType) -> tuple[Tensor, Tensor]:
+        """Views of the scales and the codes, each as (rows, blocks, numbers in a block)."""
         scales, words = (part.permute(0, 3, 1, 2).flatten(0, 1)[: self.rows] for part in (self.scales, self.words))
-        return scales, words
+        return scales, words.bitcast(code_type)
 
     @property
     def is_fused(self) -> bool:
@@ -68,6 +81,37 @@ class Panels:
             dots = _dot(Bytes.NIBBLES, low, codes[..., :count]._node, high, codes[..., count:]._node)
             sums = dots * factors[..., :1] + factors[..., 1:]
         return (sums * scales.float()).sum((-2, -1)).flatten(-2)
+
+
+@dataclass
+class SplitPanels:
+    """A matrix over several devices, each of which has panels of its own."""
+
+    parts: list[Panels]
+    axis: int  # 0 if each has some of the rows, and 1 if it has some of each row's blocks
+
+    @staticmethod
+    def of(format: Format, scales: Tensor, codes: Tensor) -> SplitPanels | None:
+        """As `Panels.of`. None unless it is one matrix, of which each device has a part."""
+        Tensor.realize(scales, codes)
+        layouts = {layout and layout[0] for layout in (split_of(scales._node), split_of(codes._node))}
+        if len(layouts) > 1 or not (split := layouts.pop()) or codes.ndim != 3 or split.axis > 1 or 0 in split.sizes:
+            return None
+
+        def own(x: Tensor) -> list[Tensor]:
+            shapes = part_shapes(x.shape, split, len(x.device))
+            return [Tensor.from_buffer(*each, x.dtype) for each in zip(buffers_of(storage_of(x._node)), shapes)]
+
+        pairs = zip(own(scales), own(codes))
+        return SplitPanels([Panels.of(format, *pair, pair[0].device.info.target.lanes) for pair in pairs], split.axis)
+
+    @property
+    def device(self) -> Any:
+        return tuple(part.device for part in self.parts)
+
+    def by_rows(self, code_type: DType) -> tuple[Tensor, Tensor]:
+        scales, codes = (joined(each, self.axis) for each in zip(*(part.by_rows(code_type) for part in self.parts)))
+        return scales, codes
 
 
 def _dot(left: Bytes, *pairs: UOp) -> Tensor:

@@ -6,6 +6,7 @@ import itertools
 import math
 
 from tgd.client.cluster import Device
+from tgd.client.lazy.values import devices_of
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import VOID, AxisType, KernelInfo, Op, Opt
 from tgd.compiler.ir.uop import Size, UOp, as_index, base_of
@@ -20,8 +21,13 @@ _WIDEST = 16  # lanes. The C compiler splits a vector that is wider than the CPU
 def kernel_target(*tensors: Tensor) -> Target | None:
     """That of the tensors' device, if these kernels suit it. They run on one CPU or CUDA card, and not in training."""
     device = tensors[0].device
-    is_suited = isinstance(device, Device) and device.info.target.format in (NATIVE_C, CUDA_C)
-    return device.info.target if is_suited and not any(tensor.requires_grad for tensor in tensors) else None
+    return device.info.target if isinstance(device, Device) and suits_kernels(*tensors) else None
+
+
+def suits_kernels(*tensors: Tensor) -> bool:
+    """Whether they suit each part of these tensors, which may be sharded."""
+    is_suited = all(device.info.target.format in (NATIVE_C, CUDA_C) for device in devices_of(tensors[0]._node))
+    return is_suited and not any(tensor.requires_grad for tensor in tensors)
 
 
 class Ranges:
