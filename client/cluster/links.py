@@ -52,7 +52,13 @@ def measure_link(a: Device, b: Device, again: bool = False) -> Link:
 
 
 def measure_links(devices: Sequence[Device], again: bool = False) -> None:
-    """Makes the link between any two of them known, with at most three measurements for each host."""
+    """Makes the link between any two of them known."""
+    for a, b in surveyed_pairs(devices):
+        measure_link(a, b, again)
+
+
+def surveyed_pairs(devices: Sequence[Device]) -> list[tuple[Device, Device]]:
+    """Those that `measure_links` measures: at most three for each host."""
     by_host: dict[str, list[Device]] = defaultdict(list)
     for device in dict.fromkeys(devices):
         by_host[device.host].append(device)
@@ -61,8 +67,7 @@ def measure_links(devices: Sequence[Device], again: bool = False) -> None:
         pairs = list(itertools.combinations(firsts, 2))
     else:  # hosts that are listed together are mostly near each other
         pairs = [*itertools.pairwise(firsts), *((firsts[0], other) for other in firsts[2:])]
-    for a, b in (*pairs, *(own[:2] for own in by_host.values() if len(own) > 1)):
-        measure_link(a, b, again)
+    return pairs + [(own[0], own[1]) for own in by_host.values() if len(own) > 1]
 
 
 def known_link(a: Device, b: Device) -> Link | None:

@@ -96,7 +96,8 @@ def test_keys_origins_the_queue_and_the_last_answers(tiny, tmp_path):
 def test_streams_outlive_a_host_and_service_resumes_when_one_returns(tiny):
     with contextlib.ExitStack() as stack:
         (one, first), (other, second) = (stack.enter_context(serving()) for _ in range(2))
-        api = stack.enter_context(running_api(tiny[0], "--slots", 1, "--hosts", f"{first},{second}", "--drain", 0))
+        flags = "--slots", 1, "--hosts", f"{first},{second}", "--drain", 0, "--layers", "1,2"
+        api = stack.enter_context(running_api(tiny[0], *flags))
         expected = text_of(api.text("a", **LONG))
         stream = api.text("a", **LONG)
         start = next(stream).choices[0].text

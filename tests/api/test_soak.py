@@ -70,6 +70,7 @@ def test_every_greedy_answer_is_right_and_nothing_leaks(tiny):
     with contextlib.ExitStack() as stack:
         daemons = {address: process for process, address in (stack.enter_context(serving()) for _ in range(3))}
         flags = "--hosts", ",".join(daemons), "--timeout", 3, "--slots", 6, "--cache-tokens", 1024
+        flags += "--split", "pipeline"  # which is the same each time
         api = stack.enter_context(running_api(folder, *flags))
 
         def statuses():

@@ -20,6 +20,7 @@ from tgd.cli.chat import chat
 from tgd.cli.detached import start_detached, stop_detached
 from tgd.cli.doctor import doctor
 from tgd.cli.generate import generate
+from tgd.cli.plan import plan
 from tgd.cli.remote import down, up
 from tgd.cli.run import run
 from tgd.cli.serve import serve
@@ -32,6 +33,7 @@ for _command in (
     chat,
     api,
     generate,
+    plan,
     run,
     serve,
     invite,

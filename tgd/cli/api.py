@@ -12,14 +12,17 @@ from typer import Option
 from tgd.cli.clusters import Hosts, Local, Timeout
 from tgd.cli.model_options import (
     Adapter,
+    CacheTokens,
     Context,
     Dtype,
     Layers,
     Model,
     NoGenerationConfig,
     Quantize,
-    Split,
+    ServingSplit,
+    Slots,
     layer_counts,
+    serving_split,
 )
 from tgd.cli.serving import start_service
 from tgd.runtime import settings
@@ -37,15 +40,13 @@ def api(
         list[str] | None, Option(metavar="ORIGIN", help="Let web pages from there use it. It can be repeated.")
     ] = None,
     name: Annotated[str | None, Option(metavar="TEXT", help="What clients call the model. Default: MODEL.")] = None,
-    slots: Annotated[int, Option(metavar="N", help="How many requests run at a time.")] = 8,
+    slots: Slots = 8,
     queue: Annotated[int, Option(metavar="N", help="How many more may wait for a slot.")] = 256,
     context: Context = None,
-    cache_tokens: Annotated[
-        int | None, Option(metavar="N", help="The KV cache's size, for all requests. Default: by free memory.")
-    ] = None,
+    cache_tokens: CacheTokens = None,
     drain: Annotated[float, Option(metavar="SECONDS", help="How long answers may go on after SIGTERM.")] = 120.0,
     no_generation_config: NoGenerationConfig = False,
-    split: Split = "pipeline",
+    split: ServingSplit = None,
     layers: Layers = None,
     quantize: Quantize = None,
     dtype: Dtype = None,
@@ -68,7 +69,7 @@ def api(
     access = Access(settings.api_key() if api_key is None else api_key, origins, insecure)
     names = [name or model, model, PurePath(model).name, PurePath(model).stem]
     with server.bind(Address.parse(listen, _PORT), access) as listener:
-        loader = Loader(model, dtype, adapter, split, layer_counts(layers), quantize)
+        loader = Loader(model, dtype, adapter, serving_split(split, layers), layer_counts(layers), quantize)
         tokenizer, limits = Tokenizer(loader.source), Limits(slots, context, cache_tokens, queue)
         with start_service(loader, limits, no_generation_config, hosts, local, timeout) as service:
             status = service.status()

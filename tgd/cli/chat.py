@@ -40,7 +40,7 @@ def chat(
     seed: options.Seed = None,
     context: options.Context = None,
     no_generation_config: options.NoGenerationConfig = False,
-    split: options.Split = "pipeline",
+    split: options.ServingSplit = None,
     layers: options.Layers = None,
     quantize: options.Quantize = None,
     dtype: options.Dtype = None,
@@ -58,7 +58,7 @@ def chat(
     from tgd.models.text.tokenizer import Tokenizer
 
     (sampling := Sampling(temperature, top_k, top_p)).check()
-    loader = Loader(model, dtype, adapter, split, options.layer_counts(layers), quantize)
+    loader = Loader(model, dtype, adapter, options.serving_split(split, layers), options.layer_counts(layers), quantize)
     tokenizer = Tokenizer(loader.source)
     conversation = Conversation(tokenizer, system)
     conversation.prompt("Hi", context or loader.config.context, 1)  # the template may refuse, which is best known now

@@ -14,8 +14,14 @@ if TYPE_CHECKING:
     from tgd.client.cluster import Cluster, Device
 
 Model = Annotated[str, Argument(help="A Hugging Face name, a folder, a .gguf file, or owner/repo:Q4_K_M.")]
-Split = Annotated[
-    Literal["pipeline", "tensor"], Option(help="Give each device some of the layers, or a part of each layer.")
+_SPLITS = "Choose by measured speed, or give each device some of the layers, or a part of each layer."
+Split = Annotated[Literal["auto", "pipeline", "tensor"], Option(help=_SPLITS)]
+ServingSplit = Annotated[
+    Literal["auto", "pipeline", "tensor"] | None, Option(help=f"{_SPLITS} Default: auto, or pipeline with --layers.")
+]
+Slots = Annotated[int, Option(metavar="N", help="How many requests run at a time.")]
+CacheTokens = Annotated[
+    int | None, Option(metavar="N", help="The KV cache's size, for all requests. Default: by free memory.")
 ]
 Layers = Annotated[
     str | None, Option(metavar="N,N", help="The layers on each device of a pipeline. Default: by free memory.")
@@ -40,6 +46,10 @@ Temperature = Annotated[float, Option(metavar="T", help="Sample, rather than tak
 TopK = Annotated[int | None, Option(metavar="K", help="Sample among the K likeliest tokens.")]
 TopP = Annotated[float | None, Option(metavar="P", help="Sample among the likeliest that add up to P.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Make sampling repeatable.")]
+
+
+def serving_split(split: str | None, layers: str | None) -> str:
+    return split or ("auto" if layers is None else "pipeline")
 
 
 def layer_counts(layers: str | None) -> list[int] | None:

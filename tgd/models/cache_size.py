@@ -118,14 +118,15 @@ def working_bytes(model: Decoder, size: CacheSize) -> int:
     if any(isinstance(home, tuple) or home.info.target.format != NATIVE_C for home in homes):
         total += 4 * 2 * (seen + chunk) * (chunk * model.heads + shared * head)  # the scores, and the gathered pages
     total += 4 * chunk * max((part.activations for part in model.parts() if isinstance(part, Mixture)), default=0)
-    if isinstance(model.device, tuple):  # what is exchanged has buffers of its own, twice in each block
-        total += 4 * chunk * width * 2 * len(model.device) * len(model.blocks)
+    groups = Counter(block.device for block in model.blocks if isinstance(block.device, tuple))
+    # What is exchanged has buffers of its own, twice in each block.
+    total += 4 * chunk * width * 2 * max((len(group) * blocks for group, blocks in groups.items()), default=0)
     # Where a matrix is unpacked, that is done once for all of a chunk's tokens. Room is left for two, in float32.
-    total += 2 * 4 * max((_unpacked_size(part) for block in model.blocks for part in _packed_in(block)), default=0)
+    total += 2 * 4 * max((_unpacked_size(part) for block in model.blocks for part in packed_in(block)), default=0)
     return block_size(total)
 
 
-def _packed_in(block: object) -> Iterator[Packed]:
+def packed_in(block: object) -> Iterator[Packed]:
     for layer in block.parts() if isinstance(block, Layer) else ():
         for value in vars(layer).values():
             yield from (part for part in (value if isinstance(value, list) else [value]) if isinstance(part, Packed))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tgd.client.cluster import Cluster, Device, default_device
@@ -17,6 +17,7 @@ from tgd.models.finetuning.adapters import StoredAdapter
 from tgd.models.finetuning.conversion import convert, float_type
 from tgd.models.formats import FORMATS
 from tgd.models.placement import check_fit, fill_gaps, head_in_blocks, held_by, pick_front, share_out
+from tgd.models.planning.planner import Build, Plan, Planner
 from tgd.models.progress import Progress, Report, silent
 from tgd.models.sources import ModelName, open_source
 from tgd.models.weights import Home, bytes_by_device
@@ -41,11 +42,12 @@ def load(
 
     The `name` is a Hugging Face name, a folder, a GGUF file or the first of its shards, or "owner/repo:Q4_K_M".
     A "pipeline" split gives each device some of the blocks: so many `layers`, or a share by its free memory. A
-    "tensor" split gives each a part of every block. Room is left for generating up to `positions` tokens in all.
+    "tensor" split gives each a part of every block. "auto" measures the devices and their links, and takes the
+    fastest layout that fits, which may leave devices out. Room is left for generating up to `positions` tokens in all.
     Weights stream from the file, and keep their stored width unless `quantize` is "q8_0" or "q4_0".
     `dtype` converts them to float32, float16 or bfloat16, and unpacks those of a GGUF file.
     `adapter` is a LoRA adapter in PEFT's format, as a folder or a Hugging Face name. It leaves the weights frozen.
-    `progress` follows the bytes that are sent, and `report` those that are quantised or checked before that.
+    `progress` follows the bytes that are sent, and `report` what is quantised, checked or measured before that.
     """
     loader = Loader(name, dtype, adapter, split, layers, quantize)
     room = Room(cache_capacity(positions, loader.config.context))
@@ -58,6 +60,9 @@ class Room(NamedTuple):
     context: int  # the most positions of one sequence
     positions: int = 0  # of all sequences together, if that is more
     slots: int = 1  # sequences at a time. With several, all stages work at once, so the work is shared out evenly
+
+    def size_for(self, model: Decoder) -> CacheSize:
+        return CacheSize.of(model, *self)
 
 
 class Loader:
@@ -77,13 +82,14 @@ class Loader:
         self.config = read_family(self._settings, self.source.name)
         self._kind = float_type(dtype)
         self._adapter = adapter if adapter is None or isinstance(adapter, StoredAdapter) else StoredAdapter(adapter)
-        if split not in ("pipeline", "tensor") or (layers is not None and split != "pipeline"):
+        if split not in ("pipeline", "tensor", "auto") or (layers is not None and split != "pipeline"):
             raise ValueError(
-                f'the split is "pipeline", which can be given layers, or "tensor"; not {split!r} with {layers}'
+                f'the split is "pipeline", which can be given layers, "tensor" or "auto"; not {split!r} with {layers}'
             )
         if quantize is not None and quantize not in FORMATS:
             raise ValueError(f"weights are quantised to {' or '.join(FORMATS)}, not to {quantize!r}")
         self._split, self.layers, self._quantize = split, layers, quantize
+        self._planner = Planner()
 
     def load(
         self,
@@ -95,14 +101,36 @@ class Loader:
         report: Report = silent,
     ) -> Decoder:
         """`remains` is a pipeline that this loader has made before. Its parts on these devices stay as they are."""
-        source, config, adapter, layers = self.source, self.config, self._adapter, self.layers
+        source, config, layers = self.source, self.config, self.layers
         group = tuple(devices or Cluster.of(default_device()).devices)
         if layers is not None and (len(layers) != len(group) or sum(layers) != config.layers or min(layers) < 0):
             raise ValueError(f"layers {list(layers)} do not share {config.layers} out over {len(group)} devices")
-        tensors = dict(source.tensors(config, group[0], self._quantize, report))
-        generation_config = source.generation_config()
+        build, generation_config = self._builder(group[0], report), source.generation_config()
+        kept = held_by(remains) if remains else Counter[Device]()
+        free = {device: device.memory_free + kept[device] for device in group}
+        if self._split == "tensor" and len(group) > 1:
+            model = build(group, [group] * config.layers)
+        elif self._split == "auto" and len(group) > 1:
+            model = self._planned(build, room, free, remains, report)
+        else:
+            model = _pipeline(build, build(group[0], [group[0]] * config.layers), room, free, layers, remains)
+        check_fit(source.name, model, room.size_for(model), free)
+        _send(get_parameters(model), progress)
+        repack(model)
+        model.generation_config = generation_config
+        return model
+
+    def plan(self, devices: Sequence[Device], room: Room, report: Report = silent, again: bool = False) -> Plan:
+        """What the "auto" split would do. It sends no weights. With `again`, no earlier measurement is used."""
+        build, free = self._builder(devices[0], report), {device: device.memory_free for device in devices}
+        trial = build(devices[0], [devices[0]] * self.config.layers)
+        return self._planner.plan(self.source.name, build, trial, room.size_for, free, report, again)
+
+    def _builder(self, device: Device, report: Report) -> Build:
+        source, config, adapter = self.source, self.config, self._adapter
+        tensors = dict(source.tensors(config, device, self._quantize, report))
         if adapter:
-            adapter.replace_weights(tensors, config, group[0])
+            adapter.replace_weights(tensors, config, device)
         if self._kind:
             convert(tensors, self._kind, config, unpacks=not self._quantize)
 
@@ -110,34 +138,33 @@ class Loader:
             model = config.build(tensors, front, homes)
             model.origin = Origin(_absolute(source.name), self._settings)
             if adapter:
-                adapter.add_to(model, group[0])
+                adapter.add_to(model, device)
             return model
 
-        def size_for(model: Decoder) -> CacheSize:
-            return CacheSize.of(model, *room)
+        return build
 
-        kept = held_by(remains) if remains else Counter[Device]()
-        free = {device: device.memory_free + kept[device] for device in group}
-        if self._split == "tensor" and len(group) > 1:
-            model = build(group, [group] * config.layers)
-        else:
-            trial = build(group[0], [group[0]] * config.layers)
-            model = _pipeline(build, trial, size_for(trial), free, layers, remains)
-        check_fit(source.name, model, size_for(model), free)
-        _send(get_parameters(model), progress)
-        repack(model)
-        model.generation_config = generation_config
-        return model
+    def _planned(
+        self, build: Build, room: Room, free: dict[Device, int], remains: Decoder | None, report: Report
+    ) -> Decoder:
+        """What remains of a model stays in place, and its gaps go to the devices that a new plan would use."""
+        first = next(iter(free))
+        trial = build(first, [first] * self.config.layers)
+        plan = self._planner.plan(self.source.name, build, trial, room.size_for, free, report)
+        if not remains or not (holders := held_by(remains).keys() & free.keys()):
+            return plan.model
+        wanted = {device: free[device] for device in free if device in holders or device in plan.chosen.layout.devices}
+        return _pipeline(build, trial, room, wanted, None, remains)
 
 
 def _pipeline(
-    build: Callable[[Home, Sequence[Home]], Decoder],
+    build: Build,
     trial: Decoder,
-    size: CacheSize,
+    room: Room,
     free: dict[Device, int],
     layers: Sequence[int] | None,
     remains: Decoder | None,
 ) -> Decoder:
+    size = room.size_for(trial)
     if remains is None:
         front = pick_front(trial, size, free)
         counts = layers or share_out(trial, size, free, front, head_in_blocks(trial) if size.slots > 1 else 0)

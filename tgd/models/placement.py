@@ -21,7 +21,7 @@ def pick_front(model: Decoder, size: CacheSize, free: dict[Device, int]) -> Devi
 
     Here and below, `model` is a trial one with everything on one device.
     """
-    needed = _front_bytes(model, size) + working_bytes(model, size)
+    needed = front_bytes(model, size) + working_bytes(model, size)
     return next((device for device in free if free[device] >= needed), next(iter(free)))
 
 
@@ -30,7 +30,7 @@ def share_out(model: Decoder, size: CacheSize, free: dict[Device, int], front: D
 
     The front device counts as having `head` blocks already.
     """
-    sizes, rooms = _block_bytes(model, size), list(_rooms(model, size, free, front).values())
+    sizes, rooms = block_bytes(model, size), list(_rooms(model, size, free, front).values())
     counts, usual, devices = [0] * len(free), sum(sizes) / len(sizes), list(free)
 
     def fullness(at: int) -> float:
@@ -56,7 +56,7 @@ def fill_gaps(
     model: Decoder, size: CacheSize, free: dict[Device, int], front: Device, homes: Sequence[Device | None]
 ) -> list[Device]:
     """Finds devices for the blocks that have none. A device gets its new blocks in one run, so hops stay few."""
-    sizes, rooms = _block_bytes(model, size), _rooms(model, size, free, front)
+    sizes, rooms = block_bytes(model, size), _rooms(model, size, free, front)
     for needed, home in zip(sizes, homes):
         if home:
             rooms[home] -= needed
@@ -68,7 +68,7 @@ def fill_gaps(
     return [home or next(in_order) for home in homes]
 
 
-def _block_bytes(model: Decoder, size: CacheSize) -> list[int]:
+def block_bytes(model: Decoder, size: CacheSize) -> list[int]:
     return [
         held_by(block).total() + cache_bytes(model, model.cache_shape[0], size.pages(window))
         for block, window in zip(model.blocks, windows_of(model))
@@ -77,7 +77,7 @@ def _block_bytes(model: Decoder, size: CacheSize) -> list[int]:
 
 def _rooms(model: Decoder, size: CacheSize, free: dict[Device, int], front: Device) -> dict[Device, int]:
     """What each device has for blocks."""
-    working, tables = working_bytes(model, size), _front_bytes(model, size)
+    working, tables = working_bytes(model, size), front_bytes(model, size)
     return {device: room - working - tables * (device is front) for device, room in free.items()}
 
 
@@ -113,5 +113,5 @@ def held_by(part: object) -> Counter[Device]:
     return held
 
 
-def _front_bytes(model: Decoder, size: CacheSize) -> int:
+def front_bytes(model: Decoder, size: CacheSize) -> int:
     return held_by(model).total() - held_by(model.blocks).total() + picking_bytes(model, size)

@@ -11,6 +11,7 @@ from tgd.models.cache_size import CacheSize, cache_capacity, fit_cache, free_byt
 from tgd.models.decoder import Decoder
 from tgd.models.loading import Loader, Room
 from tgd.models.placement import check_fit, held_by
+from tgd.models.planning.planner import layout_of
 from tgd.models.progress import Progress, Report, silent
 from tgd.models.serving.graphs import Graphs
 
@@ -72,7 +73,7 @@ class Deployment:
         if not living:
             self.cluster.synchronize()  # which says why
         self.graphs = self.loader.layers = None
-        if self._model and isinstance(self._model.device, tuple):  # every device had a part of every layer
+        if self._model and layout_of(self._model).kind in ("tensor", "mix"):  # its layers' parts will be other ones
             self._model = None
         gc.collect()
         self._load(living, silent, silent)

@@ -1,0 +1,1 @@
+"""Chooses devices and a split for a model, by measured speed, memory and links."""
