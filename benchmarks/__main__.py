@@ -36,9 +36,12 @@ OTHERS = (
     "growth",
     "profiling",
     "viewer",
+    "slow_links",
+    "over_links",
+    "placement",
 )
 NAMES = (*CORE, *OTHERS)
-OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language", "loading")
+OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language", "loading", "over_links", "placement")
 ON_REQUEST = ("gpu",)
 # Their references run in the benchmark's own process.
 WITH_HUGE_PAGES = ("kernels", "onnx_models", "compiler", "models", "language", "pytorch")

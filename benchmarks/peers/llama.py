@@ -1,5 +1,7 @@
 """`llama.py FOLDER FILE SERVERS`: a GGUF file in llama.cpp as built there, over so many RPC servers or with none.
 
+SERVERS may also list the addresses of servers that are running, with commas between them.
+
 Each request is a line of JSON: whether to use `flash` attention, whether to `clear` the cache first, and `steps`, each
 the tokens to feed and the token that tgd made of them. The answer has two numbers for each step: the seconds that
 `llama_decode` and an argmax took, and how far tgd's token is below the best, in standard deviations of the logits.
@@ -18,7 +20,7 @@ from servers import start_server
 
 FIRST_PORT, POSITIONS = 50052, 2048
 
-folder, file, servers = sys.argv[1], sys.argv[2], int(sys.argv[3])
+folder, file, servers = sys.argv[1], sys.argv[2], sys.argv[3]
 programs, threads = f"{folder}/build/bin", len(os.sched_getaffinity(0))
 os.environ["LLAMA_CPP_LIB_PATH"] = programs
 import llama_cpp as llama  # noqa: E402 (it loads the libraries)
@@ -26,9 +28,12 @@ import llama_cpp as llama  # noqa: E402 (it loads the libraries)
 llama.set_verbose(False)
 ggml = ctypes.CDLL(f"{programs}/libggml.so")
 ggml.ggml_backend_rpc_add_server.restype = ggml.ggml_threadpool_new.restype = ctypes.c_void_p
-for port in range(FIRST_PORT, FIRST_PORT + servers):
+addresses = [] if servers.isdecimal() else servers.split(",")
+for port in range(FIRST_PORT, FIRST_PORT + (0 if addresses else int(servers))):
     start_server([f"{programs}/ggml-rpc-server", "--port", str(port), "--threads", str(threads)], port)
-    ggml.ggml_backend_register(ctypes.c_void_p(ggml.ggml_backend_rpc_add_server(f"127.0.0.1:{port}".encode())))
+    addresses.append(f"127.0.0.1:{port}")
+for address in addresses:
+    ggml.ggml_backend_register(ctypes.c_void_p(ggml.ggml_backend_rpc_add_server(address.encode())))
 loading = llama.llama_model_default_params()
 loading.load_mode = llama.LLAMA_LOAD_MODE_NONE  # a mapped file gets no huge pages
 if not (model := llama.llama_model_load_from_file(file.encode(), loading)):

@@ -47,6 +47,7 @@ def complete(port: int, prompt: list[int], count: int, hear: Callable[[int], obj
 def tgd_api(model: str | Path, quantize: str | None, hosts: Sequence[str]) -> Iterator[int]:
     """Its port."""
     flags = ["--listen", "127.0.0.1:0", "--slots", str(SLOTS), *(["--quantize", quantize] if quantize else ())]
+    flags += "--split", "pipeline"  # so that every host has a part
     environment = os.environ | {"TGD_HOSTS": ",".join(f"{host}#0" for host in hosts)}
     quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([*TGD, "api", model, *flags], text=True, env=environment, **quiet) as server:

@@ -6,6 +6,7 @@
 import json
 import pydoc_data.topics
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import ml_dtypes
@@ -14,6 +15,8 @@ import safetensors.numpy
 from huggingface_hub import hf_hub_download
 
 import tgd
+from benchmarks.support.harness import by_turns
+from tgd.models.sources import open_source
 
 PEERS = Path(__file__).parents[2] / ".peers"
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "The capital of France is"
@@ -29,6 +32,20 @@ def prose(count: int) -> list[int]:
     tokens = tgd.models.load_tokenizer(MODEL).encode(" ".join(words))
     assert len(tokens) >= count
     return tokens[:count]
+
+
+def smollm2_folder() -> Path:
+    """With the weights in it, for where the hub cannot be reached."""
+    open_source(MODEL).download()
+    return Path(hf_hub_download(MODEL, "config.json")).parent
+
+
+def decoding_rates(generators: Sequence[tgd.models.Generator], prompt: list[int], tokens: int) -> list[float]:
+    """In tokens a second, by turns. A turn's first call takes up what was worked out ahead during the pause."""
+    rounds, calls = 3, 3
+    streams = [each.generate(prompt, (rounds + 1) * (calls + 1) * tokens + 2) for each in generators]
+    works = [lambda stream=stream: [next(stream) for _ in range(tokens)] for stream in streams]
+    return [tokens / seconds for seconds in by_turns(*works, rounds=rounds, repeats=calls, lead_in=1)]
 
 
 def billion() -> Path:
