@@ -28,7 +28,7 @@ class Bars:
 
     def report_bytes(self, what: str, done: int, total: int, row: Hashable = None) -> None:
         """Each `row` is a bar of its own, for work that goes on side by side."""
-        self._show(row, what, done, total, f"{done / 1e6:.1f}/{total / 1e6:.1f} MB")
+        self._show(row, what, done, total, f"{done / 1e6:.1f}/{total / 1e6:.1f} MB" if total else "")
 
     def _show(self, row: Hashable, what: str, done: int, total: int, amount: str) -> None:
         if not self._display.console.is_terminal:

@@ -25,7 +25,7 @@ def kernel_target(*tensors: Tensor) -> Target | None:
 
 
 def suits_kernels(*tensors: Tensor) -> bool:
-    """Whether they suit each part of these tensors, which may be sharded."""
+    """Whether these kernels suit each part of these tensors, which may be sharded."""
     is_suited = all(device.info.target.format in (NATIVE_C, CUDA_C) for device in devices_of(tensors[0]._node))
     return is_suited and not any(tensor.requires_grad for tensor in tensors)
 

@@ -65,32 +65,31 @@ class Planner:
             needs = held_by(model) + generating_bytes(model, size_for(model))
             return all(need <= free[device] for device, need in needs.items())
 
-        if held_by(trial).total() > sum(free.values()):  # which is said before anything is measured
-            check_fit(name, built(_by_memory(trial, size, free)), size, free)
-        costs, working = self._measure(trial, size, free, report, again), working_bytes(trial, size)
-        for share in _SHARES:
-            rooms = {device: share * room - working for device, room in free.items() if device in costs.speeds}
-            found = options(costs, Memory(rooms, block_bytes(trial, size), front_bytes(trial, size)))
-            for at, option in enumerate(found[:_TRIES]):
-                if fits(model := built(option.layout)):
-                    others = sorted(found[at + 1 :], key=lambda other: -other.forecast.score)
-                    return Plan(costs, free, option, others, model)
+        working = working_bytes(trial, size)
+        usable = {device: room for device, room in free.items() if room >= working}
+        if held_by(trial).total() <= sum(usable.values()):  # or else it is refused before anything is measured
+            costs = self._measure(trial, size.slots, usable, report, again)
+            for share in _SHARES:
+                rooms = {device: share * room - working for device, room in usable.items()}
+                found = options(costs, Memory(rooms, block_bytes(trial, size), front_bytes(trial, size)))
+                for at, option in enumerate(found[:_TRIES]):
+                    if fits(model := built(option.layout)):
+                        others = sorted(found[at + 1 :], key=lambda other: -other.forecast.score)
+                        return Plan(costs, free, option, others, model)
         model = built(layout := _by_memory(trial, size, free))
         check_fit(name, model, size_for(model), free)
+        costs = self._measure(trial, size.slots, usable | {each: free[each] for each in layout.devices}, report, False)
         return Plan(costs, free, Option(layout, costs.forecast(layout)), [], model)
 
-    def _measure(
-        self, trial: Decoder, size: CacheSize, free: dict[Device, int], report: Report, again: bool
-    ) -> CostModel:
-        """A device with no room to work in is left out."""
-        work, working = _workload(trial, size.slots), working_bytes(trial, size)
-        usable = {device: room for device, room in free.items() if room >= working}
+    def _measure(self, trial: Decoder, slots: int, free: dict[Device, int], report: Report, again: bool) -> CostModel:
+        work = _workload(trial, slots)
         report("measuring the links", 0, 0)
-        measure_links(list(usable), again)
-        if again or usable.keys() - self._speeds.keys():
-            self._speeds = measure_speeds(usable, _sample(trial, work), size.slots, report, again)
+        measure_links(list(free), again)
+        if again or free.keys() - self._speeds.keys():
+            report("measuring the devices", 0, 0)
+            self._speeds = measure_speeds(free, _sample(trial, work), slots, again)
             gc.collect()  # the stand-ins' memory is the model's now
-        return CostModel(work, {device: self._speeds[device] for device in usable}, _link)
+        return CostModel(work, {device: self._speeds[device] for device in free}, _link)
 
 
 def layout_of(model: Decoder) -> Layout:

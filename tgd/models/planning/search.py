@@ -38,10 +38,10 @@ def options(costs: CostModel, memory: Memory) -> list[Option]:
         for first in groups[:_STARTS]
         for layout in _pipelines(costs, memory, first, groups)
     )
-    return ranked([Option(layout, costs.forecast(layout)) for layout in layouts])
+    return _ranked([Option(layout, costs.forecast(layout)) for layout in layouts])
 
 
-def ranked(found: Sequence[Option]) -> list[Option]:
+def _ranked(found: Sequence[Option]) -> list[Option]:
     def complexity(option: Option) -> tuple[int, int]:
         return len(option.layout.devices), max(len(stage.devices) for stage in option.layout.stages)
 

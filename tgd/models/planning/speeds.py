@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -18,7 +17,6 @@ from tgd.client.tensor import Tensor
 from tgd.models.formats import WEIGHT_FORMATS
 from tgd.models.matrices import Matrix, Packed, Rows
 from tgd.models.planning.costs import Speed
-from tgd.models.progress import Report
 from tgd.nn.state import repack
 from tgd.runtime import dtypes
 
@@ -45,14 +43,12 @@ class Sample(NamedTuple):
         return 2 * self.width * self.inner // self.block * size
 
 
-def measure_speeds(
-    free: Mapping[Device, int], sample: Sample, slots: int, report: Report, again: bool = False
-) -> dict[Device, Speed]:
+def measure_speeds(free: Mapping[Device, int], sample: Sample, slots: int, again: bool = False) -> dict[Device, Speed]:
     """Of the devices that have so much memory free. They are kept together, since devices may slow each other."""
     devices = sorted(free, key=_device_key)
     key = repr((tuple(sample), slots)), *map(_device_key, devices)
     if again or (figures := recall("speeds").get(key)) is None:
-        figures = tuple(figure for speed in _measure(devices, free, sample, slots, report) for figure in speed)
+        figures = tuple(figure for speed in _measure(devices, free, sample, slots) for figure in speed)
         remember("speeds", key, figures)
     count = len(Speed._fields)
     speeds = {device: Speed(*figures[at * count : (at + 1) * count]) for at, device in enumerate(devices)}
@@ -63,23 +59,15 @@ def _device_key(device: Device) -> str:
     return repr((host_key(device), device.index, device.name, device.backend, device.info.compute_units))
 
 
-def _measure(
-    devices: Sequence[Device], free: Mapping[Device, int], sample: Sample, slots: int, report: Report
-) -> list[Speed]:
-    probes = []
-    for done, device in enumerate(devices):
-        report("preparing to measure the devices", done, len(devices))
-        probes.append(_Probe(device, sample, min(_BYTES[device.kind], free[device] // 4), {1, slots}))
+def _measure(devices: Sequence[Device], free: Mapping[Device, int], sample: Sample, slots: int) -> list[Speed]:
+    probes = [_Probe(each, sample, min(_BYTES[each.kind], free[each] // 4), {1, slots}) for each in devices]
     for probe in probes:  # the hosts have been building their kernels side by side
         probe.wait()
-    alone, batches = [], []
-    for done, probe in enumerate(probes):
-        report("measuring the devices", done, len(devices))
-        alone.append(probe.seconds(1))
-        batches.append(probe.seconds(slots) if slots > 1 else alone[-1])
-    with ThreadPoolExecutor(len(probes)) as threads:
-        runs = [threads.submit(contextvars.copy_context().run, probe.seconds, 1) for probe in probes[len(probes) < 2 :]]
-        together = [run.result() for run in runs] or alone
+    alone = together = [probe.seconds(1) for probe in probes]
+    batches = [probe.seconds(slots) for probe in probes] if slots > 1 else alone
+    if len(probes) > 1:
+        with ThreadPoolExecutor(len(probes)) as threads:
+            together = list(threads.map(lambda probe: probe.seconds(1), probes))
     return [
         Speed(probe.bytes / one, max(batch / one, 1), max(crowded / one, 1))
         for probe, one, batch, crowded in zip(probes, alone, batches, together)
