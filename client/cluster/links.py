@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 _ALL_PAIRS = 4  # the most hosts of which every pair is measured
 _SMALL, _LARGE = 256, 16 << 20  # bytes
 _TRIPS = 6  # there and back, for the delay
-_ENOUGH = 0.04  # seconds of a bulk transfer
+_TRIES = 4
+_ENOUGH = 0.06  # seconds of a bulk transfer
 
 
 class Link(NamedTuple):
@@ -118,23 +119,29 @@ def _links_of(device: Device) -> _Links:
 
 def _measure(a: Device, b: Device) -> Link:
     """Each figure is a difference of two times, so the client's own way to the hosts drops out."""
-    once = _bounce(a, b, _SMALL, trips=1, repeats=4)
-    often = _bounce(a, b, _SMALL, trips=1 + _TRIPS, repeats=3)
+    once, often = _bounce(a, b, _SMALL, trips=1), _bounce(a, b, _SMALL, trips=1 + _TRIPS)
     delay = max(often - once, often / 10) / (2 * _TRIPS)
-    size, most = 64 << 10, min(_LARGE, a.memory_free // 4, b.memory_free // 4)
-    while (taken := _bounce(a, b, size, trips=1, repeats=2)) < once + max(_ENOUGH, 16 * delay) and 4 * size <= most:
+    most = max(min(_LARGE, a.memory_free // 4, b.memory_free // 4), _SMALL)
+    size, enough = min(64 << 10, most), once + max(_ENOUGH, 16 * delay)
+    while True:
+        good = enough if 4 * size <= most else 0.0
+        if (taken := _bounce(a, b, size, trips=1, good=good)) >= good:
+            return Link(delay, 2 * size / max(taken - once, taken / 10))
         size *= 4
-    return Link(delay, 2 * size / max(taken - once, taken / 10))
 
 
-def _bounce(a: Device, b: Device, size: int, trips: int, repeats: int) -> float:
-    """The least seconds for that many trips there and back, since other work can only add to them."""
+def _bounce(a: Device, b: Device, size: int, trips: int, good: float = 0.0) -> float:
+    """The least seconds for that many trips there and back, or the first that are below `good`.
+
+    Other work can only add to them, and so can TCP while it finds the link's rate.
+    """
     here, there = a.alloc(size), b.alloc(size)
     graph = a._cluster.capture([ExecItem.copy(there, here), ExecItem.copy(here, there)] * trips)
-    times = []
-    for _ in range(repeats):
+    least = math.inf
+    for _ in range(_TRIES):
         start = time.perf_counter()
         graph.replay()
         here.view(0, 1).read()
-        times.append(time.perf_counter() - start)
-    return min(times)
+        if (least := min(least, time.perf_counter() - start)) < good:
+            break
+    return least
