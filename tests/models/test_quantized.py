@@ -44,7 +44,7 @@ def rounded_by_gguf(model, format):
     return model
 
 
-def round_activations(model, split):
+def round_activations(model, split="pipeline"):
     """Has each quantised matrix take its inputs in 8 bits. A tensor split leaves those of GPT-2's c_attn in floats."""
 
     def hook(_, inputs):
