@@ -16,9 +16,11 @@ Name: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather"]
 Combiner: TypeAlias = Literal["add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or"]  # NumPy's names
 # Direct is one round, in which each host sends all of its data to every other. Only an all-reduce can be direct.
 Algorithm: TypeAlias = Literal["direct", "tree", "ring"]
+# The delay and the rate of the worst link between ranks that are so far apart. A delay includes one message's handling.
+WorstLink: TypeAlias = Callable[[int], tuple[float, float]]
 
 _MAX_MESH = 8  # hosts that may all send to each other at once
-_MESSAGE = 100e-6  # seconds that an engine spends on one, whatever its size
+_MESSAGE = 50e-6  # seconds that an engine spends on each further one, whatever its size
 _MEMORY_RATE = 5e9  # bytes a second, of a copy or a sum
 
 
@@ -69,20 +71,21 @@ def distances(algorithm: Algorithm, count: int) -> set[int]:
     return {each.distance for each in rounds("reduce_scatter", algorithm, count)}
 
 
-def fastest(name: Name, size: int, count: int, link: Callable[[int], tuple[float, float]]) -> Algorithm:
-    """For `size` bytes in all. `link` gives the delay and the rate of the worst link between ranks so far apart."""
-
-    def seconds(algorithm: Algorithm) -> float:
-        if algorithm == "direct":
-            delays, rates = zip(*map(link, range(1, count)))
-            return float(max(delays) + (count - 1) * (_MESSAGE + size / min(rates)) + count * size / _MEMORY_RATE)
-        total = 0.0
-        for distance, sent, _, _ in rounds(name, algorithm, count):
-            (delay, rate), message = link(abs(distance)), size * len(sent) / count
-            total += delay + _MESSAGE + message / rate + message / _MEMORY_RATE * (len(sent) > 1)
-        return total
-
+def fastest(name: Name, size: float, count: int, link: WorstLink) -> Algorithm:
+    """For `size` bytes in all."""
     choices: list[Algorithm] = ["ring", "tree"]
     if name == "all_reduce" and count <= _MAX_MESH:
         choices.append("direct")
-    return min(choices, key=seconds)
+    return min(choices, key=lambda algorithm: seconds(name, algorithm, size, count, link))
+
+
+def seconds(name: Name, algorithm: Algorithm, size: float, count: int, link: WorstLink) -> float:
+    if algorithm == "direct":
+        delays, rates = zip(*map(link, range(1, count)))
+        sending = (count - 2) * _MESSAGE + (count - 1) * size / min(rates)
+        return float(max(delays) + sending + count * size / _MEMORY_RATE)
+    total = 0.0
+    for distance, sent, _, _ in rounds(name, algorithm, count):
+        (delay, rate), message = link(abs(distance)), size * len(sent) / count
+        total += delay + message / rate + message / _MEMORY_RATE * (len(sent) > 1)
+    return total
