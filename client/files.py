@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import math
 import os
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors
 
 from tgd.client.cluster import Device
@@ -23,16 +19,14 @@ from tgd.client.lazy.tracing import forbid_in_capture
 from tgd.client.lazy.values import buffers_of, is_computed, is_unsent, split_of, stored
 from tgd.client.tensor import Tensor
 from tgd.client.tensor.base import pick_device
-from tgd.compiler.ir.arguments import Split
-from tgd.compiler.ir.uop import Shape
 from tgd.compiler.schedule.structure import storage_of
-from tgd.compiler.shard.pieces import starts_of
-from tgd.compiler.sizes import capacity, is_static
+from tgd.compiler.sizes import is_static
 from tgd.runtime import dtypes
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DType
 from tgd.runtime.errors import Error, FormatError
 from tgd.runtime.files.atomic import draft_of
+from tgd.runtime.files.views import Extent, OpenFile
 
 _PIECE = 8 << 20
 _TYPES = {
@@ -43,57 +37,6 @@ _TYPES = {
     **{f"U{8 * size}": t for size, t in dtypes.UNSIGNED.items()},
 }
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
-
-
-class Readable(Protocol):
-    def read(self, offset: int, size: int) -> bytes: ...
-
-
-class OpenFile:
-    """Held open, so that its tensors outlive a rename or a delete. It is read, not mapped, to keep memory small."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = self._current_stamp()
-
-    def read(self, offset: int, size: int) -> bytes:
-        data = os.pread(self._descriptor, size, offset)
-        if len(data) != size or self._current_stamp() != self._stamp:
-            raise FormatError(f"{self.path} was changed after it was opened: load it again")
-        return data
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
-
-
-@dataclass(frozen=True, eq=False)
-class Extent:
-    file: Readable
-    offset: int
-    size: int
-
-    def send(self, devices: tuple[Device, ...], shape: Shape, split: Split | None) -> tuple[Buffer, ...]:
-        """The file is read once, and each piece goes to the devices that hold some of it."""
-        if split is None or not self.size:
-            rows, row, places = 1, self.size, [(0, self.size)] * len(devices)
-        else:
-            rows = capacity(shape[: split.axis])
-            row = self.size // rows
-            unit = row // sum(split.sizes)
-            places = [(start * unit, size * unit) for start, size in zip(starts_of(split.sizes), split.sizes)]
-        buffers = tuple(device.alloc(rows * size) for device, (_, size) in zip(devices, places))
-        # A piece is several whole rows, or a part of one.
-        step = max(1, _PIECE // max(row, 1))
-        for first, low in itertools.product(range(0, rows, step), range(0, row, _PIECE)):
-            count, width = min(step, rows - first), min(_PIECE, row - low)
-            piece = np.frombuffer(self.file.read(self.offset + first * row + low, count * width), np.uint8)
-            for buffer, (start, size) in zip(buffers, places):
-                if (part := piece.reshape(count, width)[:, max(start - low, 0) : max(start + size - low, 0)]).size:
-                    buffer.view(first * size + max(low - start, 0), part.size).write(part, cache=True)
-        return buffers
 
 
 def load(path: str | os.PathLike[str], device: Device | None = None) -> dict[str, Tensor]:

@@ -14,6 +14,8 @@ class Setup(Struct, frozen=True, tag=True):
     offers: list[Offer]
     cache: str
     cache_size: int
+    folders: list[str]  # from which it may read weights
+    downloads: str | None  # the folder for files from the hub, if it may get those
     ticket: bytes = b""
 
 

@@ -21,5 +21,7 @@ class Options:
     lease: float
     drain: float
     cache_size: int
+    folders: tuple[str, ...]  # from which engines may read weights
+    allows_hub: bool
     metrics: str | None
     owner: int | None  # of a private daemon: the parent process, which it must not outlive

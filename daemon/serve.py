@@ -41,6 +41,7 @@ def serve(options: Options) -> None:
     address = Address.parse(options.listen) if options.listen else settings.own_daemon()
     if options.advertise is not None and None in (address.port, Address.parse(options.advertise).port):
         raise ValueError("--advertise takes HOST or HOST:PORT, and goes with a --listen of HOST:PORT")
+    folders = list(map(_allowed_folder, options.folders))
     invitations = Invitations(settings.home())
     authenticator = (
         None if address.port is None or options.insecure else sockets.Authenticator(invitations.host_secret())
@@ -61,6 +62,8 @@ def serve(options: Options) -> None:
             shares,
             str(settings.cache()),
             options.cache_size,
+            folders,
+            str(settings.cache() / "hub") if options.allows_hub else None,
         )
         loop, devices = EventLoop(), [offer.info for offer in offers]
         engines = EnginePool(
@@ -73,6 +76,8 @@ def serve(options: Options) -> None:
         stack.callback(engines.close)
         cache = WeightCache(settings.cache(), options.cache_size)
         offered = [msgspec.structs.replace(share.info, takes_guard=True) for share in shares]
+        reads_files = bool(folders) or options.allows_hub
+        offered = [msgspec.structs.replace(info, takes_keep=True, reads_files=reads_files) for info in offered]
         host = HostSetup(options, socket, bound, authenticator, invitations, devices, offered, cache)
         supervisor = Supervisor(host, loop, engines)
         if options.metrics is not None:
@@ -141,6 +146,14 @@ def _offers(options: Options) -> list[Offer]:
         if offer.caveat:
             log.warning("device %d: %s", number, offer.caveat)
     return offers
+
+
+def _allowed_folder(name: str) -> str:
+    """Its real path, which is fixed from here on."""
+    path = Path(name).expanduser()
+    if not (name and path.is_dir() and os.access(path, os.R_OK | os.X_OK)):
+        raise ValueError(f"--allow-folder takes a folder that this user can read, and {name!r} is not one")
+    return str(path.resolve())
 
 
 def _publish_metrics(where: str, supervisor: Supervisor) -> None:

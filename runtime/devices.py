@@ -48,6 +48,8 @@ class DeviceInfo(Struct, frozen=True):
     backend: str = "opencl"
     native: Target | None = None  # if it runs another format better than OpenCL C
     takes_guard: bool = False  # whether its daemon knows that command, which release 0.1.0 does not
+    takes_keep: bool = False  # likewise
+    reads_files: bool = False  # whether its daemon has a use for Locate: it may read a folder, or the hub
 
     @property
     def target(self) -> Target:

@@ -34,6 +34,10 @@ with tgd.connect(*sys.argv[1:]) as cluster:
     step = tgd.jit(lambda t: (t @ t).to(b).relu().sum(0))
     assert all((step(Tensor(x * n, a)).numpy() == (x @ x).sum(0) * n * n).all() for n in (1, 2, 1))
     assert Tensor(x).shard([a, b], 0).sum().item() == x.sum()
+    tgd.save({"x": Tensor(x)}, sys.argv[0] + ".safetensors")
+    for group, axis in (([a, b], None), ([b, a], None), ([a, b], 1)):
+        loaded = tgd.load(sys.argv[0] + ".safetensors")["x"].shard(group, axis).realize()
+        assert all(((loaded + 1).to(device).numpy() == x + 1).all() for device in group)
     count = Tensor([0, 1]).shard([a, b])
     advance = tgd.jit(lambda: count.assign(count + 1).sum())
     assert [advance().item() for _ in range(2)] == [3, 5]
@@ -61,7 +65,8 @@ def released(tmp_path_factory):
 def test_either_client_drives_an_old_and_a_new_daemon_together(released, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONSAFEPATH", "1")  # or the working folder would come before the release
     (script := tmp_path / "program.py").write_text(PROGRAM)
-    with serving(PYTHONPATH=str(released)) as (_, old), serving() as (_, new):
+    flags = "--listen", "127.0.0.1:0", "--insecure", "--cpu-devices", "1", "--allow-folder", tmp_path
+    with serving(PYTHONPATH=str(released)) as (_, old), serving(*flags) as (_, new):
         for source in (released, ROOT):
             output = subprocess.check_output(
                 [sys.executable, script, old, new], env=os.environ | {"PYTHONPATH": str(source)}, text=True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from blake3 import blake3
 
@@ -15,7 +14,7 @@ from tgd.runtime.errors import ProtocolError
 from tgd.runtime.wire.base import CHUNK, INLINE, WINDOW
 from tgd.runtime.wire.commands import Recall, Recalled, Write
 
-_WORTH_CACHING = 4 << 10
+WORTH_CACHING = 4 << 10
 _OPEN_REQUESTS = WINDOW // CHUNK // 2
 
 Piece = tuple[int, memoryview]  # an offset in the buffer, and the client's memory for what lies there
@@ -25,22 +24,39 @@ def upload(
     pool: ConnectionPool, connection: EngineConnection, handle: int, offset: int, data: memoryview, cache: bool
 ) -> None:
     pieces = _pieces(offset, data)
-    if is_kept := cache and connection.has_cache and len(data) >= _WORTH_CACHING:
+    if is_kept := cache and connection.has_cache and len(data) >= WORTH_CACHING:
         pieces = _not_recalled(pool, connection, handle, pieces)
     # A chunk may have to be sent again until it is acknowledged. A lone one is copied, and more are waited for.
     is_borrowed = len(pieces) > 1
     for start, piece in pieces:
         with pool.lock_with_credit(connection):
-            if len(piece) <= INLINE:
-                connection.add(Write(handle, start, bytes(piece), is_kept), len(piece))
-            else:
-                connection.add(Write(handle, start, None, is_kept))
-                connection.flush(piece if is_borrowed else memoryview(bytes(piece)))
+            is_copied = not is_borrowed and len(piece) > INLINE
+            queue_write(connection, handle, start, memoryview(bytes(piece)) if is_copied else piece, is_kept)
     if is_borrowed:
         with pool.lock:
             stream, sent = connection.channel.stream, connection.channel.stream.sent
             connection.channel.send_ack(wants_ack=True)
         pool.wait(connection, lambda: stream.acknowledged >= sent)
+
+
+def queue_write(connection: EngineConnection, handle: int, offset: int, piece: memoryview, is_kept: bool) -> None:
+    """Under the pool's lock. A large piece is not copied, so it has to stay as it is until it is acknowledged."""
+    if len(piece) <= INLINE:
+        connection.add(Write(handle, offset, bytes(piece), is_kept), len(piece))
+    else:
+        connection.add(Write(handle, offset, None, is_kept))
+        connection.flush(piece)
+
+
+def ask_to_recall(connection: EngineConnection, handle: int, offset: int, size: int, digest: bytes) -> Request:
+    """Under the pool's lock."""
+    request = connection.ask(lambda number: Recall(number, handle, offset, size, digest))
+    connection.flush()
+    return request
+
+
+def is_recalled(answer: object) -> bool:
+    return isinstance(answer, Recalled) and answer.is_found
 
 
 def download(pool: ConnectionPool, connection: EngineConnection, reads: Iterable[tuple[Buffer, memoryview]]) -> None:
@@ -78,9 +94,7 @@ def _not_recalled(
     """Has the host fill in the pieces that its cache holds, and returns the others."""
     requests = []
     for start, piece in pieces:
-        make = partial(Recall, handle=handle, offset=start, size=len(piece), digest=blake3(piece).digest())
+        digest = blake3(piece).digest()
         with pool.lock_with_credit(connection):
-            requests.append(connection.ask(make))
-            connection.flush()
-    answers = [pool.answer(connection, request) for request in requests]
-    return [piece for piece, answer in zip(pieces, answers) if not (isinstance(answer, Recalled) and answer.is_found)]
+            requests.append(ask_to_recall(connection, handle, start, len(piece), digest))
+    return [piece for piece, request in zip(pieces, requests) if not is_recalled(pool.answer(connection, request))]

@@ -7,10 +7,21 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tgd.client.cluster.connections.locks import unlocked
+from tgd.client.cluster.uploads import send_all
 from tgd.client.jit.pytrees import Identity
 from tgd.client.lazy.nodes import as_lazy
 from tgd.client.lazy.plans import Planner
-from tgd.client.lazy.values import Detached, buffers_of, devices_of, is_computed, is_unsent, mark, reshaped, stored
+from tgd.client.lazy.values import (
+    Detached,
+    buffers_of,
+    devices_of,
+    is_computed,
+    is_unsent,
+    mark,
+    reshaped,
+    stored,
+    upload_of,
+)
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import UOp, toposort
@@ -106,5 +117,5 @@ def _uploaded_for_now(leaf: UOp) -> UOp:
     """What is still in a file goes to its device for this computation alone, and takes no memory there afterwards."""
     if not is_unsent(leaf):
         return leaf
-    buffers = leaf.arg.storage.send(devices_of(leaf), leaf.shape, leaf.arg.split)
+    [buffers] = send_all([upload_of(leaf, leaf.arg)])
     return stored(buffers, leaf.shape, leaf.dtype, leaf.device, leaf.arg.split)

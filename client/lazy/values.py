@@ -5,25 +5,22 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from msgspec import Struct
 
 from tgd.client.cluster import Cluster, Device
 from tgd.client.cluster.connections.locks import Lock, unlocked
+from tgd.client.cluster.uploads import OnSent, Upload, send_all
 from tgd.client.lazy.nodes import Hold, LazyNode, as_lazy
 from tgd.compiler.ir.arguments import Custom, Split, Stored
 from tgd.compiler.ir.ops import Lineage, Op
 from tgd.compiler.ir.uop import Shape, UOp
 from tgd.compiler.schedule.structure import storage_of
+from tgd.compiler.sizes import capacity
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DType, Number
-
-
-class Unsent(Protocol):
-    """Contents that are still on the client's side, and go to their devices when first needed."""
-
-    def send(self, devices: tuple[Device, ...], shape: Shape, split: Split | None) -> tuple[Buffer, ...]: ...
+from tgd.runtime.files.views import Extent
 
 
 class Detached(Struct, frozen=True, eq=False):
@@ -87,7 +84,7 @@ def detached(node: UOp) -> UOp:
 def stored(
     storage: object, shape: Shape, dtype: DType, device: Any, split: Split | None = None, is_result: bool = False
 ) -> LazyNode:
-    """`storage` is a tuple with a Buffer for each device, or is Unsent."""
+    """`storage` is a tuple with a Buffer for each device, or the Extent that will be sent when it is first needed."""
     return LazyNode(Op.BUFFER, dtype, (), _stored(storage, shape, device, split, is_result))
 
 
@@ -148,18 +145,31 @@ def buffers_of(node: UOp) -> tuple[Buffer, ...]:
     return buffers
 
 
-def send_unsent(nodes: Iterable[UOp]) -> None:
+def send_unsent(nodes: Iterable[UOp], on_sent: OnSent | None = None) -> None:
     """Gives these BUFFER nodes buffers, if they have none. Other threads go on meanwhile."""
-    if unsent := [node for node in nodes if not isinstance(node.arg.storage, tuple)]:
-        unlocked(lambda: list(map(_send, unsent)))
+    if unsent := [node for node in nodes if is_unsent(node)]:
+        unlocked(lambda: _send(unsent, on_sent))
 
 
-def _send(node: UOp) -> None:
-    if not isinstance(contents := node.arg.storage, tuple):
-        sent = contents.send(devices_of(node), node.shape, node.arg.split)
-        with cluster_lock(Cluster.of(devices_of(node)[0])):
-            if is_unsent(node):  # or another thread has been faster, and may have updated its buffers in place
-                as_lazy(node).replace_form(Op.BUFFER, (), node.arg._replace(storage=sent), node.lineage)
+def upload_of(node: UOp, stored: Stored) -> Upload:
+    """For the argument of a node that `is_unsent`."""
+    contents, split = cast(Extent, stored.storage), stored.split
+    if split is None:
+        return Upload(contents, devices_of(node))
+    return Upload(contents, devices_of(node), split.sizes, capacity(stored.shape[: split.axis]))
+
+
+def _send(nodes: list[UOp], on_sent: OnSent | None) -> None:
+    clusters: dict[Cluster, dict[UOp, Upload]] = {}
+    for node in nodes:
+        if isinstance(arg := node.arg, Stored) and not isinstance(arg.storage, tuple):
+            clusters.setdefault(Cluster.of(devices_of(node)[0]), {})[node] = upload_of(node, arg)
+    for cluster, uploads in clusters.items():
+        sent = send_all(list(uploads.values()), on_sent)
+        with cluster_lock(cluster):
+            for node, buffers in zip(uploads, sent):
+                if is_unsent(node):  # or another thread has been faster, and may have updated its buffers in place
+                    as_lazy(node).replace_form(Op.BUFFER, (), node.arg._replace(storage=buffers), node.lineage)
 
 
 def split_of(node: UOp) -> tuple[Split, Shape] | None:

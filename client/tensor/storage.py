@@ -16,7 +16,7 @@ from tgd.client.lazy.holders import has_one_holder
 from tgd.client.lazy.nodes import Hold, LazyNode, as_lazy
 from tgd.client.lazy.replicas import survivor_of
 from tgd.client.lazy.tracing import TRACER, forbid_in_capture
-from tgd.client.lazy.values import buffers_of, copied, devices_of, is_computed, reshaped, split_of, stored
+from tgd.client.lazy.values import buffers_of, copied, devices_of, is_computed, reshaped, send_unsent, split_of, stored
 from tgd.client.tensor.arguments import as_shape
 from tgd.client.tensor.base import Devices, TensorBase, pick_device, placed
 from tgd.client.tensor.mixin import Self
@@ -60,9 +60,9 @@ class Storage:
         nodes = [tensor._outside_capture()._own_node for tensor in tensors]
         value = Hold(nodes[0])
         lazy.realize(nodes, is_read)
-        for tensor, node in zip(tensors, nodes):
+        for tensor in tensors:
             tensor._assigned_at = None
-            buffers_of(storage_of(node))
+        send_unsent(map(storage_of, nodes))
         return value
 
     def schedule(self: Self, *others: Tensor) -> list[ExecItem]:

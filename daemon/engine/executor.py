@@ -13,6 +13,7 @@ from typing import assert_never
 
 from tgd.daemon.engine.timing import Timings
 from tgd.daemon.engine.workers import Complete, Job, Workers
+from tgd.daemon.host_files import HostFiles
 from tgd.daemon.tasks.actions import (
     CacheRead,
     CacheWrite,
@@ -20,6 +21,7 @@ from tgd.daemon.tasks.actions import (
     DeviceAction,
     EnqueueBatch,
     EnqueueStep,
+    FileRead,
     Load,
     Move,
     ReadTimes,
@@ -40,9 +42,10 @@ _LATER = object()
 
 
 class Executor:
-    def __init__(self, devices: Sequence[Device], cache: WeightCache) -> None:
+    def __init__(self, devices: Sequence[Device], cache: WeightCache, files: HostFiles | None = None) -> None:
         self.workers = Workers()
         self._cache = cache
+        self._files = files or HostFiles()
         self._devices = devices
         self._fences: list[deque[tuple[Task, Fence]]] = [deque() for _ in devices]
         self._unwatched: list[tuple[Device, Fence]] = []  # those of them that will not yet wake the engine
@@ -125,6 +128,8 @@ class Executor:
                 return self._submit("disk", task, partial(self._cache.put, data))
             case CacheRead(digest, size):
                 return self._submit("disk", task, partial(self._cache.get, digest, size))
+            case FileRead():
+                return self._submit("files", task, partial(self._files.get, *action))
             case SetProfiling(log):
                 self._timings = Timings(log, self._devices) if log else None
                 for device in self._devices:

@@ -19,6 +19,8 @@ from tgd.daemon.control import Ready, Usage
 from tgd.daemon.engine.executor import Executor
 from tgd.daemon.engine.session import Session
 from tgd.daemon.engine.supervisor_pipe import SupervisorPipe
+from tgd.daemon.host_files import HostFiles
+from tgd.daemon.logs import start_logging
 from tgd.daemon.options import ENGINE_OFFSETS
 from tgd.daemon.tasks.actions import SendToClient, SendToPeer
 from tgd.daemon.transfers.channels import PeerChannels
@@ -56,7 +58,8 @@ class Engine:
         gc.freeze()
         supervisor.send(Ready(offset))
         assignment = supervisor.await_client(if_idle=devices[0].warm_up)
-        self._executor = Executor(devices, WeightCache(Path(setup.cache), setup.cache_size, assignment.client))
+        cache = WeightCache(Path(setup.cache), setup.cache_size, assignment.client)
+        self._executor = Executor(devices, cache, HostFiles(setup.folders, setup.downloads))
         self._session = Session(
             assignment.host, [offer.info for offer in setup.offers], self._executor.allocate, supervisor.claim
         )
@@ -205,6 +208,7 @@ def main() -> None:
     # A job scheduler signals all of a job's processes, and the client may then want to save. The supervisor decides.
     for request in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(request, signal.SIG_IGN)
+    start_logging()
     try:
         Engine(SupervisorPipe()).run()
     except BaseException:

@@ -164,6 +164,11 @@ class Session:
             case wire.Recall():
                 target = self._region(command.handle, command.offset, command.size)
                 tasks = [self._task(self._recall(command, target), Kind.UPLOAD, target)]
+            case wire.Locate():
+                _find(self._buffers, command.handle, "buffer").location = command.location
+            case wire.Keep():
+                buffer = _find(self._buffers, command.handle, "buffer")
+                tasks = [Task(compute.keep(self.ledger, buffer), reads=[buffer.block])]
             case wire.Build():
                 if command.format not in _find(self._devices, command.device, "device").formats:
                     raise ProtocolError(f"device {command.device} takes no programs in {command.format!r}")

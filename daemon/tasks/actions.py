@@ -9,6 +9,7 @@ from tgd.daemon.tasks.graphs import BoundReplay, KernelBatch
 from tgd.daemon.tasks.memory import Region
 from tgd.daemon.tasks.scheduler import Task
 from tgd.runtime.wire.commands import Forget, Meet, Report
+from tgd.runtime.wire.locations import Location
 from tgd.runtime.wire.peers import Chunk, Grant, TransferId
 
 
@@ -81,6 +82,15 @@ class CacheRead(NamedTuple):
     size: int
 
 
+class FileRead(NamedTuple):
+    """Look in this host's files for bytes that have this hash. The result is those, or None."""
+
+    location: Location
+    offset: int
+    size: int
+    digest: bytes
+
+
 class SetProfiling(NamedTuple):
     """Time the steps on the compute queues into this log from now on, or into none."""
 
@@ -102,6 +112,7 @@ DeviceAction: TypeAlias = (
     | Move
     | CacheWrite
     | CacheRead
+    | FileRead
     | SetProfiling
     | ReadTimes
 )

@@ -12,6 +12,7 @@ from tgd.daemon.tasks.actions import (
     Compile,
     EnqueueBatch,
     EnqueueStep,
+    FileRead,
     Load,
     Move,
     SetArguments,
@@ -20,10 +21,10 @@ from tgd.daemon.tasks.actions import (
 )
 from tgd.daemon.tasks.graphs import BoundReplay, KernelBatch, reads, writes
 from tgd.daemon.tasks.ledger import Ledger
-from tgd.daemon.tasks.memory import LoadedProgram, Region
+from tgd.daemon.tasks.memory import Allocation, LoadedProgram, Region
 from tgd.daemon.tasks.scheduler import Work
 from tgd.runtime.errors import CompileError, Error
-from tgd.runtime.wire.base import Failure
+from tgd.runtime.wire.base import CHUNK, Failure
 from tgd.runtime.wire.commands import Copy, Launch
 
 _MAX_LOG = 16 << 10
@@ -111,9 +112,19 @@ def write(ledger: Ledger, target: Region, data: memoryview, is_kept: bool) -> Wo
 
 def recall(ledger: Ledger, target: Region, digest: bytes) -> Generator[Any, Any, bool]:
     data = yield CacheRead(digest, target.size)
+    if data is None and (location := target.allocation.location):
+        data = yield FileRead(location, target.offset, target.size, digest)
     if data is not None:
         yield from write(ledger, target, memoryview(data), is_kept=False)
     return data is not None
+
+
+def keep(ledger: Ledger, buffer: Allocation) -> Work:
+    for offset in range(0, buffer.size, CHUNK):
+        data = yield from load(ledger, Region(buffer, 0, buffer.size).part(offset, CHUNK))
+        if isinstance(data, Failure):
+            return
+        yield CacheWrite(data)
 
 
 def load(ledger: Ledger, source: Region) -> Generator[Any, Any, memoryview | Failure]:

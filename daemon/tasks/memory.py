@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tgd.daemon.tasks.scheduler import Resource
 from tgd.runtime.wire.base import Failure
+from tgd.runtime.wire.locations import Location
 
 
 class Block(Resource):
@@ -26,6 +27,7 @@ class Allocation:
     block: Block
     failure: Failure | None = None  # why the contents are invalid, if they are
     rewritten: int = 0  # how much of it, from the start, has been written again since
+    location: Location | None = None  # of its contents in files
 
 
 class Region(NamedTuple):

@@ -12,6 +12,7 @@ from tgd.runtime.expr import Expr
 from tgd.runtime.items import Symbol
 from tgd.runtime.wire.base import BATCH_COST, MAX_STEPS, Count, Failure, Key, Label, Message, Seconds
 from tgd.runtime.wire.endpoint import EngineEndpoint
+from tgd.runtime.wire.locations import Location
 
 # The steps of a graph. They name buffers by slot: a position in the graph's table of bindings.
 
@@ -73,13 +74,26 @@ class Write(Message, frozen=True):
 
 
 class Recall(Message, frozen=True):
-    """A Write from the weight cache. It is answered with Recalled."""
+    """A Write from the weight cache, or from the files that the buffer was located in. It is answered with Recalled."""
 
     request: Count
     handle: Count
     offset: Count
     size: Count
     digest: Key  # BLAKE3
+
+
+class Locate(Message, frozen=True):
+    """Says where in files a buffer's contents lie, for the Recalls that follow."""
+
+    handle: Count
+    location: Location
+
+
+class Keep(Message, frozen=True):
+    """Puts a buffer's contents in the weight cache, in the pieces that Writes would have brought."""
+
+    handle: Count
 
 
 class Read(Message, frozen=True):
@@ -153,7 +167,7 @@ class Clock(Message, frozen=True):
     request: Count
 
 
-_OnHandles: TypeAlias = Alloc | Free | Write | Recall | Read | Build | Capture | Guard | Replay
+_OnHandles: TypeAlias = Alloc | Free | Write | Recall | Locate | Keep | Read | Build | Capture | Guard | Replay
 Command: TypeAlias = _OnHandles | Sync | Meet | Forget | Record | Collect | Clock
 
 

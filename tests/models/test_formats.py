@@ -55,8 +55,8 @@ def test_any_bytes_unpack_to_the_same_bits(cluster, tmp_path, name):
 
 @pytest.mark.parametrize("piece", [7, 100, 1 << 20])
 def test_tensors_are_rearranged_in_their_files(cluster, tmp_path, monkeypatch, piece):
-    monkeypatch.setattr(file_views, "_PIECE", piece)
-    monkeypatch.setattr("tgd.client.files._PIECE", 50)
+    monkeypatch.setattr("tgd.runtime.files.views._PIECE", piece)
+    monkeypatch.setattr("tgd.client.cluster.uploads.parts._BLOCK", 50)
     array = np.arange(4 * 6 * 5, dtype=np.int16).reshape(4, 6, 5)
     stored, order = in_file(tmp_path, a=array, b=-array), np.array([0, 2, 4, 1, 3, 5])
     both = file_views.stacked([stored["b"], stored["a"]])

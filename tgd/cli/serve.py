@@ -50,6 +50,13 @@ def serve(
         float, Option(metavar="SECONDS", min=0, help="How long busy clients may go on after SIGTERM.")
     ] = 30.0,
     cache_size: Annotated[str, Option(metavar="SIZE", help="Of the weight cache on disk; 0 for none.")] = "20G",
+    allow_folder: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="Read a client's weights from this folder, if it has them. It can be repeated."),
+    ] = None,
+    allow_hub: Annotated[
+        bool, Option("--allow-hub", help="Download a client's weights from the Hugging Face Hub, if they came from it.")
+    ] = False,
     metrics: Annotated[
         str | None,
         Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics, on the loopback unless HOST is given."),
@@ -58,9 +65,9 @@ def serve(
 ) -> None:
     """Offer this machine's devices to clients."""
     from tgd.daemon import serve as daemon
+    from tgd.daemon.logs import start_logging
 
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
-    logging.getLogger("tgd").setLevel(logging.INFO)
+    start_logging()
     if math.isnan(lease) or math.isnan(drain):
         raise ValueError("--lease and --drain take a number of seconds")
     options = Options(
@@ -77,6 +84,8 @@ def serve(
         lease=lease,
         drain=drain,
         cache_size=0 if cache_size.strip() == "0" else parse_bytes(cache_size),
+        folders=tuple(allow_folder or ()),
+        allows_hub=allow_hub,
         metrics=metrics,
         owner=owner,
     )

@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tgd.client.cluster import Cluster, Device, default_device
+from tgd.client.lazy.values import is_unsent, send_unsent
 from tgd.client.tensor import Tensor
+from tgd.compiler.schedule.structure import storage_of
 from tgd.models.cache_size import CacheSize, cache_capacity
 from tgd.models.decoder import Decoder, Origin
 from tgd.models.families import read_family
@@ -157,12 +159,20 @@ def _absolute(name: str) -> str:
 
 
 def _send(weights: list[Tensor], progress: Progress) -> None:
-    sizes = [Counter(bytes_by_device(weight)) for weight in weights]
-    totals, sent = sum(sizes, Counter[Device]()), Counter[Device]()
-    for device, total in totals.items():
-        progress(device, 0, total)
-    for weight, size in zip(weights, sizes):
+    """What is still in its file goes to all hosts at once. The rest is computed one by one, to bound its memory."""
+    sizes = {storage_of(weight._node): Counter(bytes_by_device(weight)) for weight in weights}
+    totals, sent = sum(sizes.values(), Counter[Device]()), Counter[Device]()
+    rest = [node for node in sizes if not is_unsent(node)]
+
+    def count(device: Device, size: int) -> None:
+        sent[device] += size
+        progress(device, sent[device], totals[device])
+
+    for device in totals:
+        count(device, 0)
+    send_unsent(sizes, count)
+    for weight in weights:
         weight.realize()
-        sent += size
-        for device in size:
-            progress(device, sent[device], totals[device])
+    for node in rest:
+        for device, size in sizes[node].items():
+            count(device, size)

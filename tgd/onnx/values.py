@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,12 +18,11 @@ from tgd.client.jit.splitting import is_constant
 from tgd.client.lazy.tracing import TRACER
 from tgd.client.lazy.values import stored
 from tgd.client.tensor import Tensor
-from tgd.compiler.ir.arguments import Split
-from tgd.compiler.ir.uop import Shape, UOp
+from tgd.compiler.ir.uop import UOp
 from tgd.runtime import dtypes
-from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import DType, as_dtype
 from tgd.runtime.errors import CaptureError, FormatError
+from tgd.runtime.files.views import Extent
 
 Array: TypeAlias = npt.NDArray[Any]
 Home: TypeAlias = Device | tuple[Device, ...]
@@ -57,21 +57,23 @@ class Weight:
 
     def on(self, home: Home) -> UOp:
         if home not in self._nodes:
-            self._nodes[home] = stored(_Unsent(self.read), self.shape, self.dtype, home).make_read_only()
+            contents = Extent(_Contents(self.read), 0, math.prod(self.shape) * self.dtype.itemsize)
+            self._nodes[home] = stored(contents, self.shape, self.dtype, home).make_read_only()
         return self._nodes[home]
 
 
-@dataclass(frozen=True, eq=False)
-class _Unsent:
-    read: Callable[[], Array]
+@dataclass(eq=False)
+class _Contents:
+    """A weight's bytes. It can only be had whole, so it is held from its first piece to its last."""
 
-    def send(self, devices: tuple[Device, ...], shape: Shape, split: Split | None) -> tuple[Buffer, ...]:
-        assert split is None
-        array = self.read()
-        buffers = tuple(device.alloc(array.nbytes) for device in devices)
-        for buffer in buffers:
-            buffer.write(array, cache=True)
-        return buffers
+    load: Callable[[], Array]
+    _held: Array | None = None
+
+    def read(self, offset: int, size: int) -> bytes:
+        if (raw := self._held) is None:
+            raw = np.ascontiguousarray(self.load()).reshape(-1).view(np.uint8)
+        self._held = raw if offset + size < len(raw) else None
+        return raw[offset : offset + size].tobytes()
 
 
 def element_type(number: int) -> DType:

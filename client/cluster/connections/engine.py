@@ -53,6 +53,7 @@ class EngineConnection:
         self.name = host.name
         self.devices = welcome.devices
         self.has_cache = welcome.has_cache
+        self.is_cut_off = False  # whether weights that another host forwarded have failed to reach it
         keys = welcome.offset, welcome.ticket, host.token.host_key if host.token else None
         self.channel: Channel[wire.Report] = Channel(lease.key, _decode, EngineEndpoint(str(reached), *keys), timeout)
         # A name may stand for another number there. But an engine of release 0.1.0 looks up only IPv4.

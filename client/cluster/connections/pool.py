@@ -64,9 +64,13 @@ class ConnectionPool:
         """Takes the lock, once these connections have credit for another batch. Raises if one never will."""
         return _CreditLock(self, connections)
 
-    @spanned("wait")
     def wait(self, connection: EngineConnection, is_done: Callable[[], bool]) -> None:
-        advance, sleep = partial(self._advance, connection, is_done), partial(self._sleep, connection, is_done)
+        self.wait_for_any((connection,), is_done)
+
+    @spanned("wait")
+    def wait_for_any(self, connections: Sequence[EngineConnection], is_done: Callable[[], bool]) -> None:
+        """Takes in these connections' messages until `is_done`. Raises if one of them is lost."""
+        advance, sleep = partial(self._advance, connections, is_done), partial(self._sleep, connections, is_done)
         while not is_done():
             with uninterrupted:  # once for all of the polls, each of which takes the lock
                 self._waiter.wait(advance, sleep)
@@ -140,31 +144,38 @@ class ConnectionPool:
         if connection.failure:
             raise connection.failure.exception()
 
-    def _advance(self, connection: EngineConnection, is_done: Callable[[], bool]) -> bool:
+    def _advance(self, connections: Sequence[EngineConnection], is_done: Callable[[], bool]) -> bool:
         with self.lock:
             if is_done():
                 return True
-            self.check(connection)
-            return connection.receive()
+            for connection in connections:
+                self.check(connection)
+                if connection.receive():
+                    return True
+            return False
 
-    def _sleep(self, connection: EngineConnection, is_done: Callable[[], bool]) -> bool:
+    def _sleep(self, connections: Sequence[EngineConnection], is_done: Callable[[], bool]) -> bool:
         """Sleeps until a message comes, or for a moment. Returns whether one came."""
         with self.lock:
-            if self._advance(connection, is_done):
+            if self._advance(connections, is_done):
                 return True
-            connection.sleepers.add(wakeup := self._spare_wakeups.pop() if self._spare_wakeups else Wakeup())
-            descriptors = connection.descriptors()
+            wakeup, descriptors = self._spare_wakeups.pop() if self._spare_wakeups else Wakeup(), []
+            for connection in connections:
+                connection.sleepers.add(wakeup)
+                descriptors += connection.descriptors()
         is_woken = True
         try:
             is_woken = wakeup.sleep(descriptors, _SLEEP_MS)
         finally:
             with self.lock:
-                connection.sleepers.remove(wakeup)
+                for connection in connections:
+                    connection.sleepers.remove(wakeup)
                 wakeup.clear()
                 if not self.is_closed:
                     self._spare_wakeups.append(wakeup)
                     if is_woken:
-                        connection.receive()
+                        for connection in connections:
+                            connection.receive()
                     else:
                         self.monitor.tick()
         return is_woken

@@ -1,19 +1,14 @@
 """Models by name, from a small hub on the loopback."""
 
 import contextlib
-import hashlib
-import http.server
-import json
-import threading
-import urllib.parse
 
 import pytest
 from support.daemons import python
 from support.gguf_models.files import FIXTURES, fixture
+from support.hub import downloaded, settings_for, stand_in_hub
 
 from tgd.models.sources import open_source
 
-COMMIT = "0" * 39 + "1"
 SHARDS = {f"Q6_K/{path.name.replace('mistral', 'Tiny-Q6_K')}": path for path in FIXTURES.glob("mistral-*")}
 MODELS = {
     "Tiny-Q4_K_M.gguf": fixture("qwen2"),
@@ -43,40 +38,10 @@ for name in sys.stdin:
 """
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
-        self.server.requests.append((self.command, path))
-        if not self.server.is_awake.is_set():
-            self.server.is_awake.wait()
-            return
-        repository, _, name = path.removeprefix("/").partition("/resolve/main/")
-        data = REPOSITORIES.get(repository, {}).get(name)
-        for repository, files in REPOSITORIES.items():
-            if path == f"/api/models/{repository}/tree/main":
-                listed = [{"type": "file", "path": name, "size": len(files[name]), "oid": COMMIT} for name in files]
-                data = json.dumps(listed).encode()
-        self.send_response(404 if data is None else 200)
-        headers = {"ETag": f'"{hashlib.sha1(data or b"").hexdigest()}"', "Content-Length": len(data or b"")}
-        for key, value in (headers | {"X-Repo-Commit": COMMIT}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(data if data and self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(scope="module")
 def hub():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.is_awake = [], threading.Event()
-        server.is_awake.set()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with stand_in_hub(REPOSITORIES) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +51,7 @@ def cache(tmp_path_factory):
 
 @contextlib.contextmanager
 def client(hub, cache, timeout):
-    settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_ETAG_TIMEOUT": str(timeout)}
-    settings |= {"HF_HOME": str(cache), "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
-    with python(CLIENT, **settings, HF_HUB_DISABLE_TELEMETRY="1") as process:
+    with python(CLIENT, **settings_for(hub, cache, timeout)) as process:
 
         def ask(name):
             hub.requests.clear()
@@ -102,10 +65,6 @@ def client(hub, cache, timeout):
 def ask(hub, cache):
     with client(hub, cache, timeout=60) as ask:
         yield ask
-
-
-def downloaded(hub):
-    return {path.partition("/resolve/main/")[2] for verb, path in hub.requests if verb == "GET"} - {""}
 
 
 def test_a_tag_gets_its_own_file_and_only_once(hub, ask):

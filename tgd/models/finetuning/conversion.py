@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tgd.client.files import Extent
 from tgd.client.tensor import Tensor
 from tgd.models.families import Family
 from tgd.models.file_views import extent_of, in_file, pick
@@ -15,6 +14,7 @@ from tgd.models.formats import Array
 from tgd.models.matrices import Matrix, Packed
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType, DTypeLike, as_dtype
+from tgd.runtime.files.views import Extent
 
 _FLOATS = dtypes.float32, dtypes.float16, dtypes.bfloat16
 
@@ -69,7 +69,7 @@ class _Converted:
 
     def read(self, offset: int, size: int) -> bytes:
         start, count = (number // self.new.itemsize * self.old.itemsize for number in (offset, size))
-        data = np.frombuffer(self.source.file.read(self.source.offset + start, count), np.uint8)
+        data = np.frombuffer(self.source.read(start, count), np.uint8)
         return rounded(data.view(self.old.dtype), self.new, self.name).tobytes()
 
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from tgd.client.files import OpenFile
 from tgd.models.formats import FLOAT_TYPES, WEIGHT_FORMATS
 from tgd.runtime.errors import FormatError
+from tgd.runtime.files.views import OpenFile
 
 T = TypeVar("T")
 

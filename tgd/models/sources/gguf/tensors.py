@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from tgd.client.cluster import Device
-from tgd.client.files import Extent
 from tgd.client.lazy.values import stored
 from tgd.client.tensor import Tensor
 from tgd.models.file_views import pick
@@ -19,6 +18,7 @@ from tgd.models.matrices import Matrix, Packed
 from tgd.models.sources.gguf.header import Entry
 from tgd.runtime import dtypes
 from tgd.runtime.errors import FormatError
+from tgd.runtime.files.views import Extent
 
 
 def _weights(block: str, parts: Mapping[str, str], biased: Iterable[str] = ()) -> dict[str, str]:
