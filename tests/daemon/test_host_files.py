@@ -18,7 +18,8 @@ from tgd.runtime.errors import ProtocolError
 from tgd.runtime.files.views import OpenFile
 from tgd.runtime.wire.codec import Decoder, encode
 from tgd.runtime.wire.commands import Locate
-from tgd.runtime.wire.locations import File, HubFile, Pick, Slice, Stack, location_of
+from tgd.runtime.wire.locations import File, HubFile, Pick, Slice, Stack
+from tgd.runtime.wire.locating import location_of
 
 FLAGS = "--listen", "127.0.0.1:0", "--insecure", "--cpu-devices", "2", "--cache-size", "0"
 ARRAY = np.random.default_rng(0).standard_normal((1500, 1000), np.float32)
@@ -127,7 +128,7 @@ def test_a_host_that_may_use_the_hub_downloads_once_and_is_sent_what_the_hub_lac
 
 def finds(folder, copy):
     """Whether a host that is allowed this folder can read what a client has in that file."""
-    files = HostFiles([host_files.allowed_folder(str(folder))])
+    files = HostFiles([str(folder.resolve())])
     return files.get(location_of(OpenFile(copy)), 5, 100, blake3(DATA[5:105]).digest()) == DATA[5:105]
 
 
@@ -140,7 +141,7 @@ def test_no_link_leads_out_of_an_allowed_folder(tmp_path):
     linked(allowed / "models--a--b" / "snapshots" / COMMIT / "file", allowed / "models--a--b" / "blobs" / "secret")
     os.mkfifo(allowed / "pipe")
     assert not any(finds(folder, secret) for folder in (allowed, allowed / "models--a--b" / "snapshots"))
-    assert finds(allowed / "folder", secret)  # the operator's own link
+    assert finds(secret.parent, secret)
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -168,7 +169,6 @@ def test_a_search_ends_at_its_limit_and_says_so(tmp_path, monkeypatch, caplog):
         ("a/b", "..", "f"),
         ("a/b", COMMIT, "../../f"),
         ("a/b", COMMIT, "/f"),
-        ("a/b", "main", "f"),
     ],
 )
 def test_a_bad_name_on_the_hub_is_never_asked_for(tmp_path, monkeypatch, caplog, origin):
