@@ -160,7 +160,10 @@ class Session:
                 if data is None:
                     raise ProtocolError("a write came without its data")
                 target = self._region(command.handle, command.offset, len(data))
-                tasks = [self._task(compute.write(self.ledger, target, data, command.is_kept), Kind.UPLOAD, target)]
+                tasks = [self._task(compute.write(self.ledger, target, data), Kind.UPLOAD, target)]
+                if command.is_kept:  # the disk need not wait for the buffer, so it overlaps with earlier writes
+                    tasks[0].reads = [Resource()]
+                    tasks.insert(0, Task(compute.cache(data), writes=tasks[0].reads))
             case wire.Recall():
                 target = self._region(command.handle, command.offset, command.size)
                 tasks = [self._task(self._recall(command, target), Kind.UPLOAD, target)]

@@ -104,10 +104,12 @@ def store(ledger: Ledger, target: Region, data: memoryview) -> Generator[Any, An
     return None
 
 
-def write(ledger: Ledger, target: Region, data: memoryview, is_kept: bool) -> Work:
-    if is_kept:
-        yield CacheWrite(data)
+def write(ledger: Ledger, target: Region, data: memoryview) -> Work:
     target.overwrite((yield from store(ledger, target, data)))
+
+
+def cache(data: memoryview) -> Work:
+    yield CacheWrite(data)
 
 
 def recall(ledger: Ledger, target: Region, digest: bytes) -> Generator[Any, Any, bool]:
@@ -115,7 +117,7 @@ def recall(ledger: Ledger, target: Region, digest: bytes) -> Generator[Any, Any,
     if data is None and (location := target.allocation.location):
         data = yield FileRead(location, target.offset, target.size, digest)
     if data is not None:
-        yield from write(ledger, target, memoryview(data), is_kept=False)
+        yield from write(ledger, target, memoryview(data))
     return data is not None
 
 

@@ -18,8 +18,8 @@ from tgd.runtime.errors import ProtocolError
 from tgd.runtime.files.views import OpenFile
 from tgd.runtime.wire.codec import Decoder, encode
 from tgd.runtime.wire.commands import Locate
-from tgd.runtime.wire.locations import File, HubFile, Pick, Slice, Stack
 from tgd.runtime.wire.locating import location_of
+from tgd.runtime.wire.locations import File, HubFile, Pick, Slice, Stack
 
 FLAGS = "--listen", "127.0.0.1:0", "--insecure", "--cpu-devices", "2", "--cache-size", "0"
 ARRAY = np.random.default_rng(0).standard_normal((1500, 1000), np.float32)

@@ -1,12 +1,15 @@
 """The checks of `tgd.ray`, which tests/test_ray.py runs apart from the network."""
 
+import itertools
 import os
 
+import numpy as np
 import psutil
 import pytest
 import ray
 from ray.cluster_utils import Cluster
 from support.daemons import eventually, family, have_ended
+from support.examples import load_example
 
 import tgd
 
@@ -61,3 +64,31 @@ def test_a_daemon_sees_only_the_gpus_that_ray_grants(nodes):
         tgd.ray.cluster(gpus=4)
     with pytest.raises(tgd.DeviceError, match="abacus"):
         tgd.ray.cluster(gpus=1, options=["--devices", "abacus"])
+
+
+class Replicated:
+    """A copy of the net on each device, which takes its share of each batch."""
+
+    def __init__(self, net, devices):
+        self.net, self.devices = net, devices
+        for tensor in tgd.nn.state.get_state_dict(net).values():
+            tensor.shard_(devices)
+
+    def __call__(self, images):
+        return self.net(images.shard(self.devices, 0)).to(self.devices[0])
+
+
+def test_the_digits_example_trains_on_both_nodes_as_it_does_on_one(nodes):
+    digits = load_example("train_digits")
+    data = digits.load_data()
+    with tgd.ray.cluster(gpus=0, timeout=60) as cluster:
+        tgd.Tensor.manual_seed(0)
+        alone = list(itertools.islice(digits.train(digits.Net(), data), 10))
+        assert cluster.stats()["peer_bytes"] == 0
+        tgd.Tensor.manual_seed(0)
+        model = Replicated(digits.Net(), cluster.devices)
+        losses = list(digits.train(model, data))
+        np.testing.assert_allclose(losses[:10], alone, rtol=1e-3)
+        assert digits.accuracy(model, data) > 0.97
+        gradients = sum(int(parameter.nbytes()) for parameter in tgd.nn.state.get_parameters(model))
+        assert len(cluster.devices) == 2 and cluster.stats()["peer_bytes"] > len(losses) * gradients
