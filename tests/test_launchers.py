@@ -33,8 +33,7 @@ def test_the_slurm_recipe_on_four_nodes():
 def test_systemd_finds_nothing_wrong_with_the_unit(tmp_path):
     require("systemd", "systemd-analyze")
     # It checks that the command exists, so the unit gets this installation's.
-    (unit := tmp_path / UNIT.name).write_text(
-        UNIT.read_text().replace("/opt/tgd/bin", str(Path(sys.executable).parent))
-    )
+    unit = tmp_path / UNIT.name
+    unit.write_text(UNIT.read_text().replace("/opt/tgd/bin", str(Path(sys.executable).parent)))
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert result.returncode == 0 and UNIT.name not in result.stdout + result.stderr, result.stdout + result.stderr

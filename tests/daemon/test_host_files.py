@@ -14,6 +14,7 @@ from support.hub import COMMIT, downloaded, settings_for, stand_in_hub
 import tgd
 from tgd.daemon import host_files
 from tgd.daemon.host_files import HostFiles
+from tgd.models.file_views import pick, stacked
 from tgd.runtime.errors import ProtocolError
 from tgd.runtime.files.views import OpenFile
 from tgd.runtime.wire.codec import Decoder, encode
@@ -94,6 +95,18 @@ def test_all_is_sent_if_the_file_is_outside_and_the_hub_is_not_allowed(host, hub
     linked(host[1] / "model" / path.name, path)
     assert share_sent(host[0], path) > 1
     assert hub.requests == []
+
+
+def test_a_host_stacks_and_reorders_tensors_of_several_files(host, tmp_path):
+    order = np.arange(1500).reshape(-1, 50, 2).swapaxes(1, 2).ravel()
+    files = {"plus": WEIGHTS, "minus": safetensors.numpy.save({"w": -ARRAY})}
+    for name, data in files.items():
+        written(host[1] / "model" / name, data)
+    with tgd.connect(host[0]) as cluster:
+        both = stacked([tgd.load(written(tmp_path / name, data))["w"] for name, data in files.items()])
+        tensor = pick(both, 1, order).shard(cluster.devices, 2, [300, 700]).realize()
+        assert cluster.stats()["bytes_sent"] < 0.005 * ARRAY.nbytes
+        np.testing.assert_array_equal(tensor.numpy(), np.stack([ARRAY, -ARRAY])[:, order])
 
 
 def test_a_gguf_model_is_read_and_rearranged_by_its_host(host):

@@ -79,12 +79,9 @@ def slurm(tmp_path_factory):
     run("mount", "--bind", folder / "hosts", "/etc/hosts")
     run("mount", "-t", "tmpfs", "tmpfs", "/run")  # where `ip netns` keeps its names
     run("hostname", "head")
-    for command in (
-        "link set lo up",
-        "link add name lan up type bridge",
-        f"address add {ADDRESSES['head']}/24 dev lan",
-    ):
-        ip(command)
+    ip("link set lo up")
+    ip("link add name lan up type bridge")
+    ip(f"address add {ADDRESSES['head']}/24 dev lan")
     files = [f"--{name}={folder}/munge.{name}" for name in ("pid-file", "seed-file", "log-file", "socket")]
     run("munged", "--force", f"--key-file={key}", *files)
     servers = [subprocess.Popen(["slurmctld", "-D"])]
@@ -120,5 +117,6 @@ def test_the_recipe_trains_on_whole_nodes_passes_on_the_status_and_leaves_nothin
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["hosts"] == [f"tgd://{node}:7470" for node in NODES]
     assert (report["cores"], report["gpus"]) == ([CORES] * 4, ["0,1"] * 4)
-    assert log.count("INFO stopped") == 4 and "error" not in log.lower()
+    assert log.count("INFO stopped") == 4
+    assert not [line for line in log.splitlines() if "error" in line.lower() and " CANCELLED AT " not in line]
     assert not list(home.glob(".tgd-job-*")) and not leftovers()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from support.daemons import eventually, family, secure
+from support.gguf_models.files import FIXTURES
 
 import tgd
 from tgd.client.lazy.values import buffers_of, send_unsent
@@ -117,6 +118,20 @@ def test_many_small_tensors_take_no_round_trip_each(daemons, tmp_path, monkeypat
         tgd.Tensor.realize(*tensors.values())
         assert asked[0] >= len(arrays)
         assert all(np.array_equal(tensors[name].numpy(), array) for name, array in arrays.items())
+
+
+@pytest.mark.parametrize("split", ["pipeline", "tensor"])
+def test_a_models_progress_runs_from_nothing_to_each_devices_total(hosts, split):
+    seen = {}
+
+    def progress(device, sent, total):
+        seen.setdefault(device, []).append((sent, total))
+
+    tgd.models.load(FIXTURES / "qwen2.gguf", hosts[:2], split=split, progress=progress)
+    assert seen.keys() == set(hosts[:2])
+    for reports in seen.values():
+        total = reports[0][1]
+        assert reports == sorted(reports) and (reports[0], reports[-1]) == ((0, total), (total, total))
 
 
 def test_a_host_that_dies_during_a_load_is_named(tmp_path, path):
