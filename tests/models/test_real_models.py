@@ -65,7 +65,8 @@ def test_a_tensor_split_gives_the_same_tokens(cluster, hosts, reference):
     model = tgd.models.load(name, hosts[:2] if name == SMOL else cluster.devices[:5], split="tensor")
     loaded = cluster.stats()
     assert loaded["memory_used"] - before["memory_used"] < 1.01 * ModelFiles(name).weights().stat().st_size
-    assert loaded["peer_bytes"] - before["peer_bytes"] < 1000
+    forwarded = 0 if name == SMOL else 2 * 1024 * 768 * 4  # GPT-2's table of positions, to the two other hosts
+    assert 0 <= loaded["peer_bytes"] - before["peer_bytes"] - forwarded < 1000
     generator = tgd.models.Generator(model)
     for prompt, expected in (cases[0], cases[-1]):
         assert list(generator.generate(prompt, 32)) == expected
