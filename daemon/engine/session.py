@@ -161,10 +161,18 @@ class Session:
                 if data is None:
                     raise ProtocolError("a write came without its data")
                 target = self._region(command.handle, command.offset, len(data))
-                tasks = [self._task(compute.write(self.ledger, target, data, command.is_kept), Kind.UPLOAD, target)]
+                tasks = [self._task(compute.write(self.ledger, target, data), Kind.UPLOAD, target)]
+                if command.is_kept:  # the disk need not wait for the buffer, so it overlaps with earlier writes
+                    tasks[0].reads = [Resource()]
+                    tasks.insert(0, Task(compute.cache(data), writes=tasks[0].reads))
             case wire.Recall():
                 target = self._region(command.handle, command.offset, command.size)
                 tasks = [self._task(self._recall(command, target), Kind.UPLOAD, target)]
+            case wire.Locate():
+                _find(self._buffers, command.handle, "buffer").location = command.location
+            case wire.Keep():
+                buffer = _find(self._buffers, command.handle, "buffer")
+                tasks = [Task(compute.keep(self.ledger, buffer), reads=[buffer.block])]
             case wire.Build():
                 if command.format not in _find(self._devices, command.device, "device").formats:
                     raise ProtocolError(f"device {command.device} takes no programs in {command.format!r}")

@@ -12,6 +12,7 @@ from tgd.daemon.tasks.actions import (
     Compile,
     EnqueueBatch,
     EnqueueStep,
+    FileRead,
     Load,
     Move,
     SetArguments,
@@ -20,10 +21,10 @@ from tgd.daemon.tasks.actions import (
 )
 from tgd.daemon.tasks.graphs import BoundReplay, KernelBatch, reads, writes
 from tgd.daemon.tasks.ledger import Ledger
-from tgd.daemon.tasks.memory import LoadedProgram, Region
+from tgd.daemon.tasks.memory import Allocation, LoadedProgram, Region
 from tgd.daemon.tasks.scheduler import Work
 from tgd.runtime.errors import CompileError, Error
-from tgd.runtime.wire.base import Failure
+from tgd.runtime.wire.base import CHUNK, Failure
 from tgd.runtime.wire.commands import Copy, Launch
 
 _MAX_LOG = 16 << 10
@@ -103,17 +104,29 @@ def store(ledger: Ledger, target: Region, data: memoryview) -> Generator[Any, An
     return None
 
 
-def write(ledger: Ledger, target: Region, data: memoryview, is_kept: bool) -> Work:
-    if is_kept:
-        yield CacheWrite(data)
+def write(ledger: Ledger, target: Region, data: memoryview) -> Work:
     target.overwrite((yield from store(ledger, target, data)))
+
+
+def cache(data: memoryview) -> Work:
+    yield CacheWrite(data)
 
 
 def recall(ledger: Ledger, target: Region, digest: bytes) -> Generator[Any, Any, bool]:
     data = yield CacheRead(digest, target.size)
+    if data is None and (location := target.allocation.location):
+        data = yield FileRead(location, target.offset, target.size, digest)
     if data is not None:
-        yield from write(ledger, target, memoryview(data), is_kept=False)
+        yield from write(ledger, target, memoryview(data))
     return data is not None
+
+
+def keep(ledger: Ledger, buffer: Allocation) -> Work:
+    for offset in range(0, buffer.size, CHUNK):
+        data = yield from load(ledger, Region(buffer, 0, buffer.size).part(offset, CHUNK))
+        if isinstance(data, Failure):
+            return
+        yield CacheWrite(data)
 
 
 def load(ledger: Ledger, source: Region) -> Generator[Any, Any, memoryview | Failure]:

@@ -27,7 +27,8 @@ def test_a_forecast_adds_up_reading_and_crossing():
     pipeline = Layout(("a",), (Stage(("a",), 20), Stage(("b",), 12)))
     assert 1 / costs.forecast(pipeline).alone == pytest.approx(2.9e9 / 15e9 + 1.5e9 / 5e9 + 2 * hop)
     tensor = Layout(("a", "b"), (Stage(("a", "b"), 32),))
-    assert 1 / costs.forecast(tensor).alone == pytest.approx(2.2e9 / 5e9 + 65 * hop + logits)
+    summing = 2 * 4 * 4096 / 5e9
+    assert 1 / costs.forecast(tensor).alone == pytest.approx(2.2e9 / 5e9 + 65 * (hop + summing) + logits)
 
 
 def test_a_tensor_split_takes_a_fast_link_and_cores_of_its_own():
