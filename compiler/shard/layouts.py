@@ -21,7 +21,7 @@ def conform(value: Shards, devices: Sequence[Owner], split: Split | None) -> Sha
     parts, is_in_place = value.parts, [part.device for part in value.parts] == list(devices)
     if is_in_place and (value.split, value.pending) == (split, None):
         return value
-    if ranks_of([*devices, parts[0].device]):
+    if ranks_of([*devices, home(parts[0])]):
         moved = [_as_one(value, devices[0], split)]
     elif value.pending and split:
         moved = collectives.reduce_scatter(parts, value.pending, split, devices)

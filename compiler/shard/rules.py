@@ -137,6 +137,7 @@ class _Rules:
     def _local_indices(self, split: Split) -> list[UOp]:
         """The indices as each device counts them. Those of other devices are out of its range."""
         wide = dtypes.int32 if dtypes.promote(self.node.src[1].dtype, dtypes.int32) is dtypes.int32 else dtypes.int64
+        starts: Sequence[Any]
         starts = [UOp(Op.SIZE, wide, (), self.ranks.start_of(split.sizes[0]))] if self.ranks else starts_of(split.sizes)
         return [part.cast(wide) - start for part, start in zip(self._laid_out(1, None), starts)]
 
