@@ -244,3 +244,46 @@ print(x.grad.tolist())
     with python(script) as process:
         assert process.communicate()[0] == "[3.0, 3.0]\n"
     assert process.returncode == 0
+
+
+def test_neither_ctrl_c_nor_an_error_in_a_hook_ends_the_process():
+    script = """
+import signal, torch, tgd.torch
+x = torch.ones(2, device="tgd", requires_grad=True)
+(y := x * 2).register_hook(lambda gradient: 1 / 0)
+try:
+    y.sum().backward()
+except ZeroDivisionError:
+    print("raised")
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for turn in range(100):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.001 + turn * 1e-5)
+        for _ in range(100):
+            torch.autograd.grad(x.view(2, 1).t().t().t().view(2), x, x)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        pass
+print(x.tolist())
+"""
+    with python(script) as process:
+        assert process.communicate()[0] == "raised\n[1.0, 1.0]\n"
+
+
+def test_it_serves_as_the_accelerator(cluster):
+    x, before = torch.ones(8, device="tgd").exp(), cluster.stats()["kernels"]
+    torch.accelerator.synchronize()
+    assert cluster.stats()["kernels"] > before
+    torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats()
+    assert x.nbytes < torch.accelerator.get_memory_info(1)[1] == cluster.devices[1].memory_total
+
+
+def test_a_storage_can_be_made_on_the_device():
+    made = [torch.UntypedStorage([1, 2], device="tgd:1"), torch.UntypedStorage([1, 2]).to(device=torch.device("tgd:1"))]
+    assert [(str(storage.device), storage.tolist()) for storage in made] == [("tgd:1", [1, 2])] * 2
+
+
+def test_a_lazy_module_gets_its_weights_on_the_device():
+    model, x = nn.LazyLinear(2).to("tgd"), torch.randn(3, 4)
+    assert_close(model(x.to("tgd")), model.cpu()(x))

@@ -1,4 +1,4 @@
-"""Copying, saving and loading whole storages, which `copy.deepcopy`, `pickle` and `torch.save` do.
+"""Making, copying, saving and loading whole storages, which `copy.deepcopy`, `pickle` and `torch.save` do.
 
 PyTorch's own ways need an allocator or the data's address, and a device in Python has neither. It also refuses a
 subclass of its storage. So these methods are wrapped, and go through a tensor if the storage is the device's.
@@ -54,6 +54,15 @@ def _wrapped(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[.
     return method
 
 
+def _new(cls: type, *contents: Any, **options: Any) -> Any:
+    device = options.get("device")
+    if not isinstance(device, str | torch.device) or torch.device(device).type != NAME:
+        return torch._C.StorageBase.__new__(cls, *contents, **options)
+    if contents and not isinstance(contents[0], int):
+        return _moved(torch.UntypedStorage(*contents), device=device)
+    return torch.empty(contents or 0, dtype=torch.uint8, device=device).untyped_storage()
+
+
 def _tag(storage: torch.UntypedStorage) -> str | None:
     return str(storage.device) if storage.device.type == NAME else None
 
@@ -65,4 +74,5 @@ def _restore(storage: torch.UntypedStorage, location: str) -> Any:
 def register() -> None:
     for name, method in _METHODS.items():
         setattr(torch.UntypedStorage, name, _wrapped(getattr(torch.UntypedStorage, name), method))
+    torch.UntypedStorage.__new__ = staticmethod(_new)
     torch.serialization.register_package(_BEFORE_PYTORCHS_OWN, _tag, _restore)

@@ -24,6 +24,8 @@ def uploaded(source: torch.Tensor, device: Device) -> torch.Tensor:
 
 
 def upload(target: torch.Tensor, source: torch.Tensor) -> None:
+    if not (target.numel() or source.numel()):  # a lazy module's weight will not even tell its shape
+        return
     memory = memory_of(target)
     device = memory.value.device
     if target.nbytes == memory.value.size and is_dense(target.shape, target.stride()):
