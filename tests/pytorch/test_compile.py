@@ -8,6 +8,7 @@ import torch
 from support.daemons import python
 from support.torch_models import LanguageModel, UNet, assert_close, perceptron, train, with_gradients
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -163,3 +164,42 @@ def test_what_is_lacking_is_named():
         compiled(torch.sin, mode="max-autotune")(torch.ones(2))
     with pytest.raises(IndexError, match="out of range"):
         compiled(nn.Embedding(2, 2))(torch.tensor([2]))
+
+
+@torch.inference_mode()
+def test_a_small_change_in_inference_mode_is_seen():
+    model, x = nn.Linear(200, 200), torch.ones(200)
+    (fast := compiled(model))(x)
+    model.weight[3, 5] += 9
+    assert_close(fast(x), model(x))
+
+
+def test_a_fused_optimizers_step_on_one_row_is_seen():
+    model, x = nn.Embedding(2000, 30), torch.tensor([3])
+    fast, optimizer = compiled(model), torch.optim.Adam(model.parameters(), 0.5, fused=True)
+    fast(x).sum().backward()
+    optimizer.step()
+    assert_close(fast(x), model(x))
+
+
+def test_a_checkpoint_keeps_its_dropout():
+    x = torch.ones(64, requires_grad=True)
+    y = compiled(lambda x: checkpoint(lambda x: nn.functional.dropout(x) * x, x, use_reentrant=False))(x)
+    y.sum().backward()
+    assert_close(x.grad, 2 * y)
+    assert set(y.tolist()) == {0, 2}
+
+
+def test_views_see_the_strides_that_the_cpu_would_have_chosen():
+    def program(x, weight):
+        y = nn.functional.conv2d(x.permute(0, 3, 1, 2), weight)
+        return y.permute(0, 2, 3, 1).view(-1, 4) * 2, y.as_strided((3, 3), (2, 1)) * 2
+
+    inputs = torch.randn(2, 3, 3, 4), torch.randn(4, 4, 1, 1)
+    assert_close(compiled(program)(*inputs), program(*inputs))
+
+
+def test_frozen_statistics_and_normed_weights_have_gradients():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), nn.BatchNorm1d(3)).eval()
+    x, reference = torch.randn(2, 3), copy.deepcopy(model)
+    assert_close(with_gradients(compiled(model), x), with_gradients(reference, x))

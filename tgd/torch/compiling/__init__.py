@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointPolicy
 
 from tgd.torch.compiling.calls import CompiledGraph
 from tgd.torch.operators import LOWERINGS
@@ -19,7 +21,7 @@ from tgd.torch.operators.table import Operator, named
 _MORE_DECOMPOSED = (
     "native_layer_norm native_group_norm_backward native_batch_norm native_batch_norm_backward "
     "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training _native_batch_norm_legit.no_stats "
-    "_batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward "
+    "_native_batch_norm_legit.default _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward "
     "elu hardtanh leaky_relu embedding_dense_backward linalg_vector_norm"
 )
 
@@ -32,10 +34,19 @@ def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **settings: A
         fw_compiler=_forward,
         bw_compiler=lambda graph, _: CompiledGraph(graph),
         decompositions=_decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
     )
     with sdpa_kernel(SDPBackend.MATH):  # rather than the CPU's own fused kernel
         return compile(module, examples)
+
+
+def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint keeps its random numbers, since PyTorch can draw them again only on its own devices."""
+    for node in joint.graph.nodes:
+        op = node.args[0].target if node.target is operator.getitem else node.target
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _forward(graph: torch.fx.GraphModule, examples: object, is_for_inference: bool = False) -> CompiledGraph:

@@ -93,7 +93,7 @@ class CompiledGraph:
         if self._graph.uses_strides:
             whole = uploaded(tensor.new_empty(0).set_(tensor.untyped_storage()), home)
             return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return copy_of(tensor, home) if at in self._weights else uploaded(tensor, home)
+        return copy_of(tensor, home, self._has_backward) if at in self._weights else uploaded(tensor, home)
 
     def _form(self, call: _Call) -> Form:
         if self._graph.uses_strides:

@@ -10,7 +10,7 @@ import torch
 from tgd.client.cluster import Device
 from tgd.runtime.buffer import Buffer
 from tgd.runtime.dtypes import Number
-from tgd.torch.compiling.graphs import Graph
+from tgd.torch.compiling.graphs import Graph, axis_order
 from tgd.torch.compiling.packing import split
 from tgd.torch.lazy import seeds
 from tgd.torch.lazy.memory import Memory, memory_of, window_on
@@ -19,7 +19,7 @@ from tgd.torch.lazy.tape import COMPILED, Tape
 from tgd.torch.lazy.templates import Context, Template, placeholder
 from tgd.torch.lazy.tracing import compact_strides, trace
 from tgd.torch.lazy.types import torch_device
-from tgd.torch.lazy.windows import Window, dense_strides, outermost_first
+from tgd.torch.lazy.windows import Window, dense_strides
 
 
 class Call(Protocol):
@@ -88,11 +88,6 @@ class FixedSizes(Compiled):
     def run(self, call: Call) -> tuple[Sequence[torch.Tensor], Sequence[Any]]:
         _, starts = windows_of(call.tensors.values(), can_move=True)
         return self.record(call, list(map(memory_of, call.tensors.values())), starts), self._numbers
-
-
-def axis_order(example: torch.Tensor) -> list[int]:
-    strides = [size.node.hint if isinstance(size, torch.SymInt) else size for size in example.stride()]
-    return outermost_first(strides)
 
 
 def layout_for(example: torch.Tensor, shape: Sequence[Any], device: Device) -> Layout:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
+from tgd.torch.lazy.windows import dense_strides, outermost_first
 from tgd.torch.operators.table import aten
 
 
@@ -22,6 +23,11 @@ def is_tensor(node: Node) -> bool:
 
 def is_on_cpu(node: object) -> bool:
     return isinstance(node, Node) and is_tensor(node) and node.meta["val"].device.type == "cpu"
+
+
+def axis_order(example: torch.Tensor) -> list[int]:
+    strides = [size.node.hint if isinstance(size, torch.SymInt) else size for size in example.stride()]
+    return outermost_first(strides)
 
 
 def _is_view(node: Node) -> bool:
@@ -74,6 +80,14 @@ def viewer(known: Mapping[Node, Any]) -> Callable[[Any], Any]:
     return value
 
 
+def _lying_as(example: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """The graph's views were traced for the example's strides, and the CPU may choose others than the device does."""
+    strides = dense_strides(value.shape, axis_order(example))
+    if all(size < 2 or have == wanted for size, have, wanted in zip(value.shape, value.stride(), strides)):
+        return value
+    return value.new_empty_strided(value.shape, strides).copy_(value)
+
+
 class _OnDevice(Interpreter):  # type: ignore[misc]
     def __init__(self, module: GraphModule, home: torch.device, wanted: set[Node]) -> None:
         super().__init__(module)
@@ -85,6 +99,8 @@ class _OnDevice(Interpreter):  # type: ignore[misc]
         value = super().run_node(node)
         if node.op == "get_attr" and isinstance(value, torch.Tensor) and value.is_cpu:
             value = value.to(self._home)
+        elif node.op == "call_function" and is_tensor(node) and not _is_view(node):
+            value = _lying_as(node.meta["val"], value)
         if node in self._wanted:
             self.kept[node] = value
         return value

@@ -20,7 +20,8 @@ from tgd.compiler.sizes import capacity, product
 from tgd.runtime import dtypes
 from tgd.runtime.items import ExecItem
 from tgd.torch.compiling import sizes
-from tgd.torch.compiling.forms import Call, Compiled, axis_order, layout_for
+from tgd.torch.compiling.forms import Call, Compiled, layout_for
+from tgd.torch.compiling.graphs import axis_order
 from tgd.torch.lazy.memory import Memory, Value, memory_of, new_tensor, size_of, window_on
 from tgd.torch.lazy.programs import size_in
 from tgd.torch.lazy.recipes import Layout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,29 @@ _SAMPLES = 256  # of a larger weight, of 8 bytes each
 
 
 class _Copy:
-    """PyTorch counts the changes of a tensor, but not those through `.data` or NumPy. So contents are compared too."""
+    """PyTorch counts most changes of a tensor, so samples of the contents serve for the rest.
+
+    It counts none of a tensor of inference mode, and not the steps of a fused optimizer or of one that writes through
+    `.data`. Those may change only a row of an embedding. So such a weight also has a checksum of all its bytes.
+    """
 
     def __init__(self, weight: torch.Tensor, device: Device) -> None:
         self.tensor, self._identity = uploaded(weight, device), _identity(weight, device)
-        data = bytes_of(weight)
+        self._data = self._watched = data = bytes_of(weight)
         if len(data) > _COMPARED_WHOLE:
             words = data[: len(data) // 8 * 8].view(np.uint64)
-            data = words[:: len(words) // _SAMPLES | 1]
-        self._watched, self._seen = data, data.tobytes()
+            self._watched = words[:: len(words) // _SAMPLES | 1]
+        self._seen = self._watched.tobytes()
+        self._checksum: int | None = None
+
+    def watch_all(self) -> None:
+        if self._checksum is None and self._watched is not self._data:
+            self._checksum = zlib.crc32(self._data.data)
 
     def is_current(self, weight: torch.Tensor, device: Device) -> bool:
-        return self._identity == _identity(weight, device) and self._watched.tobytes() == self._seen
+        if self._identity != _identity(weight, device) or self._watched.tobytes() != self._seen:
+            return False
+        return self._checksum is None or self._checksum == zlib.crc32(self._data.data)
 
 
 _copies: dict[torch.Tensor, _Copy] = WeakIdKeyDictionary()
@@ -38,8 +50,10 @@ def _identity(weight: torch.Tensor, device: Device) -> tuple[Any, ...]:
     return device, version, weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
 
 
-def copy_of(weight: torch.Tensor, device: Device) -> torch.Tensor:
+def copy_of(weight: torch.Tensor, device: Device, is_training: bool) -> torch.Tensor:
     """It is sent only if it has changed."""
     if (copy := _copies.get(weight)) is None or not copy.is_current(weight, device):
         copy = _copies[weight] = _Copy(weight, device)
+    if weight.is_inference() or (is_training and weight.requires_grad):
+        copy.watch_all()
     return copy.tensor

@@ -38,6 +38,14 @@ def _weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> tuple[Tens
     return direction * (length / norm), norm
 
 
+@composes("_weight_norm_interface_backward")
+def _weight_norm_backward(gradient: Tensor, direction: Tensor, length: Tensor, norm: Tensor, axis: int) -> Any:
+    """For a graph that was compiled for the CPU."""
+    unit = direction / norm
+    along = (gradient * unit).sum_to_size(norm.shape)
+    return ((gradient - unit * along) * (length / norm)).to(direction.dtype), along.to(length.dtype)
+
+
 @composes("native_batch_norm")
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, is_training: bool, *rest: Any) -> Any:
     """As on the CPU, it saves no statistics unless it has computed them."""
@@ -134,6 +142,13 @@ def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *given: Any)
     result = result.scatter_reduce(0, bags[:, None].expand_as(rows), rows, reduce, include_self=False)[:count]
     sizes = offsets.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags, dtype=offsets.dtype))[:count]
     return result, bags, sizes, sizes
+
+
+@composes("embedding_renorm_.default")
+def _limit_rows(table: Tensor, indices: Tensor, limit: float, p: float) -> Tensor:
+    rows = table[indices]
+    norms = torch.linalg.vector_norm(rows, p, -1, keepdim=True)
+    return table.index_put_((indices,), torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows))
 
 
 @replaces("_pdist_forward")
