@@ -122,6 +122,8 @@ def test_draws_have_their_distributions():
             nn.init.trunc_normal_(blank(), a=-1, b=2),
             torch.randint(-3, 2, (40_000,), device=device),
             nn.functional.dropout(blank().fill_(1), 0.2),
+            torch.distributions.Gamma(blank().fill_(0.4), 2).sample(),
+            torch.distributions.Beta(blank().fill_(3), 0.8).sample(),
             torch.multinomial(weights, 40_000, replacement=True),
             torch.multinomial(weights.expand(40_000, 4), 1),
         ]
@@ -167,8 +169,8 @@ def test_an_operator_that_is_lacking_is_named_and_runs_on_the_cpu_only_if_asked(
     x = torch.randn(3, 3)
     with pytest.raises(NotImplementedError, match="aten::_linalg_svd"):
         torch.linalg.svdvals(x.to("tgd"))
-    with pytest.raises(NotImplementedError, match=r"aten::mul.*complex64"):
-        x.cfloat().to("tgd") * 2
+    with pytest.raises(NotImplementedError, match=r"aten::exp.*complex64"):
+        x.cfloat().to("tgd").exp()
     with tgd.torch.cpu_fallback():
         assert torch.linalg.svdvals(x.to("tgd")).device.type == "tgd"
         assert_same(lambda x: torch.autograd.grad(torch.linalg.svdvals(x.requires_grad_())[0], x), x)

@@ -126,3 +126,16 @@ def test_the_stock_transformer_takes_its_path_for_inference():
         assert_same(
             lambda model, x, mask: model(x, src_key_padding_mask=mask)[:, :2], model, torch.randn(2, 4, 8), padding
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_a_count_of_steps_needs_no_new_kernels(cluster, dtype):
+    def step(x, count):
+        filled = torch.full((4,), count, device=x.device)
+        return torch.stack([x * count, x / count, x // -count, x % count, x == count, x.clamp(max=count), filled]).cpu()
+
+    x, compiles = torch.tensor([-7, 0, 6, 100], dtype=dtype), []
+    for count in range(3, 10):
+        assert_close(step(x.to("tgd"), count), step(x, count))
+        compiles.append(cluster.stats()["compiles"])
+    assert compiles[-1] == compiles[3]

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tgd.client.cluster import Cluster, Device
 from tgd.runtime.buffer import Buffer
+from tgd.torch.device.counters import Counter, with_counters
 from tgd.torch.device.recipes import Request, recipe_for, takes_slots
 from tgd.torch.lazy import seeds
 from tgd.torch.lazy.memory import memory_of
@@ -22,10 +23,12 @@ from tgd.torch.lazy.tape import THREAD, Tape, current_cluster
 from tgd.torch.lazy.transfers import uploaded
 from tgd.torch.lazy.types import NAME, Unsupported, tgd_device
 from tgd.torch.lazy.windows import window_of
+from tgd.torch.operators.complex_numbers import ON_PARTS
 from tgd.torch.operators.table import Operator, aten
 from tgd.torch.operators.variants import written_parameters
 
 _MAX_RECIPES = 1 << 14
+_NUMBERS = (float, Counter)
 _CROSSING = (aten.copy_.default, aten.copy.default)  # their operands may be on two devices
 _MAY_USE_CPU: ContextVar[bool] = ContextVar("may_use_cpu", default=False)
 
@@ -59,6 +62,8 @@ def dispatch(op: Operator, *args: Any, **kwargs: Any) -> Any:
     try:
         return _record(op, args, kwargs)
     except Unsupported as error:
+        if op in ON_PARTS and "torch.complex" in str(error):
+            return ON_PARTS[op](*args, **kwargs)
         if THREAD.tracing_on:
             raise Unsupported(str(error) or op.name()) from None
         if _MAY_USE_CPU.get():
@@ -106,12 +111,12 @@ def _record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             windows.append(window)
             starts += own_starts
             needs_gradient = needs_gradient or arg.requires_grad
-        elif isinstance(arg, float):
+        elif isinstance(arg, _NUMBERS):
             if _takes_slots(op):
                 floats.append(arg)
-                kind.append(float)
+                kind.append(type(arg))
             else:
-                kind.append(arg.hex())
+                kind.append(float(arg).hex())
         elif isinstance(arg, list | tuple):
             kind += list, len(arg)
             stack += arg[::-1]
@@ -124,6 +129,8 @@ def _record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     assert device
     tape, key = Tape.of(device), tuple(kind)
     if (recipe := tape.recipes.get(key)) is None:
+        if not THREAD.tracing_on and (counting := with_counters(op, args, key, tape.recipes)):
+            return _record(op, counting, kwargs)
         recipe = _make(tape, key, Request(op, args, kwargs, operands, windows, device))
     if not isinstance(recipe, Recipe):
         return recipe(*args, **kwargs)

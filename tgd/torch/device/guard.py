@@ -1,9 +1,9 @@
 """Keeps Python out of PyTorch's device guard, where an exception would end the process.
 
-The guard that PyTorch gives a device in Python calls Python to learn its own type, from C++ methods that must not throw.
-That call raises if Ctrl-C has been pressed, or if the error of a backward hook is on its way up. No Python callable
-avoids that, since the look-up before the call raises already. But the answer never changes. So the guard gets a table of
-virtual methods in which those that ask are three machine instructions.
+The guard that PyTorch gives a device in Python calls Python to learn its own type, from C++ methods that must not
+throw. That call raises if Ctrl-C has been pressed, or if the error of a backward hook is on its way up. No Python
+callable avoids that, since the look-up before the call raises already. But the answer never changes. So the guard gets
+a table of virtual methods in which those that ask are three machine instructions.
 """
 
 from __future__ import annotations

@@ -15,15 +15,15 @@ from tgd.torch.lazy.tape import current_cluster
 from tgd.torch.lazy.transfers import download, upload
 from tgd.torch.lazy.types import NAME, tgd_device
 from tgd.torch.lazy.windows import span
-from tgd.torch.operators import COMPOSITIONS, LOWERINGS, REPLACEMENTS
+from tgd.torch.operators import COMPOSITIONS, LOWERINGS, REPLACEMENTS, complex_numbers
 from tgd.torch.operators.table import Operator, aten, named, overloads
 from tgd.torch.operators.variants import functional_form
 
 _KEY = "PrivateUse1"
 # The CPU's kernels for these only change or compare sizes, strides and storages.
 _AS_ON_CPU = (
-    "view.default as_strided.default _reshape_alias.default unfold.default is_set_to.default "
-    "set_.source_Storage set_.source_Tensor set_.source_Storage_storage_offset"
+    "view.default as_strided.default _reshape_alias.default unfold.default is_set_to.default view_as_real.default "
+    "view_as_complex.default set_.source_Storage set_.source_Tensor set_.source_Storage_storage_offset"
 )
 # PyTorch has kernels of these for any device, but its decompositions fuse better.
 _DECOMPOSED = "native_layer_norm embedding_dense_backward"
@@ -75,10 +75,10 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     is_from_us, is_to_us = source.device.type == NAME, target.device.type == NAME
     if is_from_us and source.is_neg() != (is_to_us and target.is_neg()):
         source = (torch._neg_view(source) if source.is_neg() else source).neg()
-    if (is_from_us and source.is_conj()) or (is_to_us and target.is_conj()):
-        raise NotImplementedError("tgd cannot run aten::conj_physical, since it lacks complex numbers")
     if target.is_meta:
         return target
+    if source.is_complex() or target.is_complex():
+        return complex_numbers.copy(target, source)
     if is_from_us and is_to_us:
         dispatch(aten.copy_.default, target, source)
     elif is_from_us:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tgd.client.cluster import Device
 from tgd.client.tensor import Tensor
+from tgd.torch.device.counters import Counter
 from tgd.torch.lazy.memory import memory_of
 from tgd.torch.lazy.recipes import Layout, Recipe
 from tgd.torch.lazy.templates import Context, Slot, Spec, Template, placeholder
@@ -54,7 +55,7 @@ def recipe_for(request: Request) -> Recipe | Callable[..., Any]:
     floats, tensors = itertools.count(), iter(inputs)
     symbolic = tree_map_only(torch.Tensor, lambda _: next(tensors), (args, kwargs))
     if takes_slots(op):
-        symbolic = tree_map_only(float, lambda _: Slot(next(floats)), symbolic)
+        symbolic = tree_map_only((float, Counter), lambda x: Slot(next(floats), is_whole=type(x) is Counter), symbolic)
     positions = {id(tensor): at for at, tensor in enumerate(inputs)}
     targets = [positions[id(tensor)] for tensor in _written(op, *symbolic)]
     context, form = Context(device), (op if op in COMPOSITIONS else functional_form(op) or op)

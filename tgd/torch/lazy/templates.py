@@ -27,6 +27,7 @@ class Slot:
 
     position: int
     step: int = 0  # which call's, in a graph of several
+    is_whole: bool = False
 
 
 KEY = Slot(-1)  # of a call that draws random numbers

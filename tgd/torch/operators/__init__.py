@@ -6,6 +6,9 @@ from tgd.torch.operators.table import COMPOSITIONS, LOWERINGS, REPLACEMENTS, TAK
 
 __all__ = ["COMPOSITIONS", "LOWERINGS", "REPLACEMENTS", "TAKING_SLOTS"]
 
-_TOPICS = "gradients indexing layers linalg pointwise random reductions selections shapes spatial special training"
+_TOPICS = (
+    "antialiasing complex_numbers ctc gradients indexing layers linalg pointwise random reductions selections shapes "
+    "spatial special training"
+)
 for _topic in _TOPICS.split():
     importlib.import_module(f"{__name__}.{_topic}")

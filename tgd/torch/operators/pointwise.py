@@ -152,6 +152,8 @@ def _next_after(context: Context, x: Tensor, toward: Tensor) -> Tensor:
 
 
 def _common_type(a: Tensor, b: Any) -> DType:
+    if isinstance(b, Slot) and b.is_whole:
+        return a.dtype
     if isinstance(b, Slot | float):
         return a.dtype if a.dtype.is_float else tgd_type(torch.get_default_dtype())
     dtype = result_type(a._node, b._node if isinstance(b, Tensor) else b)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
 from tgd.client.tensor import Tensor
 from tgd.compiler.ir.arguments import Place
 from tgd.compiler.ir.ops import Op
@@ -13,9 +15,11 @@ from tgd.compiler.sizes import product
 from tgd.runtime import dtypes
 from tgd.runtime.dtypes import DType
 from tgd.torch.lazy.templates import Context
-from tgd.torch.operators.table import lowers
+from tgd.torch.lazy.types import torch_type
+from tgd.torch.operators.table import composes, exemplifies, lowers
 
 _DIGITS = {dtypes.bfloat16: 8, dtypes.float16: 11, dtypes.float32: 24, dtypes.float64: 53}
+_TRIES = 7
 
 
 def _bits(context: Context, shape: Shape) -> Tensor:
@@ -111,6 +115,28 @@ def _trials(context: Context, x: Tensor, chance: float) -> Tensor:
     return (_exponential(context, dtypes.float32) / -math.log1p(-chance)).ceil()
 
 
+@lowers("_standard_gamma")
+def _gamma(context: Context, shapes: Tensor, generator: object) -> Tensor:
+    """By Marsaglia and Tsang's method, which rejects under a twentieth of its draws. So a few tries are enough."""
+    shapes = shapes.cast(context.exact)
+    scale = (shapes < 1).where(shapes + 1, shapes) - 1 / 3
+    found = scale
+    for _ in range(_TRIES):
+        normal = _standard_normal(context)
+        cube = (1 + normal / (9 * scale).sqrt()) ** 3
+        is_taken = -_exponential(context, context.exact) < normal * normal / 2 + scale * (1 - cube + cube.log())
+        found = ((cube > 0) & is_taken).where(scale * cube, found)
+    found = (shapes < 1).where(found * (-_exponential(context, context.exact) / shapes).exp(), found)
+    return found.maximum(torch.finfo(torch_type(context.dtype)).tiny)
+
+
+@composes("_sample_dirichlet.default")
+def _dirichlet(shapes: torch.Tensor, generator: object = None) -> torch.Tensor:
+    draws, limits = torch._standard_gamma(shapes.double()), torch.finfo(shapes.dtype)
+    return (draws / draws.sum(-1, keepdim=True)).to(shapes.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
+
+
+exemplifies("_standard_gamma")(lambda shapes, generator=None: torch.empty_like(shapes))
 lowers("rand.default rand_like.default")(lambda context, *_: _unit(context, context.dtype))
 lowers("randn.default randn_like.default")(lambda context, *_: _standard_normal(context))
 lowers("randint.default")(lambda context, high, shape: _between(context, 0, high))
