@@ -94,8 +94,13 @@ def _gradients(sample, leaves, result):
     return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True, materialize_grads=True)
 
 
+def _real(x):
+    is_complex = isinstance(x, torch.Tensor) and x.is_complex()
+    return torch.view_as_real(x.detach().cpu().resolve_conj()) if is_complex else x
+
+
 def _compare(found, expected, checks_values):
-    found, expected = tree_leaves(found), tree_leaves(expected)
+    found, expected = ([*map(_real, tree_leaves(tree))] for tree in (found, expected))
     floats = [x.detach() for x in expected if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel()]
     scale = max([1, *(x.nan_to_num(0, 0, 0).abs().max().item() for x in floats)])
     assert len(found) == len(expected)

@@ -32,6 +32,7 @@ def detach_from_python() -> None:
     if (code := _CODE.get(platform.machine())) is None:
         return
     guard = (ctypes.c_void_p * (_PRIVATE_USE_1 + 1)).in_dll(ctypes.CDLL(torch._C.__file__), _REGISTRY)[_PRIVATE_USE_1]
+    assert guard
     pointer = ctypes.c_void_p.from_address(guard)
     assert pointer.value
     page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)

@@ -78,6 +78,7 @@ def empty_cache() -> None:
 def serve_as_accelerator() -> None:
     """The functions of `torch.accelerator` would fail, as they ask for an allocator and streams in C++."""
     torch._C._accelerator_isAllocatorInitialized = lambda: False  # so it has no cache and no statistics
+    torch._C._accelerator_resetPeakStats = torch._C._accelerator_resetAccumulatedStats = lambda index: None
     torch._C._accelerator_getMemoryInfo = mem_get_info
     torch._C._accelerator_synchronizeDevice = lambda index: synchronize() if open_tapes() else None
 

@@ -117,7 +117,8 @@ def _start(step: int, position: int, last: int) -> UOp:
 
 def _slot_of(argument: UOp) -> Slot | None:
     if argument.op is Op.VARIABLE:
-        return Slot(*map(int, argument.arg.name.split()[1:]))
+        _, position, step = argument.arg.name.split()
+        return Slot(int(position), int(step))
     return argument.arg if isinstance(argument.arg, Slot) else None
 
 
