@@ -42,3 +42,11 @@ def test_a_rotary_embedding_in_complex_numbers():
 def test_an_embedding_limits_the_rows_that_it_reads():
     model = nn.Embedding(5, 3, max_norm=1.0)
     assert_same(lambda model, x: (with_gradients(model, x), model.weight), model, torch.tensor([1, 3, 3]))
+
+
+def test_a_conjugate_has_its_sign():
+    def program(z):
+        negated = z.conj().imag
+        return z.conj(), z.conj() * z[0], negated, negated * 2, negated.sum().item(), negated.double()
+
+    assert_same(program, torch.randn(3, dtype=torch.complex64))

@@ -98,6 +98,13 @@ def _to_copy(source: torch.Tensor, *, device: Any = None, **options: Any) -> tor
     return _copy(torch.empty_like(source, device=device, **kept), source)
 
 
+def _clone(source: torch.Tensor, **options: Any) -> torch.Tensor:
+    """PyTorch resolves a negated view, such as `z.conj().imag`, by cloning it before any other operator sees it."""
+    if source.is_neg():
+        return _clone(torch._neg_view(source), **options).neg()
+    return dispatch(aten.clone.default, source, **options)
+
+
 def _item(tensor: torch.Tensor) -> Any:
     download(copy := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), tensor)
     return copy.item()
@@ -117,6 +124,7 @@ _OWN: dict[Operator, Callable[..., Any]] = {
     aten.set_.default: _reset,
     aten.copy_.default: _copy,
     aten._to_copy.default: _to_copy,
+    aten.clone.default: _clone,
     aten._local_scalar_dense.default: _item,
 }
 
