@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from multiprocessing.synchronize import Event
 
+from tgd.client.cluster.hosts import Host
 from tgd.daemon.options import ENGINE_OFFSETS
 
 _ENGINES = 4
@@ -16,7 +17,7 @@ _ENGINES = 4
 @contextlib.contextmanager
 def delayed(address: str, seconds: float, at: str) -> Iterator[str]:
     """The address of a daemon on 127.0.0.1, by way of a proxy at another address of the loopback."""
-    port = int(address.partition("/")[0].rpartition(":")[2])
+    port = Host.parse(address).address.port
     context = multiprocessing.get_context("spawn")
     process = context.Process(target=_serve, args=(at, port, seconds, is_ready := context.Event()), daemon=True)
     process.start()

@@ -4,8 +4,10 @@ In tests/, `python -m support.opinfo > ../docs/pytorch-operators.md` runs them a
 """
 
 import itertools
+import multiprocessing
 import re
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -139,12 +141,11 @@ def _named(refusal):
     return names[0]
 
 
-def verdict(name, most=None):
-    """Raises AssertionError at a wrong value. `most` picks that many samples, evenly."""
+def verdict(name):
+    """Raises AssertionError at a wrong value."""
     entry, lacks, gradient_lacks, has_gradient, is_random = ENTRIES[name], None, None, False, False
     with warnings.catch_warnings(action="ignore"):
         samples = list(entry.sample_inputs("cpu", torch.float32, requires_grad=entry.supports_autograd))
-        samples = samples[:: -(-len(samples) // most) if most and samples else 1]
         if name.startswith("jiterator"):
             return Verdict(len(samples), "CUDA", None, False, False)  # it does not run on the CPU either
         remaining = iter(samples)
@@ -176,8 +177,8 @@ def verdict(name, most=None):
     return Verdict(len(samples), lacks, gradient_lacks, has_gradient, is_random)
 
 
-def row(name, most=None):
-    found = verdict(name, most)
+def row(name):
+    found = verdict(name)
     result = f"lacks `{found.lacks}`" if found.lacks else "shape and type" if found.is_random else "yes"
     if found.lacks == "CUDA":
         result = "CUDA only"
@@ -185,8 +186,14 @@ def row(name, most=None):
     return f"| `{name}` | {result} | {'' if found.lacks else gradient} |"
 
 
+def _start_worker():
+    torch.set_num_threads(1)
+    tgd.local()
+
+
 def page():
-    rows = [row(name) for name in sorted(ENTRIES)]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), initializer=_start_worker) as pool:
+        rows = list(pool.map(row, sorted(ENTRIES)))
     passing = [line for line in rows if "lacks" not in line and "CUDA only" not in line]
     heading = _HEADING.format(
         version=torch.__version__.partition("+")[0],
@@ -198,5 +205,4 @@ def page():
 
 
 if __name__ == "__main__":
-    with tgd.local():
-        print(page())
+    print(page())
