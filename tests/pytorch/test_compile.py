@@ -106,6 +106,7 @@ def test_sizes_that_vary_stop_compiling(cluster, device):
     assert growth(cluster, "compiles", lambda: check(*((2 + length % 5, length) for length in range(2, 17)))) == 0
 
 
+@pytest.mark.slow
 def test_sizes_that_vary_in_training(cluster):
     model = LanguageModel(1)
     fast = compiled(copy.deepcopy(model))

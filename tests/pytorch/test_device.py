@@ -220,9 +220,8 @@ def test_threads_train_side_by_side():
         assert_close(list(pool.map(work, ["tgd:0", "tgd:1", "tgd:2"])), [[expected] * 3] * 3)
 
 
-def test_a_loader_may_pin_memory():
-    [batch] = torch.utils.data.DataLoader(torch.arange(4), batch_size=4, pin_memory=True)
-    assert batch.to("tgd", non_blocking=True).tolist() == [0, 1, 2, 3]
+def test_memory_may_be_pinned():
+    assert torch.arange(4).pin_memory().to("tgd", non_blocking=True).tolist() == [0, 1, 2, 3]
 
 
 def test_tensors_end_with_their_cluster():
@@ -272,7 +271,13 @@ print(x.tolist())
         assert process.communicate()[0] == "raised\n[1.0, 1.0]\n"
 
 
-def test_it_serves_as_the_accelerator(cluster):
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, tgd takes its place")
+def test_libraries_do_not_take_it_for_the_machines_accelerator():
+    assert not torch.accelerator.is_available()
+    assert torch.accelerator.current_accelerator(check_available=True) is None
+
+
+def test_the_accelerators_functions_reach_it(cluster):
     x, before = torch.ones(8, device="tgd").exp(), cluster.stats()["kernels"]
     torch.accelerator.synchronize()
     assert cluster.stats()["kernels"] > before

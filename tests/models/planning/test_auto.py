@@ -52,6 +52,7 @@ def test_it_measures_once_and_leaves_nothing_behind(cluster, hosts, tiny):
     assert list(Generator(model).generate(PROMPT, 8)) == greedy(tiny[1], PROMPT, 8)
 
 
+@pytest.mark.slow
 def test_a_pipeline_of_tensor_splits_gives_the_same_tokens(cluster, tiny, pretend):
     pretend(lambda _: Speed(1e6, batch=8))
     model = Loader(tiny[0], split="auto").load(cluster.devices[:4], Room(48, slots=8))

@@ -10,7 +10,7 @@ import torch
 
 from tgd.client.cluster.connecting import default_cluster
 from tgd.torch.lazy.seeds import get_rng_state, initial_seed, manual_seed, set_rng_state
-from tgd.torch.lazy.tape import Tape, open_tapes
+from tgd.torch.lazy.tape import Tape
 from tgd.torch.lazy.types import NAME, tgd_device
 
 __all__ = ["get_rng_state", "initial_seed", "manual_seed", "set_rng_state"]
@@ -73,14 +73,6 @@ def synchronize(device: Any = None) -> None:
 
 def empty_cache() -> None:
     """A daemon gives up its spare memory by itself when it needs room."""
-
-
-def serve_as_accelerator() -> None:
-    """The functions of `torch.accelerator` would fail, as they ask for an allocator and streams in C++."""
-    torch._C._accelerator_isAllocatorInitialized = lambda: False  # so it has no cache and no statistics
-    torch._C._accelerator_resetPeakStats = torch._C._accelerator_resetAccumulatedStats = lambda index: None
-    torch._C._accelerator_getMemoryInfo = mem_get_info
-    torch._C._accelerator_synchronizeDevice = lambda index: synchronize() if open_tapes() else None
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
