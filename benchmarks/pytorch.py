@@ -6,6 +6,7 @@ pages of our engines.
 
 import copy
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -18,17 +19,26 @@ from benchmarks.support.delay import delayed
 from benchmarks.support.harness import Result, at_least, by_turns, daemons, duration, tcp_cluster
 from benchmarks.support.machine import CORES
 
-VOCABULARY, WIDTH, HEADS, LAYERS, BATCH, LENGTH = 2048, 256, 4, 4, 16, 128
+VOCABULARY, HEADS, LAYERS = 2048, 4, 4
 DELAY = 0.010  # seconds, each way
 WARM_UP = 3  # steps: the first also makes the optimizer's state
 
 
+class Size(NamedTuple):
+    width: int
+    batch: int
+    length: int
+
+
+SMALL, TINY = Size(256, 16, 128), Size(128, 8, 64)
+
+
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -40,18 +50,23 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     """It gives its loss."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int, length: int) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.randn(LENGTH, WIDTH))
-        self.body = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
+        self.tokens, self.places = nn.Embedding(VOCABULARY, width), nn.Parameter(torch.randn(length, width))
+        self.body = nn.Sequential(
+            *(Block(width) for _ in range(LAYERS)), nn.LayerNorm(width), nn.Linear(width, VOCABULARY)
+        )
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(self.body(self.tokens(tokens) + self.places).flatten(0, 1), labels.flatten())
 
 
-def training_step(device: str, is_compiled: bool = False) -> Callable[[], float]:
+def training_step(size: Size, device: str, is_compiled: bool = False) -> Callable[[], float]:
     torch.manual_seed(0)
-    model, text = Transformer().to(device), torch.randint(VOCABULARY, (BATCH, LENGTH + 1))
+    model, text = (
+        Transformer(size.width, size.length).to(device),
+        torch.randint(VOCABULARY, (size.batch, size.length + 1)),
+    )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     forward = torch.compile(model, backend="tgd") if is_compiled else model
 
@@ -65,13 +80,14 @@ def training_step(device: str, is_compiled: bool = False) -> Callable[[], float]
     return step
 
 
-def training() -> Iterator[Result]:
+def training(size: Size) -> Iterator[Result]:
+    torch.compiler.reset()
     rows = {
-        "compiled, with the model on the device": (training_step("tgd", is_compiled=True), 0.9),
-        "compiled, with the model and AdamW on the CPU": (training_step("cpu", is_compiled=True), 0.9),
-        "on the device, not compiled": (training_step("tgd"), 0.6),
+        "compiled, with the model on the device": (training_step(size, "tgd", is_compiled=True), 0.9),
+        "compiled, with the model and AdamW on the CPU": (training_step(size, "cpu", is_compiled=True), 0.9),
+        "on the device, not compiled": (training_step(size, "tgd"), 0.6),
     }
-    eager = training_step("cpu")
+    eager = training_step(size, "cpu")
     expected = [eager() for _ in range(WARM_UP)]
     for step, _ in rows.values():
         torch.testing.assert_close([step() for _ in range(WARM_UP)], expected, rtol=1e-4, atol=0)
@@ -79,7 +95,10 @@ def training() -> Iterator[Result]:
     for (how, (_, target)), time in zip(rows.items(), times):
         figures = duration(time), f"PyTorch: {duration(reference)}"
         yield at_least(
-            f"PyTorch training step of a small transformer, {how}, speed", *figures, reference / time, target
+            f"PyTorch training step, width {size.width}, {how}, speed",
+            *figures,
+            reference / time,
+            target if size is SMALL else None,
         )
 
 
@@ -98,14 +117,23 @@ def inference(cluster: tgd.Cluster, title: str, model: nn.Module, example: torch
 
 
 def over_a_long_link() -> Result:
-    times = []
     with daemons(1) as addresses:
-        for seconds, at in ((0, "127.0.0.2"), (DELAY, "127.0.0.3")):
-            with delayed(next(iter(addresses)), seconds, at) as address, tgd.connect(f"{address}#0"):
-                times += by_turns(training_step("tgd"), rounds=5, repeats=3, lead_in=WARM_UP)
+        [address] = addresses
+        with (
+            delayed(address, 0, "127.0.0.2") as near,
+            delayed(address, DELAY, "127.0.0.3") as far,
+            tgd.connect(f"{near}#0", f"{far}#0"),
+        ):
+            steps = [training_step(SMALL, device) for device in ("tgd:0", "tgd:1")]
+            times = by_turns(*steps, rounds=8, repeats=3, lead_in=1)
     trips = (times[1] - times[0]) / (2 * DELAY)
     figures = duration(times[1]), f"no delay: {duration(times[0])}", f"{trips:.1f} round trips more"
-    return Result(f"That step, not compiled, with {DELAY * 1e3:.0f} ms of delay each way", *figures, "≤ 2", trips <= 2)
+    return Result(
+        f"PyTorch training step, width {SMALL.width}, not compiled, with {DELAY * 1e3:.0f} ms of delay each way",
+        *figures,
+        "≤ 2",
+        trips <= 2,
+    )
 
 
 def measure() -> Iterator[Result]:
@@ -117,5 +145,6 @@ def measure() -> Iterator[Result]:
         yield from inference(cluster, "PyTorch's BERT on 128 tokens", bert, torch.randint(1000, 20_000, (1, 128)))
         resnet = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
         yield from inference(cluster, "PyTorch's ResNet-50", resnet, torch.rand(1, 3, 224, 224))
-        yield from training()
+        yield from training(SMALL)
+        yield from training(TINY)
     yield over_a_long_link()
