@@ -125,7 +125,9 @@ def over_a_long_link() -> Result:
             tgd.connect(f"{near}#0", f"{far}#0"),
         ):
             steps = [training_step(SMALL, device) for device in ("tgd:0", "tgd:1")]
-            times = by_turns(*steps, rounds=8, repeats=3, lead_in=1)
+            for step in steps * WARM_UP:
+                step()
+            times = by_turns(*steps, rounds=60)  # a step's own time drifts by more than a round trip
     trips = (times[1] - times[0]) / (2 * DELAY)
     figures = duration(times[1]), f"no delay: {duration(times[0])}", f"{trips:.1f} round trips more"
     return Result(
