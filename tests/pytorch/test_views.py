@@ -113,3 +113,13 @@ def test_parameters_may_be_views_of_one_tensor():
         return flat
 
     assert_same(program, torch.arange(6.0))
+
+
+def test_an_operator_on_lists_reads_what_it_wrote_earlier_in_them():
+    def program(x):
+        a, b, c = x + 1, x * 2, x - 3
+        torch._foreach_add_([a, b], [c, a])
+        torch._foreach_addcmul_([c, a], [b, c.view(-1)], [a, b])
+        return torch.stack([a, b, c])
+
+    assert_same(program, torch.arange(6.0))

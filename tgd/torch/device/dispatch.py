@@ -134,8 +134,12 @@ def _record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         recipe = _make(tape, key, Request(op, args, kwargs, operands, windows, device))
     if not isinstance(recipe, Recipe):
         return recipe(*args, **kwargs)
-    if len(recipe.written) > 1 and len({memories[at] for at in recipe.written}) < len(recipe.written):
-        raise Unsupported("two outputs in one storage")
+    if len(recipe.written) > 1:
+        written = {memories[at] for at in recipe.written}
+        if len(written) < len(recipe.written):
+            raise Unsupported("two outputs in one storage")
+        if op.name().startswith("aten::_foreach") and sum(map(written.__contains__, memories)) > len(written):
+            raise Unsupported("reading an output from another list")
     numbers = floats + starts
     if recipe.is_random:
         numbers.append(0 if THREAD.tracing_on else seeds.next_key(generator))
