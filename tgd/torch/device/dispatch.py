@@ -188,12 +188,16 @@ def _mixed(op: Operator, first: torch.device, second: torch.device) -> RuntimeEr
     )
 
 
+def _by_name(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((parameter.name for parameter in op._schema.arguments), args)) | kwargs
+
+
 def _with_small_operands_sent(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """As on a GPU, a tensor with no axes and a tensor of indices may be on the CPU."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     ours = next((tensor for tensor in tensors if tensor.device.type == NAME), None)
     device: Device = tgd_device(kwargs["device"], current_cluster()) if ours is None else memory_of(ours).value.device
-    given = dict(zip((parameter.name for parameter in op._schema.arguments), args)) | kwargs
+    given = _by_name(op, args, kwargs)
     indices = tree_leaves(given.get("indices")) if isinstance(given.get("indices"), list) else []
     written = tree_leaves([given.get(name) for _, name in written_parameters(op)])
 
@@ -211,7 +215,7 @@ def _with_small_operands_sent(op: Operator, args: Sequence[Any], kwargs: dict[st
 def _on_cpu(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and not leaf.is_cpu]
     copies = {id(tensor): tensor.cpu() for tensor in tensors}
-    given = dict(zip((parameter.name for parameter in op._schema.arguments), args)) | kwargs
+    given = _by_name(op, args, kwargs)
     device = kwargs.get("device") or tensors[0].device
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
     result = op(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs))
