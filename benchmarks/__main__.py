@@ -34,6 +34,7 @@ OTHERS = (
     "pytorch",
     "all_reduce",
     "many_hosts",
+    "cost_model",
     "scaling",
     "growth",
     "profiling",
@@ -43,7 +44,7 @@ OTHERS = (
     "placement",
 )
 NAMES = (*CORE, *OTHERS)
-OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language", "loading", "over_links", "placement")
+OF_LANGUAGE_MODELS = (*BY_FORMAT, "mixture", "language", "loading", "cost_model", "over_links", "placement")
 ON_REQUEST = ("gpu",)
 # Their references run in the benchmark's own process.
 WITH_HUGE_PAGES = ("kernels", "onnx_models", "compiler", "models", "language", "pytorch")

@@ -39,6 +39,7 @@ class Usage(Struct, frozen=True, tag=True):
     memory_used: list[int]
     kernels: int
     peer_bytes: int
+    peer_messages: int
     batches: int
     is_busy: bool
 

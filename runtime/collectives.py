@@ -71,6 +71,13 @@ def distances(algorithm: Algorithm, count: int) -> set[int]:
     return {each.distance for each in rounds("reduce_scatter", algorithm, count)}
 
 
+def message_sizes(name: Name, algorithm: Algorithm, size: float, count: int) -> list[float]:
+    """Of what one host sends, for `size` bytes in all."""
+    if algorithm == "direct":
+        return [size] * (count - 1)
+    return [size * len(each.sent) / count for each in rounds(name, algorithm, count)]
+
+
 def fastest(name: Name, size: float, count: int, link: WorstLink) -> Algorithm:
     """For `size` bytes in all."""
     choices: list[Algorithm] = ["ring", "tree"]
@@ -80,12 +87,13 @@ def fastest(name: Name, size: float, count: int, link: WorstLink) -> Algorithm:
 
 
 def seconds(name: Name, algorithm: Algorithm, size: float, count: int, link: WorstLink) -> float:
+    messages = message_sizes(name, algorithm, size, count)
     if algorithm == "direct":
         delays, rates = zip(*map(link, range(1, count)))
-        sending = (count - 2) * _MESSAGE + (count - 1) * size / min(rates)
+        sending = (len(messages) - 1) * _MESSAGE + sum(messages) / min(rates)
         return float(max(delays) + sending + count * size / _MEMORY_RATE)
     total = 0.0
-    for distance, sent, _, _ in rounds(name, algorithm, count):
-        (delay, rate), message = link(abs(distance)), size * len(sent) / count
+    for (distance, sent, _, _), message in zip(rounds(name, algorithm, count), messages):
+        delay, rate = link(abs(distance))
         total += delay + message / rate + message / _MEMORY_RATE * (len(sent) > 1)
     return total

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Sequence
 
 from tgd.client.cluster.device import Device
-from tgd.client.cluster.links import known_link
+from tgd.client.cluster.links import Link, known_link
 from tgd.runtime.collectives import Algorithm, Name, distances, fastest
 
-_ETHERNET = 0.3e-3, 117e6  # the delay and the rate of a link that has not been measured: 1 Gbit/s
+ETHERNET = Link(0.3e-3, 117e6)  # 1 Gbit/s, which a link is taken for until it has been measured
 
 
 def route(name: Name, size: int, devices: Sequence[Device]) -> tuple[Algorithm, set[tuple[int, int]]]:
@@ -20,7 +20,7 @@ def route(name: Name, size: int, devices: Sequence[Device]) -> tuple[Algorithm, 
 
     @functools.cache
     def worst(distance: int) -> tuple[float, float]:
-        delays, rates = zip(*(known_link(*pair) or _ETHERNET for pair in pairs(distance)))
+        delays, rates = zip(*(known_link(*pair) or ETHERNET for pair in pairs(distance)))
         return max(delays), min(rates)
 
     algorithm = fastest(name, size, len(devices), worst)

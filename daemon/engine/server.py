@@ -114,10 +114,9 @@ class Engine:
             self._session.reply(report)
         self._act()
         session = self._session
-        ledger, batches = session.ledger, self._client.stream.received
-        if (
-            usage := Usage(session.memory_used(), ledger.kernels, ledger.peer_bytes, batches, session.is_busy)
-        ) != self._usage:
+        work = session.ledger.kernels, session.ledger.peer_bytes, session.ledger.peer_messages
+        usage = Usage(session.memory_used(), *work, self._client.stream.received, session.is_busy)
+        if usage != self._usage:
             self._supervisor.send(usage)
             self._usage = usage
 

@@ -16,7 +16,7 @@ from tgd.runtime.wire.base import Failure
 
 log = logging.getLogger("tgd")
 _REMEMBERED_ENDINGS = 1024
-_TOTALS = ("sessions_started", "refusals", "crashes", "expiries", "kernels", "peer_bytes")
+_TOTALS = ("sessions_started", "refusals", "crashes", "expiries", "kernels", "peer_bytes", "peer_messages")
 
 
 @dataclass(eq=False)
@@ -112,4 +112,5 @@ class Clients:
 
 
 def _count_work(totals: Counter[str], client: Client) -> None:
-    totals.update(kernels=client.engine.usage.kernels, peer_bytes=client.engine.usage.peer_bytes)
+    usage = client.engine.usage
+    totals.update(kernels=usage.kernels, peer_bytes=usage.peer_bytes, peer_messages=usage.peer_messages)

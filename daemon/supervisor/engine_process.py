@@ -25,7 +25,7 @@ class EngineProcess:
     def __init__(self) -> None:
         self.ticket = new_secret()
         self.offset: int | None = None  # once it listens
-        self.usage = Usage([], 0, 0, 0, False)
+        self.usage = Usage([], 0, 0, 0, 0, False)
         self.on_ready: Callable[[], None] = lambda: None
         self.on_end: Callable[[str], None] = lambda how: None
         self._socket_path: str | None = None

@@ -19,6 +19,7 @@ _COUNTERS = {
     "expiries": "Sessions whose lease ran out",
     "kernels": "Kernel launches",
     "peer_bytes": "Bytes sent to other hosts",
+    "peer_messages": "Messages with data sent to other hosts",
 }
 
 

@@ -15,6 +15,7 @@ class Ledger:
     host: str  # as the client calls it
     kernels: int = 0
     peer_bytes: int = 0
+    peer_messages: int = 0  # with data
     failures: list[Failure] = field(default_factory=list)
     has_failed: bool = False  # ever. Until then no buffer can be invalid
 

@@ -131,6 +131,7 @@ class PeerTransfers:
             self._post(Chunk(transfer, offset, data))
         if not isinstance(data, Failure):
             self._ledger.peer_bytes += len(data)
+            self._ledger.peer_messages += 1
 
     def _post(self, body: Chunk | Grant, payload: memoryview | None = None) -> None:
         if not self._failure:

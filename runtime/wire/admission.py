@@ -90,7 +90,7 @@ class HostStatus(Struct, frozen=True):
     clients: list[ClientStatus]
     cache_used: int
     cache_limit: int
-    totals: dict[str, int]  # since the start: sessions_started, refusals, crashes, expiries, kernels and peer_bytes
+    totals: dict[str, int]  # since the start, by the names of the counters in its metrics
 
 
 class Status(Message, frozen=True):

@@ -27,12 +27,15 @@ def describe(model: str, plan: Plan, cluster: Cluster) -> Document:
 
     def of_option(option: Option) -> Document:
         layout, forecast = option
+        traffic = plan.costs.traffic(layout)
         return {
             "split": layout.kind,
             "front": list(map(name, layout.front)),
             "stages": [{"devices": list(map(name, group)), "layers": layers} for group, layers in layout.stages],
             "expected_tok_s": forecast.alone,
             "expected_total_tok_s": forecast.total,
+            "token_messages": traffic.messages,
+            "token_bytes": round(traffic.bytes),
         }
 
     def of_device(device: Device) -> Document:
@@ -87,13 +90,14 @@ def show(plan: Document) -> None:
         figures = f"{each['delay_s'] * 1e3:.2f} ms", f"{each['bytes_s'] * 8 / 1e6:,.0f} Mbit/s"
         links.add_row(" - ".join(each["between"]), *figures)
     totals = [f">with {plan['slots']} slots"] * (plan["slots"] > 1)
-    layouts = _table("", "split", "layers", ">expected", *totals)
+    layouts = _table("", "split", "layers", ">a token sends", ">expected", *totals)
     for mark, each in (("chosen", plan), *(("", other) for other in plan["alternatives"])):
         stages = ", ".join(f"{stage['layers']} on {' + '.join(stage['devices'])}" for stage in each["stages"])
         if each["front"] != each["stages"][0]["devices"]:
             stages = f"the embedding on {' + '.join(each['front'])}, {stages}"
         rates = [f"{each[key]:,.1f} tok/s" for key in ("expected_tok_s", "expected_total_tok_s")[: 1 + len(totals)]]
-        layouts.add_row(mark, _KINDS[each["split"]], stages, *rates)
+        sent = f"{format_bytes(each['token_bytes'])} in {each['token_messages']:,} messages"
+        layouts.add_row(mark, _KINDS[each["split"]], stages, sent if each["token_messages"] else "nothing", *rates)
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = console.width if console.is_terminal else 200
     for table in (devices, links, layouts):

@@ -9,7 +9,7 @@ from tgd.models.planning.costs import CostModel, Layout, Speed, Stage, Workload
 from tgd.models.planning.search import Memory, options
 
 LAYER, FRONT = 125e6, 700e6
-LLAMA_8B = Workload(32, LAYER, head_reads=400e6, exchanges=2, width=4096, vocabulary=128_256, key_heads=8, slots=1)
+LLAMA_8B = Workload(32, LAYER, 400e6, 2, width=4096, embedding=(4 * 4096,), vocabulary=128_256, key_heads=8, slots=1)
 BUS, GIGABIT, SLOW = Link(2e-5, 1e10), Link(4e-4, 1.17e8), Link(5e-3, 1.17e7)
 FAST = Speed(15e9)
 
@@ -27,8 +27,8 @@ def test_a_forecast_adds_up_reading_and_crossing():
     pipeline = Layout(("a",), (Stage(("a",), 20), Stage(("b",), 12)))
     assert 1 / costs.forecast(pipeline).alone == pytest.approx(2.9e9 / 15e9 + 1.5e9 / 5e9 + 2 * hop)
     tensor = Layout(("a", "b"), (Stage(("a", "b"), 32),))
-    summing = 2 * 4 * 4096 / 5e9
-    assert 1 / costs.forecast(tensor).alone == pytest.approx(2.2e9 / 5e9 + 65 * (hop + summing) + logits)
+    summing, token = 2 * 4 * 4096 / 5e9, 4e-4 + 4 / 1.17e8
+    assert 1 / costs.forecast(tensor).alone == pytest.approx(2.2e9 / 5e9 + 65 * (hop + summing) + logits + token)
 
 
 def test_a_tensor_split_takes_a_fast_link_and_cores_of_its_own():

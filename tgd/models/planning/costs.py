@@ -18,6 +18,8 @@ from tgd.runtime import collectives
 
 Group: TypeAlias = tuple[Device, ...]  # one device, or several under a tensor split
 
+_TOKEN = 4  # bytes
+
 
 class Workload(NamedTuple):
     """What a plan has to know of a model. Sizes are in bytes."""
@@ -27,6 +29,7 @@ class Workload(NamedTuple):
     head_reads: float
     exchanges: int  # sums over a tensor split's devices, in each layer
     width: int
+    embedding: tuple[int, ...]  # of a token's row, in each of the table's tensors. Each is summed as it is stored
     vocabulary: int
     key_heads: int  # a tensor split gives each device whole ones
     slots: int  # sequences at a time
@@ -54,6 +57,10 @@ class Layout(NamedTuple):
         return tuple(dict.fromkeys(itertools.chain(self.front, *(stage.devices for stage in self.stages))))
 
     @property
+    def hops(self) -> list[tuple[Group, Group]]:
+        return list(itertools.pairwise((self.front, *(stage.devices for stage in self.stages), self.front)))
+
+    @property
     def kind(self) -> str:
         groups = {self.front, *(stage.devices for stage in self.stages)}
         if all(len(group) == 1 for group in groups):
@@ -73,6 +80,13 @@ class Forecast(NamedTuple):
         return math.sqrt(self.alone * self.total)
 
 
+class Traffic(NamedTuple):
+    """Between all devices, for one token."""
+
+    messages: int
+    bytes: float
+
+
 class CostModel:
     def __init__(self, work: Workload, speeds: Mapping[Device, Speed], link: Callable[[Device, Device], Link]) -> None:
         self.work, self.speeds, self.link = work, speeds, functools.cache(link)
@@ -85,22 +99,36 @@ class CostModel:
         busy = self._busy(layout, slots / lanes, len(layout.devices) if lanes > 1 else 0).values()
         return Forecast(1 / alone, slots / max(lanes * max(busy), sum(busy) + self._hops(layout, slots / lanes)))
 
+    def traffic(self, layout: Layout) -> Traffic:
+        """The messages that a forecast is made of. Unlike times, they can be checked on a cluster of any size."""
+        work, others = self.work, len(layout.front) - 1
+        sums: list[tuple[Group, float, int]] = [(layout.front, size, 1) for size in work.embedding]
+        sums += ((group, self._state(1), layers * work.exchanges) for group, layers in layout.stages)
+        sent: list[tuple[int, float]] = [(others, _TOKEN), (others, self._logits(layout.front, 1))]
+        sent += ((len(_copies(*hop)), self._state(1)) for hop in layout.hops)
+        for group, size, times in (each for each in sums if len(each[0]) > 1):
+            sizes = collectives.message_sizes("all_reduce", self._algorithm(group, size), size, len(group))
+            sent += ((times * len(group), each) for each in sizes)
+        return Traffic(sum(count for count, _ in sent), sum(count * size for count, size in sent))
+
     def layer_seconds(self, group: Group, rows: float = 1, crowd: int = 0) -> float:
         """For so many tokens, while `crowd` devices work, if that is more than the group's own."""
         work = self.work
         share = math.ceil(work.key_heads / len(group)) / work.key_heads
-        return self._reading(group, share * work.layer_reads, rows, crowd) + work.exchanges * self._sum(group, rows)
+        sums = work.exchanges * self._sum(group, self._state(rows))
+        return self._reading(group, share * work.layer_reads, rows, crowd) + sums
 
     def head_seconds(self, group: Group, rows: float = 1, crowd: int = 0) -> float:
-        """With the embedding. The logits are gathered on one device."""
-        count = len(group)
-        gathering = self._slowest_link(group).seconds(4 * rows * self.work.vocabulary * (count - 1) / count)
-        return self._reading(group, self.work.head_reads / count, rows, crowd) + self._sum(group, rows) + gathering
+        """With the embedding. The logits are gathered on one device, which sends the others the next token."""
+        count, link = len(group), self._slowest_link(group)
+        picking = link.seconds((count - 1) * self._logits(group, rows)) + link.seconds((count - 1) * rows * _TOKEN)
+        embedding = sum(self._sum(group, rows * size) for size in self.work.embedding)
+        return self._reading(group, self.work.head_reads / count, rows, crowd) + picking + embedding
 
     def hop_seconds(self, source: Group, target: Group, rows: float = 1) -> float:
         """A token's state goes from one stage to each device of the next."""
-        copies = [device for device in target if device not in source]
-        size = 4 * rows * self.work.width * len(copies)
+        copies = _copies(source, target)
+        size = self._state(rows) * len(copies)
         return max((self.link(source[0], device).seconds(size) for device in copies), default=0.0)
 
     def _busy(self, layout: Layout, rows: float, crowd: int) -> dict[Group, float]:
@@ -108,8 +136,14 @@ class CostModel:
         return busy | {layout.front: busy.get(layout.front, 0) + self.head_seconds(layout.front, rows, crowd)}
 
     def _hops(self, layout: Layout, rows: float) -> float:
-        tour = layout.front, *(stage.devices for stage in layout.stages), layout.front
-        return sum(self.hop_seconds(source, target, rows) for source, target in itertools.pairwise(tour))
+        return sum(self.hop_seconds(source, target, rows) for source, target in layout.hops)
+
+    def _state(self, rows: float) -> float:
+        return 4 * rows * self.work.width
+
+    def _logits(self, group: Group, rows: float) -> float:
+        """The bytes of one device's part."""
+        return 4 * rows * self.work.vocabulary / len(group)
 
     def _reading(self, group: Group, size: float, rows: float, crowd: int) -> float:
         """A group waits for its slowest device."""
@@ -120,16 +154,22 @@ class CostModel:
             for rate, batch, crowding in (self.speeds[device] for device in group)
         )
 
-    def _sum(self, group: Group, rows: float) -> float:
-        """An all-reduce of the tokens' states."""
+    def _sum(self, group: Group, size: float) -> float:
+        """The seconds of an all-reduce."""
         if len(group) == 1:
             return 0.0
-        link = self._slowest_link(group)
-        work = 4 * rows * self.work.width, len(group), lambda _: link
-        return collectives.seconds("all_reduce", collectives.fastest("all_reduce", *work), *work)
+        algorithm, link = self._algorithm(group, size), self._slowest_link(group)
+        return collectives.seconds("all_reduce", algorithm, size, len(group), lambda _: link)
+
+    def _algorithm(self, group: Group, size: float) -> collectives.Algorithm:
+        return collectives.fastest("all_reduce", size, len(group), lambda _: self._slowest_link(group))
 
     def _find_slowest_link(self, group: Group) -> Link:
         if len(group) == 1:
             return Link(0.0, math.inf)
         links = [self._slowest_link(group[:-1]), *(self.link(device, group[-1]) for device in group[:-1])]
         return Link(max(link.delay for link in links), min(link.rate for link in links))
+
+
+def _copies(source: Group, target: Group) -> list[Device]:
+    return [device for device in target if device not in source]

@@ -82,7 +82,7 @@ class Planner:
         return Plan(costs, free, Option(layout, costs.forecast(layout)), [], model)
 
     def _measure(self, trial: Decoder, slots: int, free: dict[Device, int], report: Report, again: bool) -> CostModel:
-        work = _workload(trial, slots)
+        work = workload_of(trial, slots)
         report("measuring the links", 0, 0)
         measure_links(list(free), again)
         if again or free.keys() - self._speeds.keys():
@@ -112,7 +112,7 @@ def _link(a: Device, b: Device) -> Link:
     return known_link(a, b) or measure_link(a, b)
 
 
-def _workload(model: Decoder, slots: int) -> Workload:
+def workload_of(model: Decoder, slots: int) -> Workload:
     mixtures = [part for part in model.parts() if isinstance(part, Mixture)]
     unread = sum(_bytes(each.experts) * (1 - each.routing.active / each.routing.experts) for each in mixtures)
     return Workload(
@@ -121,6 +121,7 @@ def _workload(model: Decoder, slots: int) -> Workload:
         head_reads=_bytes(model.head),
         exchanges=2 + any(each.routing.shared_inner for each in mixtures),
         width=int(model.embedding.shape[1]),
+        embedding=tuple(_bytes(part) // model.vocabulary for part in get_parameters(model.embedding)),
         vocabulary=model.vocabulary,
         key_heads=model.cache_shape[0],
         slots=slots,
