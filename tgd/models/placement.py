@@ -114,4 +114,4 @@ def held_by(part: object) -> Counter[Device]:
 
 
 def front_bytes(model: Decoder, size: CacheSize) -> int:
-    return held_by(model).total() - held_by(model.blocks).total() + picking_bytes(model, size)
+    return held_by(vars(model) | {"blocks": ()}).total() + picking_bytes(model, size)

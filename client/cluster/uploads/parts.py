@@ -28,11 +28,19 @@ class Upload(NamedTuple):
     sizes: Sequence[int] | None = None
     rows: int = 1
 
+    @property
+    def is_replicated(self) -> bool:
+        return not self.sizes and len(self.devices) > 1
+
     def allocate(self) -> tuple[Buffer, ...]:
-        sizes = self.sizes if self.sizes and self.contents.size else None
-        if sizes is None:
-            return tuple(device.alloc(self.contents.size) for device in self.devices)
-        return tuple(device.alloc(self.contents.size // sum(sizes) * size) for device, size in zip(self.devices, sizes))
+        """Raises OutOfMemory for a large buffer that has no room."""
+        sizes = [self.contents.size] * len(self.devices)
+        if self.sizes and self.contents.size:
+            sizes = [self.contents.size // sum(self.sizes) * size for size in self.sizes]
+        buffers = tuple(device.alloc(size) for device, size in zip(self.devices, sizes))
+        for buffer in buffers:
+            buffer.check_fits()
+        return buffers
 
 
 class Part(NamedTuple):
