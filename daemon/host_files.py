@@ -6,7 +6,6 @@ hash, and whatever goes wrong here is only a miss, after which the client sends 
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import os
@@ -18,6 +17,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from tgd.runtime.errors import FormatError
+from tgd.runtime.files.hub import download
 from tgd.runtime.files.views import OpenFile
 from tgd.runtime.wire.locating import view_of
 from tgd.runtime.wire.locations import File, HubFile, Location
@@ -59,24 +60,25 @@ class HostFiles:
 
     def _open(self, wanted: File) -> OpenFile:
         if wanted not in self._found:
-            copies = (file for file in self._candidates(wanted) if file.fingerprint == wanted.fingerprint)
-            self._found[wanted] = file = next(copies, None)
+            self._found[wanted] = file = next(self._copies(wanted), None)
             if file:
                 log.info("reading weights from %s", file.path)
             else:
-                log.info("no allowed file is the client's one of %d bytes, so its weights will be sent", wanted.size)
+                log.info("found no copy of the client's file of %d bytes, so its weights will be sent", wanted.size)
         if (file := self._found[wanted]) is None:
             raise FileNotFoundError
         return file
 
-    def _candidates(self, wanted: File) -> Iterator[OpenFile]:
+    def _copies(self, wanted: File) -> Iterator[OpenFile]:
         for folder in self._folders:
-            yield from _files_of_size(folder, wanted.size)
+            yield from _copies_in(folder, wanted)
         if self._downloads and wanted.origin and not self._has_hub_failed:
             file = _download(wanted.origin, self._downloads)
             self._has_hub_failed = file is None  # or a silent hub would be waited for again with each shard
-            if file:
+            if file and file.fingerprint == wanted.fingerprint:
                 yield file
+            elif file:
+                log.warning("%s is not what the client has. If it is damaged, delete it", file.path.resolve())
 
     def _warn(self, problem: str) -> None:
         if not self._has_warned:
@@ -84,28 +86,44 @@ class HostFiles:
             log.warning("%s. Those weights will be sent", problem)
 
 
-def _files_of_size(root: Path, size: int) -> Iterator[OpenFile]:
+def _copies_in(root: Path, wanted: File) -> Iterator[OpenFile]:
     """The walk goes by descriptors and follows no link, so one that is swapped in meanwhile leads nowhere either."""
     entries = _entries(root)
     for path, folder in itertools.islice(entries, MAX_ENTRIES):
-        with contextlib.suppress(OSError):
-            name, status = path.name, os.lstat(path.name, dir_fd=folder)
-            if stat.S_ISLNK(status.st_mode) and (blob := _blob_behind(path, root)):
-                name, status = str(blob), blob.lstat()
-            if stat.S_ISREG(status.st_mode) and status.st_size == size:
-                descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-                file = OpenFile(path, descriptor)
-                if os.path.samestat(status, os.fstat(descriptor)):
-                    yield file
+        try:
+            file = _open_if_sized(path, folder, root, wanted.size)
+            if file and file.fingerprint == wanted.fingerprint:
+                yield file
+        except FileNotFoundError:  # a link to nothing, or a file that has just gone
+            pass
+        except (OSError, FormatError) as error:
+            log.warning("cannot read %s: %s", path, error)
     if next(entries, None):
         log.warning("only the first %d files of %s are looked at: allow smaller folders", MAX_ENTRIES, root)
 
 
 def _entries(root: Path) -> Iterator[tuple[Path, int]]:
-    """Each with a descriptor of its folder. A root that has gone has none."""
-    with contextlib.suppress(OSError):
-        for parent, _, names, folder in os.fwalk(root):
+    """Each with a descriptor of its folder."""
+
+    def skip(error: OSError) -> None:
+        log.warning("cannot look through all of %s: %s", root, error)
+
+    try:
+        for parent, _, names, folder in os.fwalk(root, onerror=skip):
             yield from ((Path(parent, name), folder) for name in names)
+    except OSError as error:
+        skip(error)
+
+
+def _open_if_sized(path: Path, folder: int, root: Path, size: int) -> OpenFile | None:
+    name, status = path.name, os.lstat(path.name, dir_fd=folder)
+    if stat.S_ISLNK(status.st_mode) and (blob := _blob_behind(path, root)):
+        name, status = str(blob), blob.lstat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size != size:
+        return None
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    file = OpenFile(path, descriptor)
+    return file if os.path.samestat(status, os.fstat(descriptor)) else None
 
 
 def _blob_behind(link: Path, root: Path) -> Path | None:
@@ -118,15 +136,12 @@ def _blob_behind(link: Path, root: Path) -> Path | None:
 
 
 def _download(origin: HubFile, folder: str) -> OpenFile | None:
-    """With the endpoint, the token and the time limits of the daemon's own environment."""
     if not (_PATH.fullmatch(origin.repository) and _PATH.fullmatch(origin.name) and _COMMIT.fullmatch(origin.commit)):
         log.warning("%r is not the name of a file on the hub", origin)
         return None
-    from huggingface_hub import hf_hub_download  # slow to import, and often not needed
-
     log.info("getting %s of %s from the hub", origin.name, origin.repository)
     try:
-        return OpenFile(Path(hf_hub_download(origin.repository, origin.name, revision=origin.commit, cache_dir=folder)))
-    except Exception as error:  # which of many depends on the HTTP library that it is built on
+        return OpenFile(download(origin.repository, origin.name, origin.commit, folder))
+    except Exception as error:
         log.warning("cannot download %s of %s: %.200r", origin.name, origin.repository, error)
         return None

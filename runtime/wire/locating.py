@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import assert_never
 
 import numpy as np
@@ -13,6 +16,7 @@ from tgd.runtime.wire.base import MAX_LABEL
 from tgd.runtime.wire.locations import MAX_UNITS, File, HubFile, Location, Pick, Slice, Stack
 
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
+_MAX_LINKS = 8
 
 
 def location_of(view: Readable) -> Location | None:
@@ -49,7 +53,17 @@ def view_of(location: Location, open_file: Callable[[File], Readable]) -> Readab
 
 def _origin(file: OpenFile) -> HubFile | None:
     """A path in the Hugging Face cache says where its file came from."""
-    found = _IN_HUB_CACHE.fullmatch(file.path.absolute().as_posix())
-    if not found or not all(len(part) <= MAX_LABEL and part.isprintable() for part in found.groups()):
-        return None
-    return HubFile(found[1].replace("--", "/"), found[2], found[3])
+    for path in _names_of(file.path.absolute()):
+        found = _IN_HUB_CACHE.fullmatch(path.as_posix())
+        if found and all(len(part) <= MAX_LABEL and part.isprintable() for part in found.groups()):
+            return HubFile(found[1].replace("--", "/"), found[2], found[3])
+    return None
+
+
+def _names_of(path: Path) -> Iterator[Path]:
+    """Links are followed one at a time, since the last leads out of the snapshot, to a blob that is named by a hash."""
+    with contextlib.suppress(OSError):  # at the first that is no link
+        for _ in range(_MAX_LINKS):
+            yield path
+            yield (path := Path(os.path.realpath(path.parent), path.name))
+            path = Path(os.path.normpath(path.parent / path.readlink()))

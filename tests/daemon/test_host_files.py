@@ -139,6 +139,35 @@ def test_a_host_that_may_use_the_hub_downloads_once_and_is_sent_what_the_hub_lac
             assert (share > 1 if is_sent else share < 0.001) and downloaded(hub) == fetched
 
 
+def test_a_silent_hub_is_asked_once_and_the_weights_are_sent(hub, tmp_path):
+    environment = settings_for(hub, tmp_path / "hf", timeout=1) | {"TGD_HOME": str(tmp_path / "home")}
+    hub.requests.clear()
+    hub.is_awake.clear()
+    try:
+        with serving(*FLAGS, "--allow-hub", **environment) as (_, address):
+            assert share_sent(address, as_from_the_hub(tmp_path)) > 1
+    finally:
+        hub.is_awake.set()
+    assert len(hub.requests) == 1
+
+
+def test_links_to_a_snapshot_or_to_its_file_still_say_where_it_came_from(tmp_path):
+    repository = tmp_path / "hub" / "models--a--b"
+    file = linked(repository / "snapshots" / COMMIT / "model.gguf", written(repository / "blobs" / "1234", DATA))
+    by_folder = linked(tmp_path / "folder", file.parent) / file.name
+    for path in (file, by_folder, linked(tmp_path / "one", file), linked(tmp_path / "models" / "two", by_folder)):
+        assert location_of(OpenFile(path)).origin == HubFile("a/b", COMMIT, "model.gguf")
+    assert location_of(OpenFile(written(tmp_path / "plain", DATA))).origin is None
+
+
+def test_the_log_names_a_download_that_is_damaged(tmp_path, monkeypatch, caplog):
+    damaged = written(tmp_path / "blob", DATA[:-1])
+    monkeypatch.setattr(host_files, "download", lambda *_: damaged)
+    location = location_of(OpenFile(written(tmp_path / "models--a--b" / "snapshots" / COMMIT / "file", DATA)))
+    assert HostFiles([], str(tmp_path)).get(location, 0, 8, blake3(DATA[:8]).digest()) is None
+    assert f"{damaged} is not what the client has" in caplog.text
+
+
 def finds(folder, copy):
     """Whether a host that is allowed this folder can read what a client has in that file."""
     files = HostFiles([str(folder.resolve())])
@@ -168,6 +197,32 @@ def test_any_level_of_a_hugging_face_cache_can_be_allowed(tmp_path, is_shared):
     assert not finds(empty, file)
 
 
+@pytest.mark.parametrize("denied", ["first", "inner", "allowed"])
+def test_the_log_names_what_the_daemon_may_not_open(tmp_path, monkeypatch, caplog, denied):
+    def open_as_another_user(name, *args, real=os.open, **options):
+        if os.path.basename(name) == denied:
+            raise PermissionError(13, "Permission denied", name)
+        return real(name, *args, **options)
+
+    copy = written(tmp_path / "copy", DATA)
+    written(tmp_path / "allowed" / "inner" / "first", DATA)
+    monkeypatch.setattr(os, "open", open_as_another_user)
+    assert not finds(tmp_path / "allowed", copy)
+    assert "Permission denied" in caplog.text and f"{denied}'" in caplog.text
+
+
+def test_a_file_that_fails_to_read_does_not_hide_a_sound_copy(tmp_path, monkeypatch, caplog):
+    def read(descriptor, *args, real=os.pread):
+        if os.path.samestat(os.fstat(descriptor), failing.stat()):
+            raise OSError(5, "Input/output error")
+        return real(descriptor, *args)
+
+    failing = written(tmp_path / "failing", DATA)
+    monkeypatch.setattr(os, "pread", read)
+    assert finds(tmp_path, written(tmp_path / "inner" / "sound", DATA))
+    assert f"cannot read {failing}" in caplog.text
+
+
 def test_a_search_ends_at_its_limit_and_says_so(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(host_files, "MAX_ENTRIES", 1)
     written(tmp_path / "first", b"")
@@ -186,7 +241,7 @@ def test_a_search_ends_at_its_limit_and_says_so(tmp_path, monkeypatch, caplog):
 )
 def test_a_bad_name_on_the_hub_is_never_asked_for(tmp_path, monkeypatch, caplog, origin):
     asked = []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names, **_: asked.append(names))
+    monkeypatch.setattr(host_files, "download", lambda *names: asked.append(names))
     assert HostFiles([], str(tmp_path)).get(File(1, bytes(32), HubFile(*origin)), 0, 1, bytes(32)) is None
     assert not asked and "not the name of a file" in caplog.text
 

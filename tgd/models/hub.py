@@ -16,6 +16,7 @@ from tgd.client.files import refuse_pickle
 from tgd.runtime import settings
 from tgd.runtime.errors import CacheError, FormatError
 from tgd.runtime.files.disk_cache import DiskCache
+from tgd.runtime.files.hub import download
 
 _CONFIG = "config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -41,14 +42,14 @@ class ModelFiles:
     def find(self, filename: str) -> Path | None:
         if self._folder:
             return path if (path := self._folder / filename).is_file() else None
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import, and often not needed
+        from huggingface_hub import try_to_load_from_cache  # slow to import, and often not needed
 
         if isinstance(cached := try_to_load_from_cache(self.name, filename), str):
             return Path(cached)
         if cached is not None or filename not in self._listing:  # the cache also knows of files that don't exist
             return None
         try:
-            return Path(hf_hub_download(self.name, filename))
+            return download(self.name, filename)
         except Exception as error:
             raise FormatError(f"cannot download {filename} of {self.name}: {_first_line(error)}") from None
 
