@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 import warnings
 from typing import TYPE_CHECKING
@@ -45,6 +46,11 @@ def remember(kind: str, key: Key, figures: Figures) -> None:
         _cache().put(kind, msgspec.msgpack.encode(entries))
     except CacheError as error:
         warnings.warn(f"{error}. The hosts will be measured again in each run", stacklevel=1)
+
+
+def forget_all() -> None:
+    """So that no later program plans by them, whatever its model, its slots and the order of its hosts."""
+    shutil.rmtree(_cache().folder, ignore_errors=True)
 
 
 def _read(kind: str) -> _Entries:

@@ -106,7 +106,7 @@ def test_splits_with_idle_devices_give_the_same_logits(hosts, tmp_path):
     for model in (pipeline, tgd.models.load(tmp_path, hosts, split="tensor")):
         assert_same(model(Tensor([PROMPT])), expected, atol=1e-3)
     for options in ({"layers": [1, 1]}, {"split": "ring"}, {"split": "tensor", "layers": [1, 1, 1]}):
-        with pytest.raises(ValueError, match="layers"):
+        with pytest.raises(ValueError, match="layers" if "layers" in options else "'ring'"):
             tgd.models.load(tmp_path, hosts, **options)
 
 

@@ -22,7 +22,7 @@ def plan(
     quantize: options.Quantize = None,
     dtype: options.Dtype = None,
     adapter: options.Adapter = None,
-    measure: Annotated[bool, Option("--measure", help="Measure again, even what is known from the last day.")] = False,
+    measure: Annotated[bool, Option("--measure", help="Forget all earlier measurements, and measure again.")] = False,
     hosts: Hosts = None,
     local: Local = None,
     timeout: Timeout = 10.0,
@@ -30,6 +30,7 @@ def plan(
 ) -> None:
     """Show where `--split auto` puts a language model, why, and how fast it should be."""
     from tgd.cli.plan_report import describe, show
+    from tgd.client.cluster.measurements import forget_all
     from tgd.models.loading import Loader
     from tgd.models.serving.deployment import Limits
 
@@ -38,6 +39,8 @@ def plan(
     with open_cluster_with_progress(hosts, local, timeout) as cluster:
         options.tell_of_unused_hosts(cluster)
         loader.source.download()
+        if measure:
+            forget_all()
         with Bars() as bars:
             made = loader.plan(cluster.devices, limits.least_room(loader.config.context), bars.report, measure)
         description = describe(model, made, cluster)

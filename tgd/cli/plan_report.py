@@ -70,7 +70,10 @@ def _why_left_out(plan: Plan, device: Device) -> str | None:
     if device not in plan.costs.speeds:
         return "it has too little memory free"
     if best := next((option for option in plan.others if device in option.layout.devices), None):
-        return f"the best layout with it has {best.forecast.score / plan.chosen.forecast.score:.0%} of this speed"
+        share = best.forecast.score / plan.chosen.forecast.score
+        if share > 1:
+            return f"the best layout with it is only {share - 1:.1%} faster, and this one is simpler"
+        return f"the best layout with it has {share:.0%} of this speed"
     return "it would add no speed"
 
 

@@ -84,10 +84,10 @@ class Loader:
         self.config = read_family(self._settings, self.source.name)
         self._kind = float_type(dtype)
         self._adapter = adapter if adapter is None or isinstance(adapter, StoredAdapter) else StoredAdapter(adapter)
-        if split not in ("pipeline", "tensor", "auto") or (layers is not None and split != "pipeline"):
-            raise ValueError(
-                f'the split is "pipeline", which can be given layers, "tensor" or "auto"; not {split!r} with {layers}'
-            )
+        if split not in ("pipeline", "tensor", "auto"):
+            raise ValueError(f'the split is "pipeline", "tensor" or "auto", not {split!r}')
+        if layers is not None and split != "pipeline":
+            raise ValueError(f'layers can be given only with the "pipeline" split, not with {split!r}')
         if quantize is not None and quantize not in FORMATS:
             raise ValueError(f"weights are quantised to {' or '.join(FORMATS)}, not to {quantize!r}")
         self._split, self.layers, self._quantize = split, layers, quantize

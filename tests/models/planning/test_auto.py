@@ -9,11 +9,13 @@ from support.daemons import assert_refused, eventually, family, run_tgd, serving
 from support.models import greedy, save_tiny_model
 
 import tgd
+from tgd.cli.plan_report import describe
 from tgd.client.cluster.links import Link
+from tgd.client.cluster.measurements import recall, remember
 from tgd.models import Generator
 from tgd.models.loading import Loader, Room
 from tgd.models.planning import planner
-from tgd.models.planning.costs import Speed
+from tgd.models.planning.costs import Forecast, Speed
 from tgd.models.serving.deployment import Limits
 from tgd.models.serving.requests import Request
 from tgd.models.serving.service import Service
@@ -107,6 +109,21 @@ def test_the_command_shows_what_it_measured_and_chose(hosts, tiny):
     text = run_tgd(*command).stdout
     assert f"{link['delay_s'] * 1e3:.2f} ms" in text and f"{plan['expected_tok_s']:,.1f} tok/s" in text
     assert all(f"{each['device']} is left out" in text for each in plan["devices"] if each["left_out"])
+
+
+def test_measuring_again_also_forgets_what_other_plans_would_use(hosts, tiny):
+    remember("speeds", ("of another model",), (1.0,))
+    assert run_tgd("plan", tiny[0], "--hosts", hosts[0], "--measure").returncode == 0
+    assert len(recall("speeds")) == 1 and ("of another model",) not in recall("speeds")
+
+
+def test_a_device_that_would_add_a_little_speed_is_said_to(cluster, hosts, tiny, pretend):
+    pretend(lambda _: Speed(1e9))
+    plan = Loader(tiny[0]).plan(hosts[:2], Room(48))
+    faster = Forecast(*(1.03 * rate for rate in plan.chosen.forecast))
+    plan = plan._replace(others=[option._replace(forecast=faster) for option in plan.others])
+    [reason] = filter(None, (each["left_out"] for each in describe("tiny", plan, cluster)["devices"]))
+    assert "only 3.0% faster" in reason
 
 
 @pytest.mark.slow

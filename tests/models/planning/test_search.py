@@ -48,6 +48,10 @@ def test_a_slow_device_is_left_out_or_gets_less():
     assert choose(batches, SLOW, slots=8) == {"a": 10, "b": 13, "s": 9}
 
 
+def test_of_layouts_that_are_as_simple_the_fastest_wins():
+    assert choose({"a": Speed(15.1e9, batch=2.1), "b": Speed(15e9, batch=2)}, Link(1, 1), slots=8) == {"b": 32}
+
+
 def test_a_fast_device_behind_a_bad_link_is_left_out():
     def link(*pair):
         return Link(0.2, 1e6) if "f" in pair else SLOW

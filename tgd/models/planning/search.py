@@ -46,7 +46,7 @@ def _ranked(found: Sequence[Option]) -> list[Option]:
         return len(option.layout.devices), max(len(stage.devices) for stage in option.layout.stages)
 
     fastest = sorted(found, key=lambda option: -option.forecast.score)
-    ties = [option for option in found if option.forecast.score >= _TIE * fastest[0].forecast.score]
+    ties = [option for option in fastest if option.forecast.score >= _TIE * fastest[0].forecast.score]
     return sorted(ties, key=complexity) + fastest[len(ties) :]
 
 
