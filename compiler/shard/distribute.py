@@ -13,75 +13,78 @@ from collections.abc import Collection, Sequence
 
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
-from tgd.compiler.shard.collectives import all_reduce
+from tgd.compiler.shard.buckets import Bucket
 from tgd.compiler.shard.halos import Halos
-from tgd.compiler.shard.pieces import Shards, cut, join, reshape, size_in_bytes, starts_of
+from tgd.compiler.shard.pieces import Shards
 from tgd.compiler.shard.ranks import ranks_of
 from tgd.compiler.shard.rules import distribute_node, keeps_pending
-from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime.buffer import Owner
-
-_BUCKET_PER_DEVICE = 1 << 20  # bytes, so that a ring's chunks stay large however many devices there are
 
 
 def distribute(order: Sequence[UOp], wanted: Collection[UOp]) -> dict[UOp, Shards]:
     """Each node's parts, in a good order to compute them in. `wanted` nodes are left with nothing pending."""
     if not any(isinstance(node.device, tuple) for node in order):
         return {node: Shards((node,)) for node in order}
-    return _Distribution(order, wanted).halos.regions.sent_once()
+    return _Distribution(order, wanted).run()
 
 
 class _Distribution:
     def __init__(self, order: Sequence[UOp], wanted: Collection[UOp]) -> None:
-        self.shards: dict[UOp, Shards] = {}
-        self.halos = Halos(self.shards)
+        self._order, self._wanted = order, wanted
+        self._shards: dict[UOp, Shards] = {}
+        self._halos = Halos(self._shards)
         groups = {node.device for node in order if isinstance(node.device, tuple)}
-        self._capacity = _BUCKET_PER_DEVICE * max(4, *map(_count, groups))
-        has_halos = not any(ranks_of(group[:1]) for group in groups)  # which are not the same on each device
-        self._bucket: dict[UOp, None] = {}
-        self._deferred: list[tuple[int, int]] = []
-        self._ready: list[tuple[int, int]] = []
-        users: defaultdict[UOp, list[UOp]] = defaultdict(list)
-        ranks: dict[UOp, tuple[int, int]] = {}
+        self._has_halos = not any(ranks_of(group[:1]) for group in groups)  # which are not the same on each device
+        self._bucket = Bucket(max(map(_count, groups)))
+        self._users: defaultdict[UOp, list[UOp]] = defaultdict(list)
+        self._places: dict[UOp, tuple[int, int]] = {}  # each node's depth, and its position in the order
         for at, node in enumerate(order):
-            ranks[node] = 1 + max((ranks[source][0] for source in node.src), default=0), at
+            self._places[node] = 1 + max((self._places[source][0] for source in node.src), default=0), at
             for source in set(node.src):
-                users[source].append(node)
-        waiting = {node: len(set(node.src)) for node in order}
-        self._ready += [ranks[node] for node in order if not node.src]
-        while self._ready or self._bucket:
-            if not self._ready or sum(map(size_in_bytes, self._bucket)) >= self._capacity:
+                self._users[source].append(node)
+
+    def run(self) -> dict[UOp, Shards]:
+        waiting = {node: len(set(node.src)) for node in self._order}
+        ready = [self._places[node] for node in self._order if not node.src]
+        deferred: list[tuple[int, int]] = []
+        while ready or self._bucket.sums:
+            if not ready or self._bucket.is_full():
                 self._exchange()
+                while deferred:
+                    heapq.heappush(ready, deferred.pop())
                 continue
-            node = order[heapq.heappop(self._ready)[1]]
-            sources = [self.shards[source] for source in node.src]
-            if pending := [source for source, each in zip(node.src, sources) if each.pending]:
-                is_sole_user = all(len(users[source]) == 1 and source not in wanted for source in pending)
-                if not (is_sole_user and keeps_pending(node, sources)):
-                    self._bucket |= dict.fromkeys(pending)
-                    self._deferred.append(ranks[node])
-                    continue
-            self.shards[node] = each = self.halos.rewrite(node) or _rewrite(node, sources)
-            if has_halos:
-                self.halos.note(node)
-            if each.pending and node in wanted:
-                self._bucket[node] = None
-            for user in users[node]:
+            node = self._order[heapq.heappop(ready)[1]]
+            if not self._take(node):
+                deferred.append(self._places[node])
+                continue
+            for user in self._users[node]:
                 waiting[user] -= 1
                 if not waiting[user]:
-                    heapq.heappush(self._ready, ranks[user])
+                    heapq.heappush(ready, self._places[user])
+        return self._halos.regions.sent_once()
+
+    def _take(self, node: UOp) -> bool:
+        """Finds the node's parts, unless it has to wait for the bucket."""
+        sources = [self._shards[source] for source in node.src]
+        pending = {source: each for source, each in zip(node.src, sources) if each.pending}
+        is_sole_user = all(len(self._users[source]) == 1 and source not in self._bucket.sums for source in pending)
+        if pending and not (is_sole_user and keeps_pending(node, sources)):
+            self._bucket.sums |= pending
+            return False
+        self._put(node, self._halos.rewrite(node) or _rewrite(node, sources))
+        if self._shards[node].pending and (node in self._wanted or node.op is Op.SHARD):
+            self._bucket.sums[node] = self._shards[node]
+        return True
+
+    def _put(self, node: UOp, shards: Shards) -> None:
+        self._shards[node] = shards
+        if self._has_halos:
+            self._halos.note(node)
 
     def _exchange(self) -> None:
-        groups: defaultdict[object, list[UOp]] = defaultdict(list)
-        for node in self._bucket:
-            is_alone = not is_static(node.shape) or size_in_bytes(node) >= self._capacity
-            groups[node.device, node.dtype, self.shards[node].pending, node if is_alone else None].append(node)
-        for nodes in groups.values():
-            shards = [self.shards.pop(node) for node in nodes]
-            self.shards |= dict(zip(nodes, _all_reduce_together(shards)))
-        for rank in self._deferred:
-            heapq.heappush(self._ready, rank)
-        self._bucket, self._deferred = {}, []
+        for node, shards in self._bucket.exchange():
+            del self._shards[node]  # it takes its place in the order anew
+            self._put(node, shards)
 
 
 def _count(devices: tuple[Owner, ...]) -> int:
@@ -92,16 +95,3 @@ def _rewrite(node: UOp, sources: list[Shards]) -> Shards:
     if any(isinstance(other.device, tuple) for other in (node, *node.src)):
         return distribute_node(node, sources)
     return Shards((node.with_src(tuple(source.parts[0] for source in sources)),))
-
-
-def _all_reduce_together(shards: list[Shards]) -> list[Shards]:
-    op = shards[0].pending
-    assert isinstance(op, Op)
-    if len(shards) == 1:
-        return [Shards(tuple(all_reduce(shards[0].parts, op)))]
-    shapes = [each.parts[0].shape for each in shards]
-    sizes = list(map(capacity, shapes))
-    on_each_device = zip(*(each.parts for each in shards))
-    totals = all_reduce([join([reshape(p, (n,)) for p, n in zip(parts, sizes)], 0) for parts in on_each_device], op)
-    places = zip(starts_of(sizes), sizes, shapes)
-    return [Shards(tuple(reshape(cut(total, 0, at, size), shape) for total in totals)) for at, size, shape in places]

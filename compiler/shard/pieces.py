@@ -20,7 +20,7 @@ class Shards(NamedTuple):
 
     parts: tuple[UOp, ...]
     split: Split | None = None
-    pending: Op | None = None  # the parts have yet to be combined by this
+    pending: Op | None = None  # the parts have yet to be combined by this, and then cast to the tensor's type
 
 
 def even_sizes(total: int, count: int) -> tuple[int, ...]:
@@ -29,6 +29,14 @@ def even_sizes(total: int, count: int) -> tuple[int, ...]:
 
 def starts_of(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(sizes, initial=0))[:-1]
+
+
+def senders(hosts: int, size: int) -> list[int]:
+    """For each host after the first, the one that it gets a broadcast of so many bytes from.
+
+    Unless the first can send every copy at little cost, those that have the data double in number at each hop.
+    """
+    return [0 if (hosts - 2) * size <= SMALL else at - (1 << at.bit_length() - 1) for at in range(1, hosts)]
 
 
 def put(values: tuple[Any, ...], axis: int, value: Any) -> tuple[Any, ...]:

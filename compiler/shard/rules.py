@@ -25,20 +25,39 @@ _LINEAR = frozenset({Op.RESHAPE, Op.PERMUTE, Op.MARK})
 
 def keeps_pending(node: UOp, sources: Sequence[Shards]) -> bool:
     """Whether the node can be worked out on parts that are yet to be combined, which puts off their exchange."""
-    if node.op in (Op.SHARD, Op.COPY) and sources[0].pending:
-        return node.op is Op.COPY or node.arg.split is not None  # a cheaper collective than an all-reduce will do
-    is_sum = node.op is Op.ADD and all(s.pending is Op.ADD and s.parts[0].shape == node.shape for s in sources)
-    return node.op in _LINEAR or is_sum or names_turn(node)  # so micro-batches share one all-reduce
+    first = sources[0].parts[0]
+    is_wide = first.dtype is not node.src[0].dtype  # a cast has been put off too
+    match node.op:
+        case Op.COPY:  # a cheaper collective than an all-reduce will do
+            return not is_wide
+        case Op.SHARD:
+            return node.arg.split is not None and (node.device == node.src[0].device or not is_wide)
+        case Op.CAST:  # that of a sum of 16-bit floats, which is taken in float32
+            return node.dtype.is_half and first.dtype is dtypes.float32 and not is_wide
+        case Op.ADD:  # so micro-batches share one all-reduce. Only they may skip a rounding for that
+            kinds = {(source.pending, source.parts[0].shape, source.parts[0].dtype) for source in sources}
+            return kinds == {(Op.ADD, node.shape, first.dtype)} and (not is_wide or names_turn(node.src[0]))
+    return node.op in _LINEAR or names_turn(node)
 
 
 def distribute_node(node: UOp, sources: Sequence[Shards]) -> Shards:
     if node.op is Op.COPY:
         return conform(sources[0], [node.arg], None)
     assert isinstance(node.device, tuple)
+    if sources and sources[0].pending and node.device == node.src[0].device:
+        return _still_pending(node, sources)
     result = _Rules(node, sources, node.device).apply()
     if result.split and ranks_of(node.device[:1]):
         require_alike(result.split.sizes)
     return result
+
+
+def _still_pending(node: UOp, sources: Sequence[Shards]) -> Shards:
+    """A cast or a split is left to the bucket that combines the parts."""
+    if node.op in (Op.CAST, Op.SHARD):
+        return sources[0]
+    parts = (UOp(node.op, src[0].dtype, src, node.arg) for src in zip(*(source.parts for source in sources)))
+    return sources[0]._replace(parts=tuple(parts))
 
 
 class _Rules:
@@ -50,9 +69,6 @@ class _Rules:
 
     def apply(self) -> Shards:
         node, op, devices = self.node, self.node.op, self.devices
-        if any(source.pending for source in self.sources) and op is not Op.SHARD:
-            parts = zip(*(source.parts for source in self.sources))
-            return Shards(tuple(node.with_src(src) for src in parts), None, self.sources[0].pending)
         if op in ARITHMETIC:
             split = self._leading_split(range(len(node.src)))
             return self._each(split, [self._operand(which, split) for which in range(len(node.src))])

@@ -1,3 +1,4 @@
+import msgspec
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -8,6 +9,7 @@ from support.reference import floats, integers
 
 import tgd
 from tgd import Tensor, nn
+from tgd.client.kernels.choices import WATCHERS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -113,18 +115,57 @@ def test_sharded_state_is_held_once(cluster, hosts):
 
 def test_each_device_holds_its_share_of_adams_state_and_of_the_master_copies(hosts):
     free = [device.memory_free for device in hosts]
-    weight = Tensor.ones(90, 100, dtype="bfloat16").shard(hosts)
+    weight = Tensor.ones(91, 100, dtype="bfloat16").shard(hosts)
     optimizer = nn.optim.Adam([weight], shard_state=True)
 
     @tgd.jit
     def step():
-        (Tensor.ones(3, 90, dtype="bfloat16").shard(hosts, 0) @ weight).sum().backward()
+        (Tensor.ones(3, 91, dtype="bfloat16").shard(hosts, 0) @ weight).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
     step(), step()
     held = [before - device.memory_free - weight.nbytes() for before, device in zip(free, hosts)]
-    assert held == pytest.approx([3 * 4 * 90 * columns for columns in (34, 33, 33)], abs=64)
+    assert held == pytest.approx([3 * 4 * 91 * columns for columns in (34, 33, 33)], abs=64)
+
+
+def sums_of_rows(devices, shapes, dtype="float32"):
+    """A jitted step whose gradients are small whole numbers, with its weights and the values that two steps give."""
+    rows = [integers(len(devices), *shape, low=-3, high=4) for shape in shapes]
+    batches = [Tensor(array).cast(dtype).shard(devices, 0).realize() for array in rows]
+    weights = [Tensor.zeros(shape, dtype=dtype).shard(devices) for shape in shapes]
+    optimizer = nn.optim.SGD(weights, lr=1, momentum=0.5, shard_state=True)
+
+    @tgd.jit
+    def step():
+        optimizer.zero_grad()
+        sum((batch * weight).sum() for batch, weight in zip(batches, weights)).backward()
+        optimizer.step()
+
+    return step, weights, [-2.5 * array.sum(0) for array in rows]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_sharded_state_takes_one_reduce_scatter_and_one_program_for_all(cluster, hosts, dtype):
+    step, weights, expected = sums_of_rows(hosts, [(6, 7), (5, 9), (3,)], dtype)
+    seen = []
+    with WATCHERS.set_to((lambda schedule, _: seen.append(schedule),)):
+        step()
+    before = cluster.stats()["peer_bytes"]
+    step()
+    assert [weight.float().tolist() for weight in weights] == [array.tolist() for array in expected]
+    assert cluster.stats()["peer_bytes"] - before == 2 * sum(4 * weight.numel() + weight.nbytes() for weight in weights)
+    assert [item.name for item in seen[-1].items if item.kind == "collective"].count("reduce_scatter") == 1
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_sharded_state_in_unequal_parts_on_unequal_hosts(cluster, monkeypatch, is_old):
+    devices = cluster.devices[:3]
+    monkeypatch.setattr(devices[2], "info", msgspec.structs.replace(devices[2].info, takes_collectives=not is_old))
+    step, weights, expected = sums_of_rows(devices, [(2, 6), (3,), (2, 2), (), (70_000 + 3 * is_old,)])
+    step(), step()
+    for weight, array in zip(weights, expected):
+        assert all(np.array_equal(weight.to(device).numpy(), array) for device in devices)
 
 
 def test_gradients_leave_in_buckets_while_the_backward_pass_goes_on(hosts):

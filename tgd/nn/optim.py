@@ -15,6 +15,8 @@ from tgd.runtime import dtypes
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm_"]
 
+_SHORT = 1024  # elements of a vector, such as a bias, whose state is not worth splitting into unequal parts
+
 
 class Optimizer(ABC):
     """Trains those of `params` that are floats and not frozen. The rest, like running averages, it realizes.
@@ -66,7 +68,7 @@ class Optimizer(ABC):
             self._advance()
             rate = self._lr.detach().reshape().cast(_state_type(self._lr))
             for number, param, grad in graded:
-                self._update(number, grad.cast(_state_type(param)), rate.to(param.device))
+                self._update(number, grad, rate.to(param.device))
         Tensor.realize(*self.params, *self.buffers, *get_state_dict(self._state()).values())
 
     def _update(self, number: int, grad: Tensor, rate: Tensor) -> None:
@@ -75,6 +77,9 @@ class Optimizer(ABC):
         for state in (*masters, *(states[number] for states in self._per_param)):
             if state.device != param.device:  # the parameter has been moved
                 state.replace(self._laid_out(state, param))
+        if (axis := self._state_axis(param)) is not None and (masters or self._per_param):
+            param.grad = grad = grad.shard(param.device, axis)  # if nothing holds the whole, no device needs it
+        grad = grad.cast(_state_type(param))
         if not masters:
             param.assign(self._updated(number, param.detach(), grad, rate).cast(param.dtype))
             return
@@ -112,9 +117,17 @@ class Optimizer(ABC):
         return self._per_param[-1]
 
     def _laid_out(self, state: Tensor, param: Tensor) -> Tensor:
-        if self.shard_state and isinstance(param.device, tuple) and param.ndim and not split_of(param.realize()._node):
-            return state.shard(param.device, param.shape.index(max(map(int, param.shape))))
-        return state.shard_like(param)
+        axis = self._state_axis(param)
+        return state.shard_like(param) if axis is None else state.shard(param.device, axis)
+
+    def _state_axis(self, param: Tensor) -> int | None:
+        """The axis that `shard_state` splits. Equal parts come first, since all devices can then share one program."""
+        if not (self.shard_state and isinstance(param.device, tuple)) or split_of(param.realize()._node):
+            return None
+        sizes = [int(size) for size in param.shape]
+        if even := [axis for axis, size in enumerate(sizes) if size % len(param.device) == 0]:
+            return even[0]
+        return sizes.index(max(sizes)) if len(sizes) > 1 or sum(sizes) > _SHORT else None
 
     def _advance(self) -> None:  # noqa: B027 (optional)
         """Called once at each step, before the updates."""
