@@ -30,6 +30,8 @@ def replicated_sum(tensors: Sequence[Tensor]) -> Tensor:
 def reduce_scatter(tensors: Sequence[Tensor], op: str = "sum") -> list[Tensor]:
     """The sum, max or min of the tensors, cut along axis 0 into a part for each device."""
     total = _reduced(tensors, op, "reduce_scatter")
+    if not total.ndim:
+        raise ValueError("reduce_scatter needs tensors with at least one axis")
     return _parts(total.shard(total.device, 0), 0)
 
 
@@ -40,6 +42,8 @@ def all_gather(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def broadcast(tensor: Tensor, devices: Sequence[Device]) -> list[Tensor]:
     """The tensor on each of the devices."""
+    if not isinstance(tensor, Tensor) or isinstance(devices, Device):
+        raise TypeError("broadcast takes one tensor and a list of devices")
     return _replicas(tensor.shard(devices))
 
 

@@ -11,6 +11,7 @@ from tgd.compiler.ir.arguments import Exchange
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.schedule.lowering import Lowered
 from tgd.compiler.schedule.memory import Placeholder, origin_of
+from tgd.compiler.shard.pieces import senders
 from tgd.compiler.shard.ranks import RANK, Ranks, ranks_of
 from tgd.runtime.buffer import Buffer, Owner
 from tgd.runtime.collectives import Collective, Combiner
@@ -85,8 +86,11 @@ class Replication:
             yield copy
             return
         nearest = {source.device.host: source for source in sources}
-        for target in targets:
-            source = nearest.get(target.device.host, sources[0])
+        far = [target for target in targets if target.device.host not in nearest]
+        holders = [sources[0], *far]
+        pairs = [(target, nearest[target.device.host]) for target in targets if target.device.host in nearest]
+        pairs += [(target, holders[at]) for target, at in zip(far, senders(len(holders), sources[0].size))]
+        for target, source in pairs:
             yield replace(ExecItem.copy(target, source, copy.size), origin=copy.origin)
 
     def _exchange(self, step: ExchangeStep) -> Iterator[ExecItem]:

@@ -15,7 +15,19 @@ from tgd.compiler.ir.arguments import Split
 from tgd.compiler.ir.ops import Op
 from tgd.compiler.ir.uop import UOp
 from tgd.compiler.shard import exchanges
-from tgd.compiler.shard.pieces import SMALL, copy, cut, cuts, even_sizes, home, join, reshape, size_in_bytes, starts_of
+from tgd.compiler.shard.pieces import (
+    SMALL,
+    copy,
+    cut,
+    cuts,
+    even_sizes,
+    home,
+    join,
+    reshape,
+    senders,
+    size_in_bytes,
+    starts_of,
+)
 from tgd.compiler.shard.ranks import ranks_of
 from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime.buffer import Owner
@@ -30,15 +42,17 @@ def broadcast(node: UOp, devices: Sequence[Owner]) -> list[UOp]:
     at = hosts.index(origin) + 1 if origin in hosts else 0
     route = [host for host in hosts[at:] + hosts[:at] if host != origin]
     gateways = {device.host: device for device in reversed(devices)}
-    arrived = {origin: node}
-    if len(route) < 2 or not _is_large(node):
-        arrived |= {host: copy(node, gateways[host]) for host in route}
-    else:
+    arrived = [node]
+    if _suits_a_chain(node, len(route)):
         chunks = _chunks(node, 1)
         for host in route:
             chunks = [copy(chunk, gateways[host]) for chunk in chunks]
-            arrived[host] = reshape(join(chunks, 0), node.shape)
-    return [copy(arrived[device.host], device) for device in devices]
+            arrived.append(reshape(join(chunks, 0), node.shape))
+    else:
+        for host, sender in zip(route, senders(len(route) + 1, size_in_bytes(node))):
+            arrived.append(copy(arrived[sender], gateways[host]))
+    by_host = dict(zip([origin, *route], arrived))
+    return [copy(by_host[device.host], device) for device in devices]
 
 
 def all_gather(parts: Sequence[UOp], axis: int, devices: Sequence[Owner]) -> list[UOp]:
@@ -99,6 +113,12 @@ def all_reduce(parts: Sequence[UOp], op: Op) -> list[UOp]:
         results = broadcast(reduce_to(totals, op, gateways[0]), gateways)
     by_host = {home(result).host: result for result in results}
     return [copy(by_host[home(part).host], home(part)) for part in parts]
+
+
+def _suits_a_chain(node: UOp, hops: int) -> bool:
+    """In a chain, the chunks follow each other closely. A tree has fewer hops, but each takes all of the chunks."""
+    chunks = -(-size_in_bytes(node) // _CHUNK)
+    return hops > 1 and _is_large(node) and hops + chunks - 1 <= hops.bit_length() * chunks
 
 
 def _swap(totals: list[UOp], op: Op) -> list[UOp]:

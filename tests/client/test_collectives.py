@@ -1,5 +1,6 @@
 import contextlib
 import functools
+from collections import Counter
 
 import msgspec
 import numpy as np
@@ -146,6 +147,17 @@ def test_a_large_all_reduce_moves_the_least_that_it_can_and_none_through_the_cli
     assert (results[-1].numpy() == sum(2.0 + number for number in range(len(devices)))).all()
 
 
+def test_a_broadcast_is_handed_on_by_the_hosts_that_have_it():
+    with tgd.local(hosts=5) as cluster:
+        for size, most in ((10, 4), (50_000, 3), (100_000, 3), (3_000_000, 2)):
+            array = np.arange(size, dtype=np.int32)
+            copies = tgd.broadcast(Tensor(array, cluster.devices[1]).realize(), cluster.devices)
+            items = Tensor.schedule(*copies)
+            assert max(Counter(item.reads[0].device for item in items if item.kind == "transfer").values()) == most
+            cluster.run(items)
+            assert all(np.array_equal(copy.numpy(), array) for copy in copies)
+
+
 def test_devices_of_one_host_use_no_socket(cluster):
     before = cluster.stats()["peer_bytes"]
     assert tgd.all_reduce([Tensor([1, 2], device) for device in cluster.devices[:2]])[1].tolist() == [2, 4]
@@ -181,4 +193,9 @@ def test_mismatches_are_refused_before_anything_is_sent(cluster, hosts):
                 collective([a, other])
     with pytest.raises(ValueError, match="mean"):
         tgd.all_reduce([a], "mean")
+    with pytest.raises(ValueError, match="reduce_scatter"):
+        tgd.reduce_scatter([a.sum()])
+    for arguments in (([a], hosts), (a, hosts[1])):
+        with pytest.raises(TypeError, match="broadcast"):
+            tgd.broadcast(*arguments)
     assert cluster.stats()["bytes_sent"] == before
