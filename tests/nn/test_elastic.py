@@ -175,6 +175,8 @@ def test_mistakes_with_replicate(hosts):
     for error, mistake in (
         (ValueError, lambda: nn.replicate(weight, [])),
         (TypeError, lambda: nn.replicate(weight, hosts[0])),
+        (TypeError, lambda: nn.replicate(weight, hosts, [nn.optim.SGD([weight])])),
+        (ValueError, lambda: nn.replicate(lambda x: x * weight, hosts)),
         (tgd.CaptureError, tgd.jit(lambda: nn.replicate(weight, hosts))),
     ):
         with pytest.raises(error):

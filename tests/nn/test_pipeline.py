@@ -97,16 +97,19 @@ def test_each_device_holds_only_its_own_stage(hosts):
 def test_calling_it_gives_the_last_stages_output(hosts):
     stages = make_stages(2)
     expected = Tensor(INPUTS[0]).sequential(stages[0] + stages[1]).numpy()
-    np.testing.assert_allclose(nn.Pipeline(stages, hosts[1:], 3)(Tensor(INPUTS[0])).numpy(), expected, atol=1e-6)
+    pipeline = nn.Pipeline(stages, hosts[1:], 3)
+    for rows in (len(expected), 2):
+        np.testing.assert_allclose(pipeline(Tensor(INPUTS[0, :rows])).numpy(), expected[:rows], atol=1e-6)
 
 
-def schedule_of(devices, micro_batches, **options):
+def schedule_of(devices, micro_batches, dtype="float32", **options):
     """That of a jitted step with Adam, on micro-batches of a fixed size."""
     width, rows, seen = 32, 256, []
-    step, _ = make_step(
-        nn.Pipeline(make_stages(len(devices), width, **options), devices, micro_batches), Tensor.mse_loss
-    )
-    x, target = (Tensor.ones(rows * micro_batches, width, device=devices[at]).realize() for at in (0, -1))
+    stages = make_stages(len(devices), width, **options)
+    for tensor in nn.state.get_parameters(stages):
+        tensor.replace(tensor.cast(dtype))
+    step, _ = make_step(nn.Pipeline(stages, devices, micro_batches), Tensor.mse_loss)
+    x, target = (Tensor.ones(rows * micro_batches, width, dtype=dtype, device=devices[at]).realize() for at in (0, -1))
     with WATCHERS.set_to((lambda schedule, _: seen.append(schedule),)):
         tgd.jit(Tensor.train()(step))(x, target)
     return seen[-1]
@@ -146,28 +149,29 @@ def test_more_micro_batches_keep_no_more_of_a_stages_activations(hosts):
 
 
 @pytest.mark.slow
-def test_replicated_stages_exchange_their_gradients_once_for_all_micro_batches(cluster):
-    def transfers_within_stages(micro_batches):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_replicated_stages_exchange_their_gradients_once_for_all_micro_batches(cluster, dtype):
+    def bytes_all_reduced(micro_batches):
         a, _, b, _, c, _ = cluster.devices
-        schedule = schedule_of([[a, b], [c]], micro_batches)
-        return sum(
-            item.kind == "transfer" and (item.reads[0].device, item.writes[0].device) == (a, b)
-            for item in schedule.items
-        )
+        schedule = schedule_of([[a, b], [c]], micro_batches, dtype)
+        return sum(item.size for item in schedule.items if item.kind == "collective")
 
-    assert transfers_within_stages(2) == transfers_within_stages(4) > 0
+    assert bytes_all_reduced(2) == bytes_all_reduced(4) == 4 * 32 * 33
 
 
 def test_mistakes_with_a_pipeline(hosts):
     x, labels, shared = Tensor(INPUTS[0]), Tensor(LABELS[0]), nn.Linear(2, 2)
     pipeline = nn.Pipeline(make_stages(2), hosts[:2], 2)
     for error, words, mistake in (
+        (TypeError, "a list of devices", lambda: nn.Pipeline([shared], hosts[0])),
+        (TypeError, "as a Tensor", lambda: pipeline.backward(x, LABELS[0], Tensor.cross_entropy)),
+        (ValueError, "no samples", lambda: pipeline(x[:0])),
         (ValueError, "a device for each stage", lambda: nn.Pipeline(make_stages(2), hosts)),
         (ValueError, "at least one micro-batch", lambda: nn.Pipeline(make_stages(3), hosts, 0)),
         (ValueError, "stages 0 and 1 share", lambda: nn.Pipeline([shared, shared], hosts[:2])),
         (TypeError, "stage 1 is neither", lambda: nn.Pipeline([shared, [3]], hosts[:2])),
         (TypeError, "returned a tuple", lambda: nn.Pipeline([lambda x: (x, x)], hosts[:1])(x)),
-        (ValueError, "into 2 micro-batches", lambda: pipeline(x[:1])),
+        (ValueError, "into 2 micro-batches", lambda: pipeline.backward(x[:1], labels[:1], Tensor.cross_entropy)),
         (ValueError, "differ in their batch", lambda: pipeline.backward(x, labels[:5], Tensor.cross_entropy)),
         (ValueError, "one element", lambda: pipeline.backward(x, x, Tensor.sub)),
         (ValueError, "make an optimizer", lambda: pipeline.backward(x, labels, Tensor.cross_entropy)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple, TypeAlias
 
 from tgd.client.lazy.tracing import TRACER
@@ -36,6 +36,8 @@ class Pipeline:
     def __init__(
         self, stages: Sequence[Layer | Sequence[Layer]], devices: Sequence[Devices], micro_batches: int = 8
     ) -> None:
+        if not isinstance(stages, Sized) or not isinstance(devices, Sized):
+            raise TypeError("a pipeline takes a list of stages and a list of devices")
         if not stages or len(stages) != len(devices):
             raise ValueError(f"a pipeline needs a device for each stage, not {len(devices)} for {len(stages)}")
         if operator.index(micro_batches) < 1:
@@ -55,9 +57,10 @@ class Pipeline:
                 tensor.to_(device).realize()  # one at a time, since the device that makes them may not hold them all
 
     def __call__(self, x: Tensor) -> Tensor:
-        """The last stage's output for the whole batch."""
+        """The last stage's output for the whole batch, which may have fewer samples than there are micro-batches."""
+        _check_batch(x)
         outputs = []
-        for number, flowing in enumerate(self._cut(x, 0)):
+        for number, flowing in enumerate(self._cut(x, 0, min(self.micro_batches, len(x)))):
             for stage in range(len(self.stages)):
                 flowing = self._forward(stage, self._arrive(flowing, stage, stage + number))
             outputs.append(flowing.contiguous())
@@ -69,10 +72,13 @@ class Pipeline:
         `loss(output, target)` gives a micro-batch's mean loss, and the batch's loss is the mean over all samples.
         `x` and `target` get no gradient.
         """
-        if target.shape[:1] != x.shape[:1]:
+        _check_batch(x)
+        _check_batch(target)
+        if len(target) != len(x):
             raise ValueError(f"inputs of shape {x.shape} and targets of shape {target.shape} differ in their batch")
         last = len(self.stages) - 1
-        flowing, targets = self._cut(x.detach(), 0), self._cut(target.detach(), last)
+        flowing = self._cut(x.detach(), 0, self.micro_batches)
+        targets = self._cut(target.detach(), last, self.micro_batches)
         parameters = [get_parameters(stage) for stage in self.stages]
         kept: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # the input and output of each forward pass
         gradients: dict[int, Tensor | None] = {}  # on their way back, by micro-batch
@@ -101,10 +107,10 @@ class Pipeline:
         del flowing, gradients, given, output, gradient  # what is still held would keep its memory
         return total if TRACER.get() else total.realize(*found)
 
-    def _cut(self, batch: Tensor, stage: int) -> list[Tensor]:
-        if not batch.ndim or len(batch) < self.micro_batches:
-            raise ValueError(f"a batch of shape {batch.shape} cannot be cut into {self.micro_batches} micro-batches")
-        return list(batch.to(self.devices[stage]).split(even_sizes(len(batch), self.micro_batches)))
+    def _cut(self, batch: Tensor, stage: int, count: int) -> list[Tensor]:
+        if len(batch) < count:
+            raise ValueError(f"a batch of shape {batch.shape} cannot be cut into {count} micro-batches")
+        return list(batch.to(self.devices[stage]).split(even_sizes(len(batch), count)))
 
     def _arrive(self, x: Tensor, stage: int, turn: int) -> Tensor:
         device = self.devices[stage]
@@ -152,6 +158,13 @@ def _in_turn(x: Tensor, turn: int) -> Tensor:
 
 def _layers(stage: Any) -> Sequence[Layer]:
     return stage if isinstance(stage, list | tuple) else [stage]
+
+
+def _check_batch(batch: Tensor) -> None:
+    if not isinstance(batch, Tensor):
+        raise TypeError(f"a pipeline takes a batch as a Tensor, not as a {type(batch).__name__}")
+    if not batch.ndim or not len(batch):
+        raise ValueError(f"a batch of shape {batch.shape} has no samples to cut into micro-batches")
 
 
 def _scalar(loss: Tensor) -> Tensor:

@@ -27,9 +27,13 @@ def replicate(model: object, devices: Sequence[Device], optimizer: Optimizer | N
         raise ValueError("there is no device to replicate the model on")
     if not isinstance(group := pick_device(devices), tuple):
         raise TypeError("replicate takes a list of devices")
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(f"replicate takes one optimizer or None, not a {type(optimizer).__name__}")
     state = [each for each in get_parameters(optimizer._state()) if each is not optimizer.lr] if optimizer else []
     is_intact = not any(map(_has_lost_a_part, state))
     kept = get_parameters([model, [optimizer.params, optimizer.buffers, optimizer.lr] if optimizer else []])
+    if not kept:
+        raise ValueError(f"replicate finds no tensor in {model!r}")
     sources = {id(tensor): _source(tensor) for tensor in (kept + state if is_intact else kept)}
     cluster, involved = Cluster.of(group[0]), {*group, *sources.values()}
     cluster._settle(involved)  # the errors of steps that were under way are not this call's
