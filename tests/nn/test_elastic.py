@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -168,6 +169,15 @@ def test_a_host_that_comes_back_without_the_picked_device_stays_out(tmp_path_fac
         with tgd.profile(tmp_path / "trace.json", summary=False):
             eventually(cluster.reconnect)
             assert (Tensor([2.0], cluster.devices[0]) + 1).item() == 3
+
+
+def test_values_are_not_taken_from_a_daemon_that_cannot_keep_them_through_a_loss(hosts, monkeypatch):
+    old, new = sorted(hosts[:2], key=repr)
+    weight = Tensor([1.0]).shard([old, new]).realize()
+    buffers_of(weight._node)[0].write(np.float32([np.nan]))
+    monkeypatch.setattr(old, "info", msgspec.structs.replace(old.info, takes_guard=False))
+    nn.replicate(weight, hosts)
+    assert [weight.to(device).item() for device in hosts] == [1, 1, 1]
 
 
 def test_mistakes_with_replicate(hosts):

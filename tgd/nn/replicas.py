@@ -66,4 +66,5 @@ def _source(tensor: Tensor) -> Device:
     left = [device for device in devices_of(tensor._node) if not device._is_lost]
     if not left or _has_lost_a_part(tensor):
         raise HostLost(f"{tensor!r} is lost with its hosts: start again from a checkpoint")
-    return min(left, key=repr)
+    # On a daemon of release 0.1.0, a step that was cut short has left the tensor invalid.
+    return min(left, key=lambda device: (not device.info.takes_guard, repr(device)))
