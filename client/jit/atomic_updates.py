@@ -20,6 +20,8 @@ from tgd.runtime.buffer import Buffer, Owner
 from tgd.runtime.items import ExecItem
 
 _PARTIAL = (Op.UPDATE, Op.SCATTER, Op.CUSTOM)
+_TRAVELLING = ("transfer", "collective")
+_SMALL = 64 << 10  # bytes, of state that costs little to copy at each step
 _MAX_MESH = 8  # hosts. More hear only from those that they exchange data with
 
 
@@ -41,16 +43,11 @@ def make_updates_atomic(
     slots = ((schedule.inputs[at[old]], schedule.results[at[new]]) for old, new in news.items())
     state = frozenset(old for before, after in slots for old, new in zip(before.buffers, after.buffers) if old is new)
     if is_step:
-        order = _with_updates_last(schedule.items, state)
-        calls = _liveness_checks([schedule.items[position] for position in order], state)
-        schedule = replace(
-            schedule,
-            items=[*calls, *(schedule.items[position] for position in order)],
-            kernels={
-                new: schedule.kernels[old] for new, old in enumerate(order, len(calls)) if old in schedule.kernels
-            },
-            temporaries=[*schedule.temporaries, *{buffer for call in calls for buffer in (*call.reads, *call.writes)}],
-        )
+        schedule = _reordered(schedule, _with_updates_last(schedule.items, state))
+        wholes = (schedule.inputs[at[old]] for old, new in news.items() if new.op not in _PARTIAL)
+        small = [b for slot in wholes if not slot.split for b in slot.buffers if b in state and b.size <= _SMALL]
+        schedule = _on_stand_ins(schedule, _overwritten_early(schedule.items, small))
+        schedule = _starting_with(_liveness_checks(schedule.items, state), schedule)
     return schedule, state
 
 
@@ -77,13 +74,48 @@ def _with_updates_last(items: Sequence[ExecItem], state: frozenset[Buffer]) -> l
     earlier = _dependencies(items)
     needed: set[int] = set()
     for at in reversed(range(len(items))):
-        if at in needed or items[at].kind in ("transfer", "collective"):
+        if at in needed or items[at].kind in _TRAVELLING:
             needed |= {at, *earlier[at]}
     late: set[int] = set()
     for at, item in enumerate(items):
         if at not in needed and (_overwrites(item, state) or not late.isdisjoint(earlier[at])):
             late.add(at)
     return sorted(range(len(items)), key=late.__contains__)
+
+
+def _reordered(schedule: Schedule, order: Sequence[int]) -> Schedule:
+    kernels = {new: schedule.kernels[old] for new, old in enumerate(order) if old in schedule.kernels}
+    return replace(schedule, items=[schedule.items[old] for old in order], kernels=kernels)
+
+
+def _starting_with(copies: Sequence[ExecItem], schedule: Schedule) -> Schedule:
+    """What the copies write is temporary, and so is what they read, unless it is an input."""
+    given = {buffer for slot in schedule.inputs.values() for buffer in slot.buffers}
+    used = dict.fromkeys(buffer for copy in copies for buffer in (*copy.reads, *copy.writes) if buffer not in given)
+    return replace(
+        schedule,
+        items=[*copies, *schedule.items],
+        kernels={at + len(copies): kernel for at, kernel in schedule.kernels.items()},
+        temporaries=[*schedule.temporaries, *used],
+    )
+
+
+def _overwritten_early(items: Sequence[ExecItem], state: Sequence[Buffer]) -> list[Buffer]:
+    """Those that are overwritten before the last transfer, as a count of steps or a running average can be."""
+    last = max((at for at, item in enumerate(items) if item.kind in _TRAVELLING), default=0)
+    written = {buffer.base or buffer for item in items[: last + 1] for buffer in item.writes}
+    return [buffer for buffer in state if buffer in written]
+
+
+def _on_stand_ins(schedule: Schedule, state: Sequence[Buffer]) -> Schedule:
+    """The step works on a copy of each of these buffers, and copies it back at its end."""
+    stand_ins: dict[Buffer, Buffer] = {buffer: Placeholder(buffer.device, buffer.size, "") for buffer in state}
+    items = [
+        item.bind(stand_ins, {}) if any((b.base or b) in stand_ins for b in (*item.reads, *item.writes)) else item
+        for item in schedule.items
+    ]
+    items += map(ExecItem.copy, state, stand_ins.values())
+    return _starting_with(list(map(ExecItem.copy, stand_ins.values(), state)), replace(schedule, items=items))
 
 
 def _dependencies(items: Sequence[ExecItem]) -> list[set[int]]:

@@ -15,14 +15,15 @@ from tgd import Tensor, nn
 def data_parallel(a, b):
     weight = Tensor([1.0, 2.0]).shard([a, b])
     optimizer, x = nn.optim.Adam([weight], lr=0.5), Tensor([[1.0, 2.0], [3.0, 4.0]]).shard([a, b], 0).realize()
+    count = Tensor(0).shard([a, b])  # the gradients need its new value before they can be sent
 
     def step():
         optimizer.zero_grad()
-        loss = (x * weight).sum().backward()
+        loss = (x * weight * count.assign(count + 1)).sum().backward()
         optimizer.step()
         return loss
 
-    return step, {"weight": weight} | nn.state.get_state_dict(optimizer._state())
+    return step, {"weight": weight, "count": count} | nn.state.get_state_dict(optimizer._state())
 
 
 def without_exchange(a, b):
