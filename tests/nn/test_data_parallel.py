@@ -146,7 +146,7 @@ def sums_of_rows(devices, shapes, dtype="float32"):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_sharded_state_takes_one_reduce_scatter_and_one_program_for_all(cluster, hosts, dtype):
+def test_sharded_state_takes_one_reduce_scatter_and_the_fewest_bytes(cluster, hosts, dtype):
     step, weights, expected = sums_of_rows(hosts, [(6, 7), (5, 9), (3,)], dtype)
     seen = []
     with WATCHERS.set_to((lambda schedule, _: seen.append(schedule),)):
