@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from tgd.runtime.buffer import Buffer, Program
     from tgd.runtime.items import Estimates, ExecItem
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "AuthError",
     "AxisType",
