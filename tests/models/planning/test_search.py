@@ -38,6 +38,13 @@ def test_a_tensor_split_takes_a_fast_link_and_cores_of_its_own():
     assert choose(dict.fromkeys("ab", FAST._replace(crowding=2)), BUS) == {"a": 32}
 
 
+def test_each_message_costs_a_pause():
+    tensor, pipeline = Layout(("a", "b"), (Stage(("a", "b"), 32),)), Layout(("a",), (Stage(("b",), 32),))
+    plain, slow = (CostModel(LLAMA_8B, dict.fromkeys("ab", FAST._replace(pause=x)), lambda *_: BUS) for x in (0, 1))
+    added = [1 / slow.forecast(layout).alone - 1 / plain.forecast(layout).alone for layout in (tensor, pipeline)]
+    assert added == pytest.approx([65, 2])
+
+
 def test_a_slow_device_is_left_out_or_gets_less():
     speeds = {"s": Speed(5e9), "a": FAST}
     assert choose(speeds, GIGABIT) == {"a": 32}

@@ -41,6 +41,7 @@ class Speed(NamedTuple):
     rate: float  # bytes of weights a second, for one token
     batch: float = 1.0  # how many times as long it takes for a token of every slot
     crowding: float = 1.0  # how many times as long it takes while all others work too, as on shared cores
+    pause: float = 0.0  # seconds that it loses when its kernels stop for a message, beyond the link's delay
 
 
 class Stage(NamedTuple):
@@ -129,7 +130,7 @@ class CostModel:
         """A token's state goes from one stage to each device of the next."""
         copies = _copies(source, target)
         size = self._state(rows) * len(copies)
-        return max((self.link(source[0], device).seconds(size) for device in copies), default=0.0)
+        return max((self.link(source[0], each).seconds(size) + self.speeds[each].pause for each in copies), default=0.0)
 
     def _busy(self, layout: Layout, rows: float, crowd: int) -> dict[Group, float]:
         busy = {group: layers * self.layer_seconds(group, rows, crowd) for group, layers in layout.stages}
@@ -151,7 +152,7 @@ class CostModel:
         company = (max(crowd, len(group)) - 1) / max(len(self.speeds) - 1, 1)
         return max(
             size / rate * (1 + (batch - 1) * fullness) * (1 + (crowding - 1) * company)
-            for rate, batch, crowding in (self.speeds[device] for device in group)
+            for rate, batch, crowding, _ in (self.speeds[device] for device in group)
         )
 
     def _sum(self, group: Group, size: float) -> float:
@@ -159,7 +160,8 @@ class CostModel:
         if len(group) == 1:
             return 0.0
         algorithm, link = self._algorithm(group, size), self._slowest_link(group)
-        return collectives.seconds("all_reduce", algorithm, size, len(group), lambda _: link)
+        pause = max(self.speeds[device].pause for device in group)
+        return pause + collectives.seconds("all_reduce", algorithm, size, len(group), lambda _: link)
 
     def _algorithm(self, group: Group, size: float) -> collectives.Algorithm:
         return collectives.fastest("all_reduce", size, len(group), lambda _: self._slowest_link(group))

@@ -22,6 +22,9 @@ from tgd.runtime import dtypes
 
 _BYTES = {"cpu": 128 << 20, "gpu": 1 << 30}  # more than their caches hold
 _MOST_PAIRS = 48
+# A CPU's kernels push the engine out of its caches, so a message after them takes longer than a link's delay says. A
+# profile of a tensor split shows that plainly, but a quick measurement cannot tell it from the noise in the kernels.
+_PAUSE = {"cpu": 1e-3, "gpu": 0.0}  # seconds
 _WINDOW, _WINDOWS = 0.06, 3  # seconds of steady work, so that a device that others use too gets only its share
 
 
@@ -46,7 +49,7 @@ class Sample(NamedTuple):
 def measure_speeds(free: Mapping[Device, int], sample: Sample, slots: int, again: bool = False) -> dict[Device, Speed]:
     """Of the devices that have so much memory free. They are kept together, since devices may slow each other."""
     devices = sorted(free, key=_device_key)
-    key = repr((tuple(sample), slots)), *map(_device_key, devices)
+    key = repr((tuple(sample), slots, Speed._fields)), *map(_device_key, devices)
     if again or (figures := recall("speeds").get(key)) is None:
         figures = tuple(figure for speed in _measure(devices, free, sample, slots) for figure in speed)
         remember("speeds", key, figures)
@@ -69,8 +72,8 @@ def _measure(devices: Sequence[Device], free: Mapping[Device, int], sample: Samp
         with ThreadPoolExecutor(len(probes)) as threads:
             together = list(threads.map(lambda probe: probe.seconds(1), probes))
     return [
-        Speed(probe.bytes / one, max(batch / one, 1), max(crowded / one, 1))
-        for probe, one, batch, crowded in zip(probes, alone, batches, together)
+        Speed(probe.bytes / one, max(batch / one, 1), max(crowded / one, 1), _PAUSE[device.kind])
+        for device, probe, one, batch, crowded in zip(devices, probes, alone, batches, together)
     ]
 
 
