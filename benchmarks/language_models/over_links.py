@@ -41,7 +41,7 @@ def prefill(cluster: tgd.Cluster, model: Path, prompt: list[int]) -> Result:
 
     works = [partial(first_token, Generator(tgd.models.load(model, cluster.devices[:count]))) for count in (1, 2)]
     assert works[0]() == works[1]()
-    one, two = (len(prompt) / seconds for seconds in by_turns(*works, rounds=3))
+    one, two = (len(prompt) / seconds for seconds in by_turns(*works, rounds=7))
     work = f"SmolLM2-135M, bf16, prefill of {len(prompt):,}, {WHERE}, pipeline"
     return at_least(work, f"{two:.0f} tok/s", f"1 such host: {one:.0f} tok/s", two / one, 1.7)
 

@@ -42,7 +42,7 @@ def smollm2_folder() -> Path:
 
 def decoding_rates(generators: Sequence[tgd.models.Generator], prompt: list[int], tokens: int) -> list[float]:
     """In tokens a second, by turns. A turn's first call takes up what was worked out ahead during the pause."""
-    rounds, calls = 3, 3
+    rounds, calls = 7, 3
     streams = [each.generate(prompt, (rounds + 1) * (calls + 1) * tokens + 2) for each in generators]
     works = [lambda stream=stream: [next(stream) for _ in range(tokens)] for stream in streams]
     return [tokens / seconds for seconds in by_turns(*works, rounds=rounds, repeats=calls, lead_in=1)]
