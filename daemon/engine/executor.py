@@ -36,7 +36,7 @@ from tgd.daemon.tasks.scheduler import Task
 from tgd.daemon.weight_cache import WeightCache
 from tgd.runtime.backends.interface import Device, Fence, Frame, Memory, Module
 from tgd.runtime.errors import Error
-from tgd.runtime.wire.base import CHUNK, INLINE
+from tgd.runtime.wire.base import INLINE, MAX_EXCHANGED
 
 _LATER = object()
 
@@ -149,7 +149,7 @@ class Executor:
 
     def _copy(self, task: Task, region: Region, job: Job) -> object:
         device = region.allocation.device
-        is_quick = region.size <= (INLINE if _memory(region).host is None else CHUNK)
+        is_quick = region.size <= (INLINE if _memory(region).host is None else MAX_EXCHANGED)
         return job() if is_quick else self._submit(("copy", device), task, job)
 
     def _submit(self, worker: Hashable, task: Task, job: Job) -> object:

@@ -28,14 +28,14 @@ from tgd.runtime.collectives import distances, rounds
 from tgd.runtime.errors import Error
 from tgd.runtime.events import Kind
 from tgd.runtime.expr import Expr
-from tgd.runtime.wire.base import CHUNK, Failure
+from tgd.runtime.wire.base import CHUNK, MAX_EXCHANGED, Failure
 from tgd.runtime.wire.commands import Exchange
 from tgd.runtime.wire.peers import TransferId
 
 Array: TypeAlias = npt.NDArray[Any]
 
 _SLICES = 4  # on their way at a time
-_MAX_SLICE = 4 << 20  # bytes, over all blocks
+_MAX_SLICE = 12 << 20  # bytes, over all blocks
 _SENT = object()  # what a slice yields between sending and receiving, to let the others send
 
 
@@ -91,7 +91,7 @@ class Part:
         sizes = step.collective.blocks or [elements // count + (at < elements % count) for at in range(count)]
         starts = list(itertools.accumulate(sizes, initial=0))
         widest = 1 if step.algorithm == "ring" else count // 2  # blocks in a message
-        most = max(min(CHUNK // widest, _MAX_SLICE // count) // itemsize, 1)
+        most = max(min(MAX_EXCHANGED // widest, _MAX_SLICE // count) // itemsize, 1)
         mine = [(step.rank + at) % count for at in range(count)]
         return (
             self._by_blocks([(starts[block] + at, min(max(sizes[block] - at, 0), most)) for block in mine], at)

@@ -73,7 +73,7 @@ class PeerTransfers:
         if is_large:
             self._post(Grant(transfer, 0))
         while True:
-            data = yield from self._next_chunk(transfer, stored, target.size)
+            data = yield from self._next_chunk(transfer, stored, min(CHUNK, target.size - stored))
             if isinstance(data, Failure):
                 stored, failure = target.size, self._ledger.record(data)
             else:
@@ -108,7 +108,7 @@ class PeerTransfers:
         if isinstance(message.data, Failure):
             return message.data
         data = payload if message.data is None else memoryview(message.data)
-        if data is None or message.offset != offset or len(data) != min(CHUNK, size - offset):
+        if data is None or message.offset != offset or len(data) != size:
             raise ProtocolError(f"a chunk does not fit transfer {transfer}")
         return data
 

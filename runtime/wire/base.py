@@ -14,6 +14,8 @@ CHUNK = 1 << 20  # bulk data travels in frames of this size
 INLINE = 32 << 10  # data up to this size travels inside a message, and between engines without waiting for credit
 WINDOW = 32 << 20  # the credit that a client starts with
 BATCH_COST = 128 << 10  # what a batch costs beyond its data, which bounds how far a client runs ahead
+# One message of a collective. Each costs Python's time, but an engine gets fresh pages for one of 4 MiB.
+MAX_EXCHANGED = 3 << 20
 PEER_WINDOW = 12 << 20  # how far one transfer may run ahead of its receiver
 
 MAX_FRAME = 16 << 20

@@ -31,9 +31,9 @@ from tgd.runtime.wire.stream import Ack, Answer, Knock, Packet, Part, Stream, Sw
 T = TypeVar("T")
 Route: TypeAlias = tuple[sockets.Socket, bytes | None]  # and the frame that goes in front of each message
 
-# Until a connection has proved fast, large messages go in parts, so that one on its way is not taken for silence.
+# A message goes in parts unless its connection has carried four times as much in a second. So one that is on its way is
+# not taken for silence.
 _PART = 32 << 10
-_FAST = 4 << 20  # bytes a second
 _MAX_UNACKNOWLEDGED = 16 << 20  # bytes, which the other end has to keep
 
 Incoming: TypeAlias = Knock | Answer | Switch | Ack | Part | Whole | Packet[T]
@@ -71,7 +71,7 @@ class Channel(Generic[T]):
         self._lookup = _look_up(endpoint)
         self._watch = watch
         self._turn = (0, 0)
-        self._is_fast = False
+        self._rate = 0  # the most bytes that this connection has carried in a second
         self._second, self._delivered_before = 0.0, 0
         self._parts = bytearray()
         self._unacknowledged = 0
@@ -188,13 +188,13 @@ class Channel(Generic[T]):
         self.route, self._turn, self.is_relayed = route, turn, is_relayed
         self._parts = bytearray()
         self.timers.on_switch()
-        self._is_fast, self._delivered_before = False, self.stream.delivered
+        self._rate, self._delivered_before = 0, self.stream.delivered
         for header, payload in self.stream.backlog:
             self._put(route, header, payload)
 
     def _put(self, route: Route, header: bytes, payload: zmq.Frame | None) -> None:
-        self._is_fast |= self.stream.delivered - self._delivered_before >= _FAST
-        if self._is_fast or len(header) + len(payload or b"") <= 2 * _PART:
+        self._rate = max(self._rate, self.stream.delivered - self._delivered_before)
+        if len(header) + len(payload or b"") <= max(2 * _PART, self._rate // 4):
             sockets.send(*route, header, payload)
             return
         part = encode(Part())
