@@ -25,7 +25,7 @@ from tgd.torch.lazy.types import NAME, Unsupported, tgd_device
 from tgd.torch.lazy.windows import window_of
 from tgd.torch.operators.complex_numbers import ON_PARTS
 from tgd.torch.operators.table import Operator, aten
-from tgd.torch.operators.variants import written_parameters
+from tgd.torch.operators.variants import takes_lists, written_parameters
 
 _MAX_RECIPES = 1 << 14
 _NUMBERS = (float, Counter)
@@ -138,7 +138,7 @@ def _record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         written = {memories[at] for at in recipe.written}
         if len(written) < len(recipe.written):
             raise Unsupported("two outputs in one storage")
-        if op.name().startswith("aten::_foreach") and sum(map(written.__contains__, memories)) > len(written):
+        if takes_lists(op) and sum(map(written.__contains__, memories)) > len(written):
             raise Unsupported("reading an output from another list")
     numbers = floats + starts
     if recipe.is_random:

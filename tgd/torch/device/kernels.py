@@ -17,7 +17,7 @@ from tgd.torch.lazy.types import NAME, tgd_device
 from tgd.torch.lazy.windows import span
 from tgd.torch.operators import COMPOSITIONS, LOWERINGS, REPLACEMENTS, complex_numbers
 from tgd.torch.operators.table import Operator, aten, named, overloads
-from tgd.torch.operators.variants import functional_form
+from tgd.torch.operators.variants import functional_form, takes_lists
 
 _KEY = "PrivateUse1"
 # The CPU's kernels for these only change or compare sizes, strides and storages.
@@ -147,7 +147,7 @@ def register() -> list[torch.library.Library]:
             library.impl(op, unseen_by_dynamo(replacement), key)
     ours = [op for op in (*LOWERINGS, *COMPOSITIONS, *named(_DECOMPOSED)) if not _is_view_or_blank(op)]
     for op in set(ours).union(*map(_in_place_forms, ours)) - _OWN.keys():
-        kernel = dispatch_lists if op.name().startswith("aten::_foreach") else dispatch
+        kernel = dispatch_lists if takes_lists(op) else dispatch
         library.impl(op, unseen_by_dynamo(functools.partial(kernel, op)), _KEY)
     for key in (_KEY, f"Autograd{_KEY}"):
         library.impl(aten._has_compatible_shallow_copy_type.default, unseen_by_dynamo(_can_share_data), key)

@@ -9,6 +9,10 @@ from tgd.torch.operators.table import Operator, aten
 _OF_THE_RESULT = ("dtype", "layout", "device", "pin_memory")  # an `out` tensor says all that
 
 
+def takes_lists(op: Operator) -> bool:
+    return str(op.name()).startswith("aten::_foreach")
+
+
 def written_parameters(op: Operator) -> list[tuple[int, str]]:
     """The position and the name of each."""
     parameters = enumerate(op._schema.arguments)
