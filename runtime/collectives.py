@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-Name: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather"]
+Name: TypeAlias = Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
 Combiner: TypeAlias = Literal["add", "multiply", "maximum", "minimum", "bitwise_and", "bitwise_or"]  # NumPy's names
-# Direct is one round, in which each host sends all of its data to every other. Only an all-reduce can be direct.
+# Direct is one round, in which each host sends to every other. An all-reduce can be, and an all-to-all always is.
 Algorithm: TypeAlias = Literal["direct", "tree", "ring"]
 # The delay and the rate of the worst link between ranks that are so far apart. A delay includes one message's handling.
 WorstLink: TypeAlias = Callable[[int], tuple[float, float]]
@@ -28,7 +28,7 @@ class Collective(Struct, frozen=True, array_like=True):
     name: Name
     combiner: Combiner
     dtype: str
-    blocks: tuple[int, ...] = ()  # the elements of each, unless it is an all-reduce, whose blocks are even
+    blocks: tuple[int, ...] = ()  # the elements of each, unless they are even, as in an all-reduce and an all-to-all
 
 
 class Round(NamedTuple):
@@ -74,12 +74,14 @@ def distances(algorithm: Algorithm, count: int) -> set[int]:
 def message_sizes(name: Name, algorithm: Algorithm, size: float, count: int) -> list[float]:
     """Of what one host sends, for `size` bytes in all."""
     if algorithm == "direct":
-        return [size] * (count - 1)
+        return [size / count if name == "all_to_all" else size] * (count - 1)
     return [size * len(each.sent) / count for each in rounds(name, algorithm, count)]
 
 
 def fastest(name: Name, size: float, count: int, link: WorstLink) -> Algorithm:
     """For `size` bytes in all."""
+    if name == "all_to_all":
+        return "direct"
     choices: list[Algorithm] = ["ring", "tree"]
     if name == "all_reduce" and count <= _MAX_MESH:
         choices.append("direct")

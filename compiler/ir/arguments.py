@@ -65,7 +65,7 @@ class Scatter(NamedTuple):
 class Exchange(NamedTuple):
     """A collective, as the argument of a CALL. "scatter" and "gather" are between one device and all the ranks."""
 
-    name: Literal["all_reduce", "reduce_scatter", "all_gather", "scatter", "gather"]
+    name: Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "scatter", "gather"]
     op: Op = Op.ADD
     blocks: tuple[int, ...] = ()  # each device's elements
 

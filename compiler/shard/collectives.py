@@ -1,8 +1,8 @@
 """Collectives. Data crosses to each host once, and is combined or handed on within the host.
 
-Between hosts, an all-reduce, a reduce-scatter or an all-gather is one step (`exchanges.py`). The others are plain
-copies and arithmetic, and so are all of them for a daemon of release 0.1.0. Then a small message goes directly, for the
-fewest hops. A large one goes around a ring in chunks, so that each link carries its share, all at the same time.
+Between hosts, most are one step (`exchanges.py`). A broadcast and an uneven all-to-all are plain copies, and so are all
+of them for a daemon of release 0.1.0. Then a small message goes directly, for the fewest hops. A large one goes around
+a ring in chunks, so that each link carries its share, all at the same time.
 """
 
 from __future__ import annotations
@@ -68,6 +68,9 @@ def all_gather(parts: Sequence[UOp], axis: int, devices: Sequence[Owner]) -> lis
 
 def all_to_all(parts: Sequence[UOp], old: Split, new: Split, devices: Sequence[Owner]) -> list[UOp]:
     """From one split to another, along the same axis or a different one."""
+    is_in_place = list(map(home, parts)) == list(devices)
+    if is_in_place and exchanges.take_steps(devices) and exchanges.is_even_swap(parts[0], old, new):
+        return exchanges.all_to_all(parts, old, new)
     results = []
     for device, start, size in zip(devices, starts_of(new.sizes), new.sizes):
         pieces = []

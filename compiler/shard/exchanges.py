@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from tgd.compiler.ir.arguments import Exchange, Place, Split
 from tgd.compiler.ir.ops import VOID, Op
 from tgd.compiler.ir.uop import Shape, UOp
-from tgd.compiler.shard.pieces import home, put
-from tgd.compiler.sizes import capacity
+from tgd.compiler.shard.pieces import home, put, reshape
+from tgd.compiler.sizes import capacity, is_static
 from tgd.runtime.buffer import Owner
 
 
@@ -36,6 +36,22 @@ def all_gather(parts: Sequence[UOp], split: Split) -> list[UOp]:
     places = [Place(put(front.shape, 0, sum(split.sizes)), home(front)) for front in fronts]
     exchange = Exchange("all_gather", Op.ADD, blocks_of(fronts[0].shape, split))
     return [from_front(result, split.axis) for result in exchanged(exchange, fronts, places)]
+
+
+def is_even_swap(part: UOp, old: Split, new: Split) -> bool:
+    """Whether every two devices swap as much, as they must for an all-to-all to be one step."""
+    is_even = len(set(old.sizes)) == len(set(new.sizes)) == 1
+    return is_even and old.axis != new.axis and is_static(part.shape) and capacity(part.shape) > 0
+
+
+def all_to_all(parts: Sequence[UOp], old: Split, new: Split) -> list[UOp]:
+    fronts = [to_front(part, new.axis) for part in parts]
+    block, axis = put(fronts[0].shape, 0, new.sizes[0]), old.axis + (old.axis < new.axis)  # where the old one is now
+    places = [Place((len(new.sizes), *block), home(front)) for front in fronts]
+    return [
+        from_front(reshape(from_front(blocks, axis), put(block, axis, sum(old.sizes))), new.axis)
+        for blocks in exchanged(Exchange("all_to_all"), fronts, places)
+    ]
 
 
 def exchanged(exchange: Exchange, parts: Sequence[UOp], places: Sequence[Place]) -> list[UOp]:

@@ -91,7 +91,9 @@ def conform_as_one(value: Shards, device: Owner, split: Split | None) -> UOp:
     if value.split and not is_for_all:
         return _collected(part, value.split, device)
     if value.split and split:
-        raise Asymmetric
+        if not exchanges.is_even_swap(part, value.split, split):
+            raise Asymmetric
+        return exchanges.all_to_all([part], value.split, split)[0]
     if value.split:
         return exchanges.all_gather([part], value.split)[0]
     if split and is_for_all:

@@ -209,6 +209,9 @@ def _check_exchange(step: Exchange) -> None:
         raise ProtocolError("a collective names a host twice, or lacks this one")
     if name == "all_reduce":
         is_whole = not blocks
+    elif name == "all_to_all":
+        row = len(step.peers) * dtypes.BY_NAME[dtype].itemsize
+        is_whole = not blocks and step.algorithm == "direct" and isinstance(step.size, int) and not step.size % row
     else:
         is_whole = len(blocks) == len(step.peers) and min(blocks) >= 0 and step.algorithm != "direct"
     if not is_whole or (blocks and sum(blocks) * dtypes.BY_NAME[dtype].itemsize != step.size):

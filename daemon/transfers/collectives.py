@@ -85,18 +85,21 @@ class Part:
     def _slices(self) -> Iterator[Work]:
         step, count, itemsize = self._step, len(self._step.peers), self._dtype.itemsize
         elements = self._source.size // itemsize
-        if step.algorithm == "direct":
+        is_swap = step.collective.name == "all_to_all"
+        if step.algorithm == "direct" and not is_swap:
             most = CHUNK // itemsize
             return (self._direct(at, min(most, elements - at)) for at in range(0, max(elements, 1), most))
         sizes = step.collective.blocks or [elements // count + (at < elements % count) for at in range(count)]
         starts = list(itertools.accumulate(sizes, initial=0))
-        widest = 1 if step.algorithm == "ring" else count // 2  # blocks in a message
+        widest = count // 2 if step.algorithm == "tree" else 1  # blocks in a message
         most = max(min(MAX_EXCHANGED // widest, _MAX_SLICE // count) // itemsize, 1)
         mine = [(step.rank + at) % count for at in range(count)]
-        return (
-            self._by_blocks([(starts[block] + at, min(max(sizes[block] - at, 0), most)) for block in mine], at)
-            for at in range(0, max(*sizes, 1), most)
-        )
+
+        def of_blocks(at: int) -> Work:
+            spans = [(starts[block] + at, min(max(sizes[block] - at, 0), most)) for block in mine]
+            return self._swap(spans) if is_swap else self._by_blocks(spans, at)
+
+        return map(of_blocks, range(0, max(*sizes, 1), most))
 
     def _direct(self, start: int, size: int) -> Work:
         own = yield from self._load(start, size)
@@ -113,6 +116,17 @@ class Part:
             if self._dtype.kind not in "biu":  # CPUs of two makes give a NaN different bits
                 total[np.isnan(total)] = np.nan
         yield from self._store(start, total)
+
+    def _swap(self, spans: Sequence[tuple[int, int]]) -> Work:
+        """Each other host gets its block, and sends one to take that block's place."""
+        rank, count = self._step.rank, len(spans)
+        for distance in range(1, count):
+            self._send((rank + distance) % count, (yield from self._load(*spans[distance])).copy())
+        yield _SENT
+        yield from self._store(spans[0][0], (yield from self._load(*spans[0])))
+        for distance in range(1, count):
+            start, size = spans[-distance]
+            yield from self._store(start, (yield from self._receive((rank - distance) % count, size)))
 
     def _by_blocks(self, spans: Sequence[tuple[int, int]], within: int) -> Work:
         """`spans` has the start and the size of this slice of each block, which begins `within` the block."""

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import itertools
 from collections import Counter
 
 import msgspec
@@ -44,7 +45,7 @@ def check_all(devices, rows):
             assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("rows", [4, 100_003])
+@pytest.mark.parametrize("rows", [4, 6, 100_003])
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_collective(cluster, group, rows):
     check_all([cluster.devices[number] for number in GROUPS[group]], rows)
@@ -102,9 +103,10 @@ def test_the_algorithm_follows_the_size_and_the_links():
 
 
 def test_a_failure_on_one_host_reaches_all_and_the_next_collective_works(cluster, hosts):
-    tensors = [Tensor.ones(50_000, device=device).realize() for device in hosts]
+    tensors = [Tensor.ones(60_000, device=device).realize() for device in hosts]
     huge = Tensor.empty(1 << 38, device=hosts[1]).realize()
-    for total in tgd.all_reduce([tensors[0], huge[:50_000] + 1, tensors[2]]):
+    spoiled = [tensors[0], huge[:60_000] + 1, tensors[2]]
+    for total in (*tgd.all_reduce(spoiled), *tgd.all_to_all(spoiled)):
         with pytest.raises(tgd.OutOfMemory):
             total.numpy()
     with contextlib.suppress(tgd.OutOfMemory):
@@ -119,6 +121,18 @@ def test_eight_daemons():
         check_all(cluster.devices[:7], 300_000)
         ones = [Tensor.empty(1 << 20, device=device).realize() for device in cluster.devices]
         assert [item.kind for item in Tensor.schedule(*tgd.all_reduce(ones))] == ["collective"]
+        assert [item.kind for item in Tensor.schedule(*tgd.all_to_all(ones)) if item.kind != "copy"] == ["collective"]
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 9), (3, 3, 3), (6, 3, 300_000)])
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations(range(3), 2)))
+def test_an_even_split_moves_to_another_axis_in_one_step(cluster, hosts, shape, old, new):
+    array = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    moved = Tensor(array).shard(hosts, old).realize().shard(hosts, new).contiguous()
+    items = Tensor.schedule(moved)
+    assert [item.name for item in items if item.kind in ("collective", "transfer")] == ["all_to_all"]
+    cluster.run(items)
+    assert np.array_equal(moved.numpy(), array)
 
 
 @pytest.mark.parametrize("size", [1000, 200_000])
