@@ -49,7 +49,7 @@ def prefill(cluster: tgd.Cluster, model: Path, prompt: list[int]) -> Result:
 def measure() -> Iterator[Result]:
     model, text, (first, second) = smollm2_folder(), prose(LONG), CORES[:2]
     with tempfile.TemporaryDirectory(dir="build") as folder:  # the usual folder may be in memory
-        file = write_random_gguf(Path(folder, "8B.gguf"), LLAMA_8B, "Q4_K_M")
+        file = write_random_gguf(Path(folder, "8B.gguf"), LLAMA_8B._replace(embedding=4), "Q4_K_M")
         with (
             shaped(GIGABIT, hosts=3) as network,
             network.cluster([{first}, {second}, {first, second}], ("--cache-size", "0")) as cluster,

@@ -27,6 +27,8 @@ class Shape(NamedTuple):
     experts: int = 0
     active: int = 0
     context: int = 512
+    # Its deviation. If it is small beside what the layers add, each of many layers magnifies the rounding of the last.
+    embedding: float = _DEVIATION
 
 
 def write_random_gguf(path: Path, shape: Shape, format: str) -> Path:
@@ -42,11 +44,12 @@ def write_random_gguf(path: Path, shape: Shape, format: str) -> Path:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for _, sizes, kind in tensors:
+    for name, sizes, kind in tensors:
         if kind == "F32":
             writer.write_tensor_data(_DEVIATION * random.standard_normal(sizes, np.float32) + (len(sizes) == 1))
         else:
-            writer.write_tensor_data(_blocks(random, kind, math.prod(sizes)))
+            deviation = shape.embedding if name == "token_embd" else _DEVIATION
+            writer.write_tensor_data(_blocks(random, kind, math.prod(sizes), deviation))
     writer.close()
     return draft.replace(path)
 
@@ -103,7 +106,7 @@ def _format_of(name: str, sizes: tuple[int, ...], format: str) -> str:
     return "Q6_K" if is_sensitive or name == "output" else "Q4_K"
 
 
-def _blocks(random: np.random.Generator, name: str, weights: int) -> np.ndarray:
+def _blocks(random: np.random.Generator, name: str, weights: int, deviation: float) -> np.ndarray:
     """The scales have random signs and a size that gives the weights their deviation. A second scale centres them."""
     format, kind = WEIGHT_FORMATS[name], gguf.GGMLQuantizationType[name]
 
@@ -122,4 +125,4 @@ def _blocks(random: np.random.Generator, name: str, weights: int) -> np.ndarray:
     if format.scale_count == 2:
         first, second = (signless(each).mean() for each in np.eye(2))
         scales[1] = -first / second
-    return draw(weights // format.block, scales * _DEVIATION / signless(scales).std())
+    return draw(weights // format.block, scales * deviation / signless(scales).std())
