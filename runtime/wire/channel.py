@@ -31,9 +31,9 @@ from tgd.runtime.wire.stream import Ack, Answer, Knock, Packet, Part, Stream, Sw
 T = TypeVar("T")
 Route: TypeAlias = tuple[sockets.Socket, bytes | None]  # and the frame that goes in front of each message
 
-# A message goes in parts unless its connection has carried four times as much in a second. So one that is on its way is
-# not taken for silence.
-_PART = 32 << 10
+# A large message goes in parts, so that one on its way is not taken for silence. They grow as a connection proves fast.
+_LEAST_PART = 32 << 10
+_PARTS_A_SECOND = 4
 _MAX_UNACKNOWLEDGED = 16 << 20  # bytes, which the other end has to keep
 
 Incoming: TypeAlias = Knock | Answer | Switch | Ack | Part | Whole | Packet[T]
@@ -115,6 +115,7 @@ class Channel(Generic[T]):
     def tick(self, elapsed: float) -> None:
         self._second += elapsed
         if self._second >= 1:
+            self._note_rate()
             self._second, self._delivered_before = 0.0, self.stream.delivered
         for attempt in self.dialled.values():
             attempt.life -= elapsed
@@ -193,15 +194,19 @@ class Channel(Generic[T]):
             self._put(route, header, payload)
 
     def _put(self, route: Route, header: bytes, payload: zmq.Frame | None) -> None:
-        self._rate = max(self._rate, self.stream.delivered - self._delivered_before)
-        if len(header) + len(payload or b"") <= max(2 * _PART, self._rate // 4):
+        self._note_rate()
+        most = max(_LEAST_PART, self._rate // _PARTS_A_SECOND)
+        if len(header) + len(payload or b"") <= most + _LEAST_PART:
             sockets.send(*route, header, payload)
             return
         part = encode(Part())
         for data in (memoryview(header), payload.buffer if payload else memoryview(b"")):
-            for start in range(0, len(data), _PART):
-                sockets.send(*route, part, data[start : start + _PART])
+            for start in range(0, len(data), most):
+                sockets.send(*route, part, data[start : start + most])
         sockets.send(*route, encode(Whole(len(header), len(payload or b""))))
+
+    def _note_rate(self) -> None:
+        self._rate = max(self._rate, self.stream.delivered - self._delivered_before)
 
     def _dial(self, endpoint: EngineEndpoint, lookup: Lookup) -> None:
         if (life := self.timers.take_dial()) is None:
