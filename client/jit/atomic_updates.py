@@ -46,7 +46,8 @@ def make_updates_atomic(
         schedule = _reordered(schedule, _with_updates_last(schedule.items, state))
         wholes = (schedule.inputs[at[old]] for old, new in news.items() if new.op not in _PARTIAL)
         small = [b for slot in wholes if not slot.split for b in slot.buffers if b in state and b.size <= _SMALL]
-        schedule = _on_stand_ins(schedule, _overwritten_early(schedule.items, small))
+        if early := small and _overwritten_early(schedule.items, small):
+            schedule = _on_stand_ins(schedule, early)
         schedule = _starting_with(_liveness_checks(schedule.items, state), schedule)
     return schedule, state
 
